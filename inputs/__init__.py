@@ -1,0 +1,1 @@
+"""The engine: order, recipes, feeds and the record store. It names no data set."""

@@ -1,0 +1,1 @@
+"""The record store: TFRecord shards, and a manifest that makes them whole and seekable."""

@@ -1,0 +1,144 @@
+"""A feed's arithmetic: from steps and towers to positions, and from positions to NumPy batches."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs import blocks
+from towerfeed.inputs.buffers import Pool
+from towerfeed.inputs.errors import integer
+from towerfeed.inputs.order import MAX_POSITION, derive_key, row_seeds
+from towerfeed.inputs.render import Renderer
+from towerfeed.inputs.schema import Batch
+from towerfeed.inputs.source import Source
+from towerfeed.inputs.streams import Order, Stream, open_stream
+
+MAX_BATCH_ROWS = 2**24
+MAX_BATCH_BYTES = 2**34
+SEEDS = "towerfeed/seeds"
+
+# One call computes several steps, to spread the cost of entering Python.
+_CALL_BYTES = 2**24
+_CALL_ROWS = 2**14
+_BYTES_IN_FLIGHT = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """Evaluation rows [start, stop), padded to `span` so that all shards take equal steps."""
+
+    start: int
+    stop: int
+    span: int
+
+    @classmethod
+    def parse(cls, shard: Any, rows: int, run: int | None = None) -> Shard:
+        """From None, (k, n) or "k/n"; or from a bare k, where a data set has runs of `run` rows."""
+        if shard is None:
+            return cls(0, rows, rows)
+        parts = shard
+        if isinstance(shard, str) and re.fullmatch(r"\s*\d+\s*(/\s*\d+\s*)?", shard):
+            parts = [int(part) for part in shard.split("/")]
+        elif isinstance(shard, (int, np.integer)):
+            parts = [shard]
+        if isinstance(parts, (tuple, list)) and len(parts) == 2:
+            count = integer("eval_shard's n", parts[1], 1)
+            k = integer(
+                f"eval_shard's k (shards count from 0; n is {count})", parts[0], 0, count - 1
+            )
+            return cls(k * rows // count, (k + 1) * rows // count, -(-rows // count))
+        if run and isinstance(parts, list) and len(parts) == 1:
+            k = integer(f"eval_shard (a run of {run} rows)", parts[0], 0, (rows - 1) // run)
+            return cls(k * run, min(rows, (k + 1) * run), min(rows, run))
+        raise ValueError(
+            f'eval_shard must be "k/n" or (k, n), such as "0/4" for the first of four shards, '
+            f"not {shard!r}."
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """All that decides a feed's batches. Step 0 starts `position` rows into the stream."""
+
+    source: Source
+    renderer: Renderer
+    batch_size: int
+    seed: int
+    shuffle_bytes: int | None
+    shard: Shard | None  # None when training
+    position: int = 0
+
+    def open_stream(self) -> Stream:
+        return open_stream(
+            self.source, Order(None if self.shard else self.seed, self.shuffle_bytes)
+        )
+
+    @property
+    def row_bytes(self) -> int:
+        dense = sum(column.nbytes for column in self.renderer.schema.values())
+        return max(dense, self.source.row_bytes)
+
+    @property
+    def steps(self) -> int | None:
+        """Steps left in an evaluation; None when training, which never ends."""
+        if self.shard is None:
+            return None
+        return max(0, -(-(self.shard.span - self.position) // self.batch_size))
+
+    def after(self, steps: int, name: str = "start_step") -> Schedule:
+        """The schedule whose step 0 is this one's step `steps`."""
+        steps = integer(name, steps, 0, (MAX_POSITION - self.position) // self.batch_size)
+        return dataclasses.replace(self, position=self.position + steps * self.batch_size)
+
+
+class Producer:
+    """Computes slices `mine` of each step's `slices`, several consecutive slices a call.
+
+    Attributes:
+        rows: Rows in a slice.
+        total: Slices in all, or None for an endless stream.
+        per_call: Slices in a call.
+        parallel: How many calls are worth running at once.
+    """
+
+    def __init__(
+        self, schedule: Schedule, slices: int = 1, mine: range = range(1), seeds: bool = False
+    ) -> None:
+        self.schedule, self._mine = schedule, mine
+        self.rows = schedule.batch_size // slices
+        self.total = None if schedule.steps is None else schedule.steps * len(mine)
+        self._stream = schedule.open_stream()
+        self._key = derive_key(schedule.seed, "draws")
+        self._seed_key = derive_key(schedule.seed, "map") if seeds else None
+        reach = self._stream.reach * len(mine) // slices
+        rows = min(_CALL_BYTES // schedule.row_bytes, _CALL_ROWS, reach)
+        sparse = any(column.sparse for column in schedule.renderer.schema.values())
+        self.per_call = 1 if sparse else max(1, rows // self.rows)  # tf.data cannot cut those.
+        rows = self.per_call * self.rows
+        fit = max(2, _BYTES_IN_FLIGHT // (rows * schedule.row_bytes))
+        self.parallel = max(1, min(blocks.cores(), 16, fit, reach // rows))
+        self._pool = Pool(spare=4 * (self.parallel + 2))
+        schedule.renderer.compile()
+
+    def __call__(self, call: int) -> Batch:
+        """The slices of the given call, joined."""
+        schedule, mine, first = self.schedule, self._mine, call * self.per_call
+        count = self.per_call if self.total is None else min(self.per_call, self.total - first)
+        start = schedule.position + (schedule.shard.start if schedule.shard else 0)
+        slots = np.arange(count * self.rows)
+        if len(mine) * self.rows == schedule.batch_size:
+            positions = slots + (start + first * self.rows)
+        else:
+            steps, towers = np.divmod(np.arange(first, first + count), len(mine))
+            firsts = start + steps * schedule.batch_size + (mine.start + towers) * self.rows
+            positions = (firsts[:, None] + slots[: self.rows]).ravel()
+        real = int(positions.searchsorted(schedule.shard.stop)) if schedule.shard else len(slots)
+        pieces = self._stream.pieces(positions[:real], slots[:real]) if real else ()
+        batch = schedule.renderer.render(pieces, positions, real, self._key, self._pool)
+        if self._seed_key is not None:
+            batch[SEEDS] = row_seeds(positions, self._seed_key)
+        return batch

@@ -1,0 +1,254 @@
+"""Hands a Producer's arrays to tf.data, without a copy."""
+
+import atexit
+import functools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towerfeed.inputs import blocks
+from towerfeed.inputs.recipe import stored_layout
+from towerfeed.inputs.schedule import SEEDS, Producer, Schedule
+from towerfeed.inputs.schema import Column
+
+Tensors = dict[str, Any]
+MapFunction = Callable[[Tensors, Any], Tensors]
+
+
+class _Calls:
+    """Counts TensorFlow's threads that are in our Python, so that exit can wait for them.
+
+    One that asks for the GIL while the interpreter shuts down would abort the process.
+    """
+
+    def __init__(self) -> None:
+        self.active: set[int] = set()
+        self.last = 0.0
+        self.exiting = False
+        atexit.register(self._drain)
+
+    def _drain(self) -> None:
+        self.exiting = True
+        blocks.cancel_all()
+        deadline = time.monotonic() + 2
+        while (now := time.monotonic()) < deadline and (self.active or now < self.last + 0.05):
+            time.sleep(0.01)
+
+
+_calls = _Calls()
+
+
+class Pipeline:
+    """A Producer as a tf.data.Dataset of dicts, one slice an element.
+
+    Attributes:
+        dataset: The slices.
+        failures: The Producer's own exceptions by call, which TensorFlow passes on only as text.
+    """
+
+    def __init__(self, producer: Producer, seeds: bool = False) -> None:
+        self.failures: dict[int, Exception] = {}
+        renderer = producer.schedule.renderer
+        schema = renderer.schema | ({SEEDS: Column((2,), np.int64)} if seeds else {})
+        # No reference to self: a cycle would keep a dropped feed's memory until a collection.
+        call = functools.partial(_arrays, producer, list(schema), self.failures)
+        types = [
+            tf.as_dtype(dtype)
+            for c in schema.values()
+            for dtype in ((np.int64, c.dtype) if c.sparse else (c.dtype,))
+        ]
+        rows = producer.rows if producer.per_call == 1 else None
+
+        def compute(number: tf.Tensor) -> Tensors:
+            flat = iter(tf.numpy_function(call, [number], types, stateful=False))
+            batch = {name: _tensor(flat, column, rows) for name, column in schema.items()}
+            return batch | {alias: batch[name] for alias, name in renderer.aliases.items()}
+
+        total = producer.total
+        calls = tf.int64.max if total is None else -(-total // producer.per_call)
+        dataset = tf.data.Dataset.range(calls).map(
+            _as_written(compute), num_parallel_calls=producer.parallel, deterministic=True
+        )
+        if rows is None:  # rebatch gives views of a call's buffers; unbatch would copy.
+            dataset = dataset.rebatch(producer.rows, drop_remainder=True)
+        count = tf.data.INFINITE_CARDINALITY if total is None else total
+        self.dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
+
+
+_as_written = tf.autograph.experimental.do_not_convert
+
+
+def _arrays(
+    producer: Producer, names: list[str], failures: dict[int, Exception], number: np.ndarray
+) -> list[np.ndarray]:
+    call = int(number)
+    _calls.active.add(threading.get_ident())
+    try:
+        if _calls.exiting:
+            raise StopIteration  # tf.data takes this as the end, and logs nothing.
+        # After a failure, later steps fail too: carrying on would silently skip rows.
+        for failed, error in list(failures.items()):
+            if failed < call:
+                raise error.with_traceback(None)
+        try:
+            batch = producer(call)
+        except Exception as error:
+            if _calls.exiting:
+                raise StopIteration from None
+            failures[call] = error
+            raise
+        failures.pop(call, None)
+        flat = []
+        for column in (batch[name] for name in names):
+            if isinstance(column, np.ndarray):
+                flat.append(column)
+            else:
+                flat += [np.stack([column.rows, column.columns], 1), column.values]
+        return flat
+    finally:
+        _calls.last = time.monotonic()
+        _calls.active.discard(threading.get_ident())
+
+
+def _tensor(flat: Any, column: Column, rows: int | None) -> Any:
+    tensor = next(flat)
+    if column.sparse:
+        values = next(flat)
+        tensor.set_shape([None, 2])
+        values.set_shape([None])
+        return tf.SparseTensor(tensor, values, [rows, *column.shape])
+    tensor.set_shape([rows, *column.shape])
+    return tensor
+
+
+def _tuned(dataset: tf.data.Dataset, sharding: Any) -> tf.data.Dataset:
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = sharding
+    # Calls already run ahead. One more prefetch thread would cost a hand-over every step.
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
+def global_batches(schedule: Schedule, maps: Sequence[MapFunction]) -> Pipeline:
+    """Whole steps, after the user's functions."""
+    pipeline = Pipeline(Producer(schedule, seeds=bool(maps)), seeds=bool(maps))
+    if maps:
+        pipeline.dataset = pipeline.dataset.map(
+            _as_written(functools.partial(_apply, maps)),
+            num_parallel_calls=blocks.cores(),
+            deterministic=True,
+        )
+    # If a strategy is given whole steps, cutting them by rows gives each worker its own slices.
+    pipeline.dataset = _tuned(pipeline.dataset, tf.data.experimental.AutoShardPolicy.DATA)
+    return pipeline
+
+
+def _apply(maps: Sequence[MapFunction], batch: Tensors) -> Tensors:
+    seeds, rows = batch.pop(SEEDS), batch["mask"].shape[0]
+    for function in maps:
+        kept = {name: batch[name] for name in ("index", "mask")}
+        result = tf.function(function)(dict(batch), seeds)
+        if not isinstance(result, dict):
+            raise ValueError("feed.map's function must return a dict of tensors.")
+        batch = kept | result
+        for name, value in batch.items():
+            if (
+                not hasattr(value, "shape")
+                or not value.shape[:1].is_compatible_with([rows])
+                or (value.shape.rank == 0)
+            ):
+                raise ValueError(
+                    f"feed.map's function gave {name!r} no first axis of {rows} rows, so towers "
+                    "cannot share it. Give every value one entry a row."
+                )
+            if isinstance(value, tf.Tensor) and value.shape.rank:
+                batch[name] = tf.ensure_shape(value, [rows, *value.shape[1:]])
+        seeds = seeds * 6364136223846793005 + 1442695040888963407  # Each function gets its own.
+    return batch
+
+
+def split_rows(batch: Tensors, count: int) -> tuple[Tensors, ...]:
+    """A batch cut in `count` equal runs of rows."""
+    rows = batch["mask"].shape[0] // count
+    towers: tuple[Tensors, ...] = tuple({} for _ in range(count))
+    for name, value in batch.items():
+        if isinstance(value, tf.SparseTensor):
+            parts = tf.sparse.split(value, count, axis=0) if count > 1 else [value]
+            if value.shape[1:].is_fully_defined():
+                shape = [rows, *value.shape[1:]]
+                parts = [tf.SparseTensor(part.indices, part.values, shape) for part in parts]
+        else:
+            parts = tf.split(value, count)
+        for tower, part in zip(towers, parts, strict=True):
+            tower[name] = part
+    return towers
+
+
+def replica_batches(
+    schedule: Schedule, maps: Sequence[MapFunction], slices: int, mine: range
+) -> tf.data.Dataset:
+    """Slices `mine` of step 0, then those of step 1, and so on."""
+    if maps:  # A function may mix a step's rows, so it needs all of them.
+
+        def own(batch: Tensors) -> tf.data.Dataset:
+            parts = map(
+                tf.data.Dataset.from_tensors, split_rows(batch, slices)[mine.start : mine.stop]
+            )
+            return functools.reduce(tf.data.Dataset.concatenate, parts)
+
+        whole = global_batches(schedule, maps).dataset
+        steps = schedule.steps
+        count = tf.data.INFINITE_CARDINALITY if steps is None else steps * len(mine)
+        dataset = whole.flat_map(_as_written(own))
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
+    else:
+        dataset = Pipeline(Producer(schedule, slices, mine)).dataset
+    return _tuned(dataset, tf.data.experimental.AutoShardPolicy.OFF)
+
+
+def keras_batches(
+    schedule: Schedule, maps: Sequence[MapFunction], x: Any, y: Any
+) -> tf.data.Dataset:
+    """(x, y, sample_weight) with images channels last, and without padding rows."""
+    dataset = global_batches(schedule, maps).dataset
+    for name in tf.nest.flatten((x, y)):
+        if name not in dataset.element_spec:
+            raise ValueError(
+                f"This feed has no key {name!r}. Choose x and y from "
+                f"{sorted(dataset.element_spec)}."
+            )
+    renderer, shard = schedule.renderer, schedule.shard
+    columns = renderer.schema | {a: renderer.schema[n] for a, n in renderer.aliases.items()}
+
+    def convert(step: tf.Tensor, batch: Tensors) -> tuple[Any, ...]:
+        def value(name: str) -> Any:
+            tensor, column = batch[name], columns.get(name)
+            planar = column is not None and stored_layout(column) == "CHW"
+            # A map may already have changed the layout.
+            if column and planar and tensor.shape.rank == 4 and tensor.shape[1] == column.shape[0]:
+                tensor = tf.transpose(tensor, [0, 2, 3, 1])
+            if shard is None:
+                return tensor
+            # Keras divides its loss by the rows in a batch and does not weight plain metrics,
+            # so padding would distort both, whatever its weight.
+            count = tf.minimum(real - step * schedule.batch_size, schedule.batch_size)
+            if isinstance(tensor, tf.SparseTensor):
+                size = tf.concat([[count], tensor.dense_shape[1:]], 0)
+                cut = tf.sparse.slice(tensor, tf.zeros_like(size), size)
+                return tf.SparseTensor(
+                    cut.indices, cut.values, tf.stack([count, *tensor.shape[1:]])
+                )
+            return tensor[:count]
+
+        return tf.nest.map_structure(value, (x, y, "mask"))
+
+    if shard is not None:
+        real = max(0, shard.stop - shard.start - schedule.position)
+        dataset = dataset.take(-(-real // schedule.batch_size))
+    return dataset.enumerate().map(_as_written(convert)).prefetch(2)

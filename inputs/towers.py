@@ -1,0 +1,131 @@
+"""Puts each tower's rows on its device."""
+
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tensorflow as tf
+
+from towerfeed.inputs.errors import warn
+from towerfeed.inputs.schedule import Schedule
+from towerfeed.inputs.tfdata import MapFunction, Pipeline, Tensors, global_batches, split_rows
+
+_STEPS_AHEAD = 2
+
+
+def tower_devices(num_gpus: int) -> list[str]:
+    """One device a tower. TensorFlow would silently run a missing GPU's tower elsewhere."""
+    gpus, cpus = (_devices(kind) if num_gpus or kind == "CPU" else [] for kind in ("GPU", "CPU"))
+    if not num_gpus:
+        return cpus[:1]
+    if not gpus:
+        warn(f"num_gpus={num_gpus}, but TensorFlow sees no GPU, so the towers are on the CPU.")
+        return [cpus[i % len(cpus)] for i in range(num_gpus)]
+    if len(gpus) < num_gpus:
+        raise ValueError(
+            f"num_gpus={num_gpus}, but TensorFlow sees {len(gpus)}. Lower num_gpus, or check "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    return gpus[:num_gpus]
+
+
+def _devices(kind: str) -> list[str]:
+    if tf.executing_eagerly():
+        return [device.name for device in tf.config.list_logical_devices(kind)]
+    # Listing logical devices would start the eager runtime and claim the GPUs before the user's
+    # Session has set its own options.
+    physical = tf.config.get_visible_devices(kind)
+    count = sum(len(tf.config.get_logical_device_configuration(d) or [d]) for d in physical)
+    return [f"/device:{kind}:{i}" for i in range(count)]
+
+
+def graph_towers(
+    schedule: Schedule, maps: Sequence[MapFunction], devices: list[str]
+) -> list[Tensors]:
+    """Tower dicts in the current tf.compat.v1 graph, which advance together on every run."""
+    with tf.device("/cpu:0"), tf.name_scope("towerfeed"):
+        dataset = global_batches(schedule, maps).dataset
+        batch = tf.compat.v1.data.make_one_shot_iterator(dataset).get_next()
+        towers = split_rows(batch, len(devices))
+    placed = []
+    for device, tower in zip(devices, towers, strict=True):
+        with tf.device(device):
+            placed.append(tf.nest.map_structure(tf.identity, tower) | schedule.renderer.constants)
+    return placed
+
+
+def eager_towers(
+    schedule: Schedule, maps: Sequence[MapFunction], devices: list[str]
+) -> Iterator[list[Tensors]]:
+    """One list of tower dicts a step."""
+    with tf.device("/cpu:0"):
+        pipeline = global_batches(schedule, maps)
+        split = tf.autograph.experimental.do_not_convert(lambda b: split_rows(b, len(devices)))
+        dataset = pipeline.dataset.map(split)
+        iterator = iter(dataset)
+    spec, constants = dataset.element_spec[0], schedule.renderer.constants
+    dense = all(isinstance(value, tf.TensorSpec) for value in spec.values())
+    on_cpu = all("CPU" in device for device in devices)
+    if dense and on_cpu:
+        return _steps(_cpu_step(iterator, devices, constants), pipeline)
+    steps = _steps(lambda: copy_to_devices(iterator.get_next(), devices, constants), pipeline)
+    return steps if on_cpu else run_ahead(steps)
+
+
+def _steps(step: Callable[[], list[Tensors]], pipeline: Pipeline) -> Iterator[list[Tensors]]:
+    while True:
+        try:
+            yield step()
+        except tf.errors.OutOfRangeError:
+            return
+        except tf.errors.OpError:
+            if pipeline.failures:
+                raise pipeline.failures[min(pipeline.failures)]  # noqa: B904 (keeps its cause)
+            raise
+
+
+def _cpu_step(
+    iterator: Any, devices: list[str], constants: dict[str, int]
+) -> Callable[[], list[Tensors]]:
+    """With dozens of tensors a step, tf.nest and tf.identity would cost more than the batch."""
+    names, specs = sorted(iterator.element_spec[0]), tf.nest.flatten(iterator.element_spec)
+    types = [spec.dtype.as_datatype_enum for spec in specs]
+    shapes = [None] * len(specs)
+
+    resource = tf.nest.flatten(iterator, expand_composites=True)[0]
+
+    def step() -> list[Tensors]:
+        flat = iter(
+            tf.raw_ops.IteratorGetNext(iterator=resource, output_types=types, output_shapes=shapes)
+        )
+        # Between CPU devices this shares the buffer.
+        return [
+            {name: next(flat)._copy_to_device(device) for name in names} | constants
+            for device in devices
+        ]
+
+    return step
+
+
+def copy_to_devices(
+    towers: Sequence[Tensors], devices: list[str], constants: dict[str, int]
+) -> list[Tensors]:
+    placed = []
+    for device, tower in zip(devices, towers, strict=True):
+        with tf.device(device):
+            flat = tf.identity_n(tf.nest.flatten(tower, expand_composites=True))
+        placed.append(tf.nest.pack_sequence_as(tower, flat, expand_composites=True) | constants)
+    return placed
+
+
+def run_ahead(steps: Iterator[list[Tensors]]) -> Iterator[list[Tensors]]:
+    """Takes steps on another thread, so that copies to GPUs overlap with training."""
+    pool = ThreadPoolExecutor(1, "towerfeed-copy")
+    try:
+        ahead = collections.deque(pool.submit(next, steps, None) for _ in range(_STEPS_AHEAD))
+        while (step := ahead.popleft().result()) is not None:
+            ahead.append(pool.submit(next, steps, None))
+            yield step
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
