@@ -1,0 +1,132 @@
+"""affNIST: MNIST digits under random affine transformations, on 40 x 40 pixels.
+
+To convert: python -m towerfeed.datasets.affnist --data_dir=D [--download]
+
+Only the transformed set is served. The "just centred" files, which have the same names, are
+MNIST with a border: use dataset="mnist" with pad=6.
+"""
+
+import contextlib
+import functools
+import io
+import re
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from towerfeed.datasets import convert, records_2017
+from towerfeed.datasets.download import Download
+from towerfeed.datasets.files import File
+from towerfeed.datasets.formats import affnist_mat
+from towerfeed.datasets.search import Search, canonical, the_same
+from towerfeed.inputs.errors import MissingDataError, warn
+from towerfeed.inputs.recipe import Recipe
+from towerfeed.inputs.registry import Dataset
+from towerfeed.inputs.schema import Column
+from towerfeed.inputs.source import PartedSource, Read, Source, part_in_memory
+
+_STEMS = {
+    "train": "training",
+    "validation": "validation",
+    "test": "test",
+    "train_and_validation": "training_and_validation",
+}
+MIRRORS = ("https://www.cs.toronto.edu/~tijmen/affNIST/32x/transformed/",)
+DOWNLOADS = tuple(Download(split, f"{stem}_batches.zip", None) for split, stem in _STEMS.items())
+_OFFICIAL_BATCHES = 32
+_SCHEMA = {"image": Column((40, 40, 1), np.uint8, "HWC"), "label": Column((), np.int32)}
+
+
+class _Survey(NamedTuple):
+    """`content` does not depend on the order of the rows, so that packagings can be compared."""
+
+    file: File
+    rows: int
+    kind: str
+    content: int
+
+
+def _read(file: File) -> affnist_mat.Digits:
+    data = io.BytesIO(file.read(affnist_mat.MAX_BYTES)) if file.sequential else None
+    with file.open() as stream:
+        return affnist_mat.read(data or stream, file.name)
+
+
+def _survey(file: File) -> _Survey:
+    images, labels, kind = _read(file)
+    rows = np.ascontiguousarray(images).reshape(len(images), -1)
+    pairs = zip(rows, labels.tolist(), strict=True)
+    content = sum(xxhash.xxh3_64_intdigest(row.data, label) for row, label in pairs)
+    return _Survey(file, len(labels), kind, content)
+
+
+class _Files(PartedSource):
+    """A MATLAB file can only be read whole, so each is one part."""
+
+    def __init__(self, surveys: list[_Survey]) -> None:
+        more = f" and {len(surveys) - 1} more" if len(surveys) > 1 else ""
+        super().__init__(surveys[0].file.name + more, _SCHEMA, [s.rows for s in surveys])
+        self._files = [survey.file for survey in surveys]
+        self.content = sum(survey.content for survey in surveys)
+
+    @property
+    def threads(self) -> int:
+        return min(2, len(self._files))  # Each holds a whole file.
+
+    def open_part(self, part: int) -> contextlib.AbstractContextManager[Read]:
+        digits = _read(self._files[part])
+        return part_in_memory({"image": digits.images, "label": digits.labels})
+
+
+def open_split(data_dir: str, split: str) -> Source:
+    """From a folder or zip of numbered batches, or from one file."""
+    stem = canonical(_STEMS[split])
+    search = Search(data_dir, "affnist", archives=f"(?<!and-){stem}-(batches|mat)")
+    surveys = [_survey(file) for file in search.find(rf"{stem}-batches/\d+-mat|{stem}-mat")]
+    batches: dict[int, list[_Survey]] = {}
+    sources = []
+    for survey in (survey for survey in surveys if survey.kind == "transformed"):
+        if number := re.search(r"(?:^|/)(\d+)-mat$", canonical(survey.file.unpacked_path)):
+            batches.setdefault(int(number[1]), []).append(survey)
+        else:
+            sources.append(_Files([survey]))
+    if batches:
+        numbers = range(1, min(max(batches), 10_000) + 1)
+        search.complete(
+            {f"{n}.mat": [s.file for s in batches.get(n, [])] for n in {*numbers, *batches}}
+        )
+        chosen = [
+            the_same(batches[n], lambda s: s.file.name, lambda s: s.content)
+            for n in sorted(batches)
+        ]
+        sources.insert(0, _Files(chosen))
+        if len(batches) != _OFFICIAL_BATCHES:
+            warn(
+                f"{sources[0].name}: {len(batches)} batch files, where affNIST has "
+                f"{_OFFICIAL_BATCHES}."
+            )
+    if sources:
+        return the_same(sources, lambda source: source.name, lambda source: source.content)
+    if surveys:
+        raise MissingDataError(
+            f"{surveys[0].file.name} is affNIST's {surveys[0].kind} set, not the transformed one "
+            f"of the same name. Get {_STEMS[split]}_batches.zip with --download; for centred "
+            "digits, use dataset='mnist' with pad=6."
+        )
+    raise search.not_found(split, f"{_STEMS[split]}_batches or {_STEMS[split]}.mat, zipped or not")
+
+
+DATASET = Dataset(
+    "affnist",
+    open_split,
+    Recipe(),
+    num_classes=10,
+    takes=("shift",),
+    splits=tuple(_STEMS),
+    open_ready_made=functools.partial(records_2017.open_digits, side=40),
+    shard_rows=80_000,
+)
+
+if __name__ == "__main__":
+    convert.main(DATASET, DOWNLOADS, MIRRORS)

@@ -1,0 +1,1 @@
+"""One file for each outside format: bytes to NumPy, with no TensorFlow."""

@@ -1,0 +1,23 @@
+"""The header of a NumPy .npy file, as found inside an .npz."""
+
+import tokenize
+from typing import IO
+
+from numpy.lib import format as npy
+
+from towerfeed.datasets.formats.header import REPLACE, Header
+from towerfeed.inputs.errors import DataError
+
+
+def read_header(stream: IO[bytes], name: str) -> Header:
+    try:
+        first = npy.read_magic(stream) == (1, 0)
+        read = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        shape, fortran, dtype = read(stream)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise DataError(f"{name} is not a NumPy array ({error}). {REPLACE}") from error
+    if fortran or dtype.kind not in "iuf":
+        raise DataError(
+            f"{name} is not a C-order array of numbers. Save it with np.ascontiguousarray."
+        )
+    return Header(shape, dtype, stream.tell())

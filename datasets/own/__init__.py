@@ -1,0 +1,1 @@
+"""Sources for users' own files."""

@@ -1,0 +1,80 @@
+"""`towerfeed info`: what was found and why."""
+
+import logging
+
+import numpy as np
+from absl.flags import FlagValues
+
+from towerfeed.flags import options_from_flags
+from towerfeed.inputs import registry, storage
+from towerfeed.inputs.errors import DataError, MissingDataError, log
+from towerfeed.inputs.loading import load_options
+from towerfeed.inputs.pairs import Pairs
+from towerfeed.inputs.records import manifest
+from towerfeed.inputs.schema import describe
+from towerfeed.inputs.views import read_columns
+
+
+def run(flags: FlagValues) -> int:
+    particular = flags["dataset"].present or flags.num_targets != 1 or flags.shuffled
+    names = [flags.dataset] if particular else registry.names()
+    splits = [flags.split] if flags.split else ["train", "test"]
+    shown = _own_tables(storage.normalise(flags.data_dir))
+    absent: list[Exception] = []
+    broken: list[Exception] = []
+    for name in names:
+        for split in splits:
+            try:
+                _describe(flags, name, split)
+                shown += 1
+            except registry.SplitNotFoundError as error:
+                absent.append(error)
+            except DataError as error:
+                broken.append(error)
+    if not shown:
+        raise (broken + absent)[0]
+    for problem in broken:
+        print(f"Not usable: {problem}")
+    return int(any(not isinstance(problem, MissingDataError) for problem in broken))
+
+
+def _own_tables(folder: str) -> int:
+    """Lists the tables that no data set claims."""
+    claimed = tuple(f"{name}-" for name in registry.names())
+    own = {
+        name: entry for name, entry in manifest.read(folder).items() if not name.startswith(claimed)
+    }
+    for name, entry in own.items():
+        print(f"{name}: {entry.rows} rows, for from_records\n  stored   {describe(entry.schema)}")
+    return len(own)
+
+
+def _describe(flags: FlagValues, name: str, split: str) -> None:
+    reasons: list[str] = []
+
+    def listener(record: logging.LogRecord) -> bool:
+        """The reason is what the loader itself logs, so the two cannot disagree."""
+        reasons.append(record.getMessage())
+        return False
+
+    # Other data sets would warn about a --shift or --pad that was not meant for them.
+    ignored = {"shift": None, "pad": 0} if not flags["dataset"].present else {}
+    ignored = {key: value for key, value in ignored.items() if key not in registry.get(name).takes}
+    level = log.level
+    log.setLevel(logging.INFO)
+    log.addFilter(listener)
+    try:
+        feed = load_options(options_from_flags(split, flags, dataset=name, seed=0, **ignored))
+    finally:
+        log.removeFilter(listener)
+        log.setLevel(level)
+    source, renderer = feed.source, feed._schedule.renderer
+    singles = source.singles if isinstance(source, Pairs) else source
+    labels = read_columns(singles, ["label"])["label"]
+    counts = np.bincount(labels, minlength=renderer.constants["num_classes"])
+    held = "in memory" if source.fits_in_memory and not flags.shuffle_bytes else "in windows"
+    print(f"{name} {split}: {feed.num_examples} rows, {held}")
+    print("".join(f"  {reason}\n" for reason in dict.fromkeys(reasons)), end="")
+    print(f"  stored   {describe(singles.schema)}")
+    print(f"  fed      {describe(renderer.schema)}")
+    print("  classes  " + ", ".join(f"{label}: {count}" for label, count in enumerate(counts)))
