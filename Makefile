@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+# make demo DATA_DIR=path uses real data in MNIST's layout instead of synthetic digits.
+demo: export DATA_DIR := $(DATA_DIR)
+demo: $(VENV)/.installed
+	@set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	[ -n "$$DATA_DIR" ] || $(BIN)/python examples/synthetic_digits.py "$$work/raw"; \
+	$(BIN)/python -m towerfeed.datasets.mnist --data_dir="$${DATA_DIR:-$$work/raw}" \
+		--output_dir="$$work/records"; \
+	$(BIN)/python train_example.py --data_dir="$$work/records" --num_gpus=2 --seed=1
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -q
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p towerfeed
+	$(BIN)/mypy train_example.py examples benchmarks
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet -e .
+	touch $@
+
+$(VENV)/.installed-dev: setup.cfg | $(BIN)/python
+	$(BIN)/pip install --quiet -e '.[dev]'
+	touch $@
