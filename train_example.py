@@ -99,7 +99,7 @@ def main() -> None:
     feed = feed_from_flags("train")
     # MultiMNIST has 1000 test pairs a digit. Unless asked for more, test on one.
     few_pairs = FLAGS.num_targets == 2 and not FLAGS["num_pairs"].present and not FLAGS.eval_shard
-    test_feed = feed_from_flags("test", **{"num_pairs": 1} if few_pairs else {})
+    test_feed = feed_from_flags("test", num_pairs=1 if few_pairs else FLAGS.num_pairs)
     program.start_tensorflow(FLAGS.num_gpus)
     import keras
 

@@ -7,6 +7,7 @@ import itertools
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from absl import flags
 from network import convnet
@@ -42,7 +43,8 @@ def main() -> None:
     test_step = tf.function(lambda b: strategy.reduce("SUM", strategy.run(count, (b,)), None))
     for batch in itertools.islice(batches, STEPS.value):
         train_step(batch)
-    right, total = sum(test_step(batch).numpy().astype(int) for batch in test.distribute(strategy))
+    counts = [test_step(batch).numpy() for batch in test.distribute(strategy)]
+    right, total = np.sum(counts, 0, int)
     print(f"test accuracy {right / total:.4f} on {total} examples")
 
 

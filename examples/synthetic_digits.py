@@ -27,7 +27,7 @@ STROKES = [
 
 
 def draw(digit: int, rng: np.random.Generator) -> np.ndarray:
-    points = np.array([[int(x), int(y)] for x, y in STROKES[digit].split()], float)
+    points = np.array([divmod(int(point), 10) for point in STROKES[digit].split()], np.float64)
     points = (points - [2, 4] + rng.normal(0, 0.25, points.shape)) * [5.5, 4.5]
     points = points @ (np.eye(2) + rng.normal(0, 0.12, (2, 2))) + 28
     image = Image.new("L", (56, 56))

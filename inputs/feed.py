@@ -148,9 +148,12 @@ class Feed:
 
     def dataset(self, start_step: int = 0) -> tf.data.Dataset:
         """Dicts of whole steps: endless for training, one pass for evaluation."""
-        from towerfeed.inputs import tfdata
+        import tensorflow as tf
 
-        return tfdata.global_batches(self._schedule_from(start_step), self._maps).dataset
+        from towerfeed.inputs import stepping, tfdata
+
+        pipeline = tfdata.global_batches(self._schedule_from(start_step), self._maps)
+        return stepping.Batches(pipeline) if tf.executing_eagerly() else pipeline.dataset
 
     def towers(self, start_step: int = 0) -> Iterator[list[dict[str, Any]]]:
         """For each step, a list of one dict a tower, on the towers' devices. Eager mode only."""
@@ -188,9 +191,9 @@ class Feed:
         `steps_per_epoch=feed.steps_per_epoch`. Evaluation ends with a short batch, not a padded
         one, which makes the loss and every metric that Keras reports exact.
         """
-        from towerfeed.inputs import tfdata
+        from towerfeed.inputs.keras_view import keras_batches
 
-        return tfdata.keras_batches(self._schedule_from(start_step), self._maps, x, y)
+        return keras_batches(self._schedule_from(start_step), self._maps, x, y, self.num_gpus)
 
     def state(self, steps_done: int) -> dict[str, Any]:
         """A small JSON dict for `restore`, after `steps_done` steps from this feed's step 0."""

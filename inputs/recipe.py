@@ -122,10 +122,12 @@ def image_key(schema: Schema) -> str:
 
 
 def stored_layout(column: Column) -> str | None:
-    """The declared layout, else the only one that gives at most four channels."""
+    """The declared layout, else the only one that gives at most four channels, or just one."""
     if len(column.shape) != 3:
         return "HWC" if len(column.shape) == 2 else None
     first, last = column.shape[0] <= 4, column.shape[2] <= 4
+    if first and last:
+        first, last = column.shape[0] == 1, column.shape[2] == 1
     return column.layout or (None if first == last else "CHW" if first else "HWC")
 
 

@@ -103,6 +103,7 @@ class Producer:
         total: Slices in all, or None for an endless stream.
         per_call: Slices in a call.
         parallel: How many calls are worth running at once.
+        loads: Whether a call may have to wait for its rows to be read.
     """
 
     def __init__(
@@ -114,6 +115,7 @@ class Producer:
         self._stream = schedule.open_stream()
         self._key = derive_key(schedule.seed, "draws")
         self._seed_key = derive_key(schedule.seed, "map") if seeds else None
+        self.loads = self._stream.reach < MAX_POSITION
         reach = self._stream.reach * len(mine) // slices
         rows = min(_CALL_BYTES // schedule.row_bytes, _CALL_ROWS, reach)
         sparse = any(column.sparse for column in schedule.renderer.schema.values())

@@ -11,7 +11,6 @@ import numpy as np
 import tensorflow as tf
 
 from towerfeed.inputs import blocks
-from towerfeed.inputs.recipe import stored_layout
 from towerfeed.inputs.schedule import SEEDS, Producer, Schedule
 from towerfeed.inputs.schema import Column
 
@@ -48,10 +47,12 @@ class Pipeline:
     Attributes:
         dataset: The slices.
         failures: The Producer's own exceptions by call, which TensorFlow passes on only as text.
+        wait_every: Every so many elements, one may have to wait for files or a generator; or 0.
     """
 
     def __init__(self, producer: Producer, seeds: bool = False) -> None:
         self.failures: dict[int, Exception] = {}
+        self.wait_every = producer.per_call if producer.loads else 0
         renderer = producer.schedule.renderer
         schema = renderer.schema | ({SEEDS: Column((2,), np.int64)} if seeds else {})
         # No reference to self: a cycle would keep a dropped feed's memory until a collection.
@@ -71,7 +72,7 @@ class Pipeline:
         total = producer.total
         calls = tf.int64.max if total is None else -(-total // producer.per_call)
         dataset = tf.data.Dataset.range(calls).map(
-            _as_written(compute), num_parallel_calls=producer.parallel, deterministic=True
+            as_written(compute), num_parallel_calls=producer.parallel, deterministic=True
         )
         if rows is None:  # rebatch gives views of a call's buffers; unbatch would copy.
             dataset = dataset.rebatch(producer.rows, drop_remainder=True)
@@ -79,7 +80,7 @@ class Pipeline:
         self.dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
 
 
-_as_written = tf.autograph.experimental.do_not_convert
+as_written = tf.autograph.experimental.do_not_convert
 
 
 def _arrays(
@@ -140,7 +141,7 @@ def global_batches(schedule: Schedule, maps: Sequence[MapFunction]) -> Pipeline:
     pipeline = Pipeline(Producer(schedule, seeds=bool(maps)), seeds=bool(maps))
     if maps:
         pipeline.dataset = pipeline.dataset.map(
-            _as_written(functools.partial(_apply, maps)),
+            as_written(functools.partial(_apply, maps)),
             num_parallel_calls=blocks.cores(),
             deterministic=True,
         )
@@ -205,50 +206,8 @@ def replica_batches(
         whole = global_batches(schedule, maps).dataset
         steps = schedule.steps
         count = tf.data.INFINITE_CARDINALITY if steps is None else steps * len(mine)
-        dataset = whole.flat_map(_as_written(own))
+        dataset = whole.flat_map(as_written(own))
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
     else:
         dataset = Pipeline(Producer(schedule, slices, mine)).dataset
     return _tuned(dataset, tf.data.experimental.AutoShardPolicy.OFF)
-
-
-def keras_batches(
-    schedule: Schedule, maps: Sequence[MapFunction], x: Any, y: Any
-) -> tf.data.Dataset:
-    """(x, y, sample_weight) with images channels last, and without padding rows."""
-    dataset = global_batches(schedule, maps).dataset
-    for name in tf.nest.flatten((x, y)):
-        if name not in dataset.element_spec:
-            raise ValueError(
-                f"This feed has no key {name!r}. Choose x and y from "
-                f"{sorted(dataset.element_spec)}."
-            )
-    renderer, shard = schedule.renderer, schedule.shard
-    columns = renderer.schema | {a: renderer.schema[n] for a, n in renderer.aliases.items()}
-
-    def convert(step: tf.Tensor, batch: Tensors) -> tuple[Any, ...]:
-        def value(name: str) -> Any:
-            tensor, column = batch[name], columns.get(name)
-            planar = column is not None and stored_layout(column) == "CHW"
-            # A map may already have changed the layout.
-            if column and planar and tensor.shape.rank == 4 and tensor.shape[1] == column.shape[0]:
-                tensor = tf.transpose(tensor, [0, 2, 3, 1])
-            if shard is None:
-                return tensor
-            # Keras divides its loss by the rows in a batch and does not weight plain metrics,
-            # so padding would distort both, whatever its weight.
-            count = tf.minimum(real - step * schedule.batch_size, schedule.batch_size)
-            if isinstance(tensor, tf.SparseTensor):
-                size = tf.concat([[count], tensor.dense_shape[1:]], 0)
-                cut = tf.sparse.slice(tensor, tf.zeros_like(size), size)
-                return tf.SparseTensor(
-                    cut.indices, cut.values, tf.stack([count, *tensor.shape[1:]])
-                )
-            return tensor[:count]
-
-        return tf.nest.map_structure(value, (x, y, "mask"))
-
-    if shard is not None:
-        real = max(0, shard.stop - shard.start - schedule.position)
-        dataset = dataset.take(-(-real // schedule.batch_size))
-    return dataset.enumerate().map(_as_written(convert)).prefetch(2)

@@ -1,7 +1,7 @@
 """Puts each tower's rows on its device."""
 
 import collections
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from towerfeed.inputs.errors import warn
 from towerfeed.inputs.schedule import Schedule
-from towerfeed.inputs.tfdata import MapFunction, Pipeline, Tensors, global_batches, split_rows
+from towerfeed.inputs.stepping import Stepper
+from towerfeed.inputs.tfdata import MapFunction, Tensors, as_written, global_batches, split_rows
 
 _STEPS_AHEAD = 2
 
@@ -61,51 +62,31 @@ def eager_towers(
     """One list of tower dicts a step."""
     with tf.device("/cpu:0"):
         pipeline = global_batches(schedule, maps)
-        split = tf.autograph.experimental.do_not_convert(lambda b: split_rows(b, len(devices)))
-        dataset = pipeline.dataset.map(split)
-        iterator = iter(dataset)
-    spec, constants = dataset.element_spec[0], schedule.renderer.constants
-    dense = all(isinstance(value, tf.TensorSpec) for value in spec.values())
-    on_cpu = all("CPU" in device for device in devices)
-    if dense and on_cpu:
-        return _steps(_cpu_step(iterator, devices, constants), pipeline)
-    steps = _steps(lambda: copy_to_devices(iterator.get_next(), devices, constants), pipeline)
-    return steps if on_cpu else run_ahead(steps)
+        dataset = pipeline.dataset.map(as_written(lambda batch: split_rows(batch, len(devices))))
+        step = Stepper(iter(dataset), pipeline)
+    steps = _placed(step, dataset.element_spec, devices, schedule.renderer.constants)
+    return steps if all("CPU" in device for device in devices) else run_ahead(steps)
 
 
-def _steps(step: Callable[[], list[Tensors]], pipeline: Pipeline) -> Iterator[list[Tensors]]:
+def _placed(
+    step: Stepper, spec: Sequence[Tensors], devices: list[str], constants: dict[str, int]
+) -> Iterator[list[Tensors]]:
+    names, shared = sorted(spec[0]), step.dense and all("CPU" in device for device in devices)
     while True:
         try:
-            yield step()
+            flat = step()
         except tf.errors.OutOfRangeError:
             return
-        except tf.errors.OpError:
-            if pipeline.failures:
-                raise pipeline.failures[min(pipeline.failures)]  # noqa: B904 (keeps its cause)
-            raise
-
-
-def _cpu_step(
-    iterator: Any, devices: list[str], constants: dict[str, int]
-) -> Callable[[], list[Tensors]]:
-    """With dozens of tensors a step, tf.nest and tf.identity would cost more than the batch."""
-    names, specs = sorted(iterator.element_spec[0]), tf.nest.flatten(iterator.element_spec)
-    types = [spec.dtype.as_datatype_enum for spec in specs]
-    shapes = [None] * len(specs)
-
-    resource = tf.nest.flatten(iterator, expand_composites=True)[0]
-
-    def step() -> list[Tensors]:
-        flat = iter(
-            tf.raw_ops.IteratorGetNext(iterator=resource, output_types=types, output_shapes=shapes)
-        )
-        # Between CPU devices this shares the buffer.
-        return [
-            {name: next(flat)._copy_to_device(device) for name in names} | constants
+        if not shared:
+            yield copy_to_devices(tf.nest.pack_sequence_as(spec, flat), devices, constants)
+            continue
+        # With dozens of tensors a step, tf.nest and tf.identity would cost more than the batch.
+        # Between CPU devices this copy shares the buffer.
+        tensors = iter(flat)
+        yield [
+            {name: next(tensors)._copy_to_device(device) for name in names} | constants
             for device in devices
         ]
-
-    return step
 
 
 def copy_to_devices(

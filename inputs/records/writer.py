@@ -63,6 +63,7 @@ def write_tables(
     try:
         with storage.sole_writer(folder), contextlib.ExitStack() as cleanup:
             entries = _earlier_entries(folder)
+            cleanup.callback(_remove_unlisted, folder, list(sources))
             for name, source in sources.items():
                 table = _Table(name, source, compression, max_shard)
                 entries[name] = table.write(folder, renames, cleanup, progress)
@@ -70,7 +71,6 @@ def write_tables(
                 storage.replace(partial, os.path.join(folder, final))
             storage.sync_folder(folder)
             manifest.write(folder, entries)
-            _remove_superseded(folder, list(sources), entries)
     except DataError:
         raise
     except OSError as error:
@@ -91,7 +91,12 @@ def _earlier_entries(folder: str) -> dict[str, manifest.Entry]:
         return {}
 
 
-def _remove_superseded(folder: str, names: list[str], entries: dict[str, manifest.Entry]) -> None:
+def _remove_unlisted(folder: str, names: list[str]) -> None:
+    """Removes the old shards after a success, and the new ones after a failure."""
+    try:
+        entries = manifest.read(folder)
+    except DataError:  # Nothing says which are wanted, so all stay.
+        return
     current = {shard.file for entry in entries.values() for shard in entry.shards}
     tables = "|".join(map(re.escape, names))
     ours = re.compile(f"({tables}){manifest.SHARD_SUFFIX}")

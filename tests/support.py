@@ -1,0 +1,90 @@
+"""Collecting batches, and running programs."""
+
+import functools
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+ROOT = Path(__file__).parents[1]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+
+
+def to_numpy(value):
+    # to_dense refuses unsorted, repeated or out-of-range indices, so this also checks validity.
+    return np.asarray(tf.sparse.to_dense(value) if isinstance(value, tf.SparseTensor) else value)
+
+
+def joined(batches):
+    """The rows of batch or tower dicts, end to end."""
+    batches = list(batches)
+    names = [name for name, value in batches[0].items() if not isinstance(value, int)]
+    return {name: np.concatenate([to_numpy(batch[name]) for batch in batches]) for name in names}
+
+
+def take(feed, steps=None, start_step=0):
+    return joined(itertools.islice(feed.dataset(start_step), steps))
+
+
+def take_towers(feed, steps=None):
+    return joined(tower for step in itertools.islice(feed.towers(), steps) for tower in step)
+
+
+def take_replicas(feed, strategy, steps=None):
+    steps = itertools.islice(feed.distribute(strategy), steps)
+    return joined(part for step in steps for part in strategy.experimental_local_results(step))
+
+
+def real_rows(batch):
+    return {name: column[batch["mask"] == 1] for name, column in batch.items()}
+
+
+def cut(batch, start, stop=None):
+    return {name: column[start:stop] for name, column in batch.items()}
+
+
+def everything(source):
+    return source.read(np.arange(len(source)))
+
+
+def assert_same(one, two):
+    assert one.keys() == two.keys()
+    for name in one:
+        np.testing.assert_array_equal(one[name], two[name], name)
+
+
+@functools.cache  # Two strategies on the same devices would clash over their collective keys.
+def mirrored(count):
+    return tf.distribute.MirroredStrategy([f"/cpu:{i}" for i in range(count)])
+
+
+def flip_bit(path, offset):
+    content = bytearray(path.read_bytes())
+    content[offset] ^= 1
+    path.write_bytes(content)
+
+
+def start(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    options = {"env": ENVIRONMENT, "cwd": ROOT} | options
+    return subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
+    )
+
+
+def finish(process, code=0):
+    """The process's stdout and stderr, once it has exited with `code`."""
+    try:
+        out, err = process.communicate(timeout=300)
+    finally:
+        process.kill()
+    assert process.returncode == code, err[-3000:]
+    return out, err
+
+
+def python(*arguments, code=0, **options):
+    return finish(start(*arguments, **options), code)
