@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 ROOT = Path(__file__).parents[1]
-ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT)}
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "no_proxy": "127.0.0.1"}
 
 
 def to_numpy(value):
