@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import gzip
 import io
+import lzma
 import os
 import zipfile
 import zlib
@@ -60,7 +61,7 @@ class File:
             raise DataError(
                 f"{self.name} is cut short (an interrupted download?). {self.remedy}"
             ) from error
-        except (zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, NotImplementedError) as error:
+        except (zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile) as error:
             raise DataError(
                 f"{self.name} is damaged or cut short ({error}). {self.remedy}"
             ) from error
@@ -81,8 +82,15 @@ class File:
             if self.member is None:
                 yield file
             else:
-                with zipfile.ZipFile(file) as archive, archive.open(self.member) as member:
+                with _as_bad_zip():
+                    member = zipfile.ZipFile(file).open(self.member)
+                with member:
                     yield member
+
+    def members(self) -> list[str]:
+        """The files in this zip archive."""
+        with self.open() as stream, _as_bad_zip():
+            return [name for name in zipfile.ZipFile(stream).namelist() if not name.endswith("/")]
 
     @functools.cached_property
     def compression(self) -> str | None:
@@ -164,6 +172,15 @@ class File:
             if self.member is None
             else os.path.join(os.path.dirname(self.path), self.member)
         )
+
+
+@contextlib.contextmanager
+def _as_bad_zip() -> Iterator[None]:
+    """zipfile raises these for a password, a garbled name or an impossible offset."""
+    try:
+        yield
+    except (RuntimeError, ValueError, OverflowError) as error:
+        raise zipfile.BadZipFile(error) from error
 
 
 def drain(stream: IO[bytes]) -> int:

@@ -4,7 +4,6 @@ import functools
 import os
 import re
 import tarfile
-import zipfile
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -110,8 +109,7 @@ class Search:
 
     def members(self, archive: File) -> list[str]:
         try:
-            with archive.open() as stream, zipfile.ZipFile(stream) as opened:
-                return [member.filename for member in opened.infolist() if not member.is_dir()]
+            return archive.members()
         except DataError:
             if self.is_own(archive):
                 raise

@@ -1,11 +1,18 @@
 """Writes raw files from the formats' descriptions, with no towerfeed code."""
 
 import gzip
+import io
+import json
+import os
+import re
 import struct
 from types import SimpleNamespace
 
+import lmdb
+import nnef
 import numpy as np
 import scipy.io
+from PIL import Image
 
 NORB_STEMS = {
     "train": "smallnorb-5x46789x9x18x6x2x96x96-training",
@@ -98,3 +105,74 @@ def affnist(folder):
 def all_datasets(folder):
     makers = (mnist, norb, cifar10, affnist)
     return SimpleNamespace(dir=folder, **{m.__name__: m(folder / m.__name__) for m in makers})
+
+
+def varint(number):
+    number %= 2**64
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
+
+
+def datum(image, label):
+    """A Caffe Datum of CHW bytes or floats, or of an image file's content."""
+    tail = b"\x28" + varint(int(label))
+    if isinstance(image, bytes):
+        return b"\x22" + varint(len(image)) + image + tail + b"\x38\x01"
+    head = b"".join(bytes([8 * n]) + varint(size) for n, size in enumerate(image.shape, 1))
+    if image.dtype == np.uint8:
+        return head + b"\x22" + varint(image.size) + image.tobytes() + tail
+    return head + tail + b"".join(b"\x35" + struct.pack("<f", value) for value in image.flat)
+
+
+def database(path, values, **options):
+    with lmdb.open(str(path), map_size=2**27, **options) as env, env.begin(write=True) as txn:
+        for number, value in enumerate(values):
+            txn.put(b"%08d" % number, value)
+    return path
+
+
+def png(pixels):
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "png")
+    return file.getvalue()
+
+
+def nnef_file(path, array, **options):
+    with open(path, "wb") as file:
+        nnef.write_tensor(file, array, **options)
+    return path
+
+
+def tfds_folder(folder, name, features, shards, split="train", **about):
+    """A prepared folder, by TFDS's own serialiser. `shards` holds lists of example dicts."""
+    os.environ["NO_GCE_CHECK"] = "true"
+    import tensorflow as tf
+    import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.utils import gcs_utils
+
+    gcs_utils._is_gcs_disabled = True
+    features = tfds.features.FeaturesDict(features(tfds.features))
+    folder.mkdir(parents=True)
+    features.save_config(folder)
+    for number, examples in enumerate(shards):
+        path = folder / f"{name}-{split}.tfrecord-{number:05}-of-{len(shards):05}"
+        with tf.io.TFRecordWriter(str(path)) as writer:
+            for example in examples:
+                writer.write(features.serialize_example(example))
+    splits = [{"name": split, "shardLengths": [str(len(shard)) for shard in shards]}]
+    info = {"name": name, "version": "1.0.0", "fileFormat": "tfrecord", "splits": splits}
+    save(folder / "dataset_info.json", json.dumps(info | about).encode())
+    return folder
+
+
+TEXT_FORMS = {
+    "byte order mark": lambda text: b"\xef\xbb\xbf" + text,
+    "CRLF": lambda text: text.replace(b"\n", b"\r\n"),
+    "CR": lambda text: text.replace(b"\n", b"\r"),
+    "tabs": lambda text: text.replace(b" ", b"\t"),
+    "several spaces": lambda text: re.sub(b"[ \t]", b"   ", text),
+    "trailing blanks": lambda text: text.replace(b"\n", b" \t\n"),
+    "blank lines": lambda text: b"\n \n" + text + b"\n\n",
+    "comments": lambda text: b"# made today\n" + text.replace(b"\n", b"\n# a note\n", 1),
+    "no final newline": lambda text: text.rstrip(b"\n"),
+    "gzip": gzip.compress,
+}

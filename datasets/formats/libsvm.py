@@ -19,6 +19,7 @@ _LINE = re.compile(
     rf"\s*+(?:([-+.,0-9eE]++)(?:\s++|$))?(?:(?i:qid):(-?[0-9]{{1,18}})(?:\s++|$))?"
     rf"((?:{_PAIR}(?:\s++|$))*+)"
 )
+_LARGEST = float(np.finfo(np.float32).max)
 _FORM = "Each line must read `label [qid:N] index:value ...`."
 
 
@@ -83,7 +84,7 @@ class Parser:
             f"is past the last feature, {self.num_features + base - 1}",
             "Raise num_features, or check zero_based.",
         )
-        too_large = np.isfinite(values) & (np.abs(values) > np.finfo(np.float32).max)
+        too_large = np.isfinite(values) & (np.abs(values) > _LARGEST)
         refuse(too_large, "has a value too large for float32", "Scale it down.")
         same_row = np.append(rows[1:] == rows[:-1], False)[: len(rows)]
         if (same_row[:-1] & (indices[1:] <= indices[:-1])).any():
@@ -126,6 +127,9 @@ class Parser:
         texts = tuple(text or "" for text in labels)
         flat = self._floats(texts, numbers, ",")
         if not self.multilabel:
+            if (huge := np.abs(flat) > _LARGEST).any():
+                cause = "the label is too large for float32"
+                raise line_error(self.name, numbers[huge.argmax()], cause, "Scale it down.")
             return flat.astype(np.float32)
         lengths = [text.count(",") + 1 if text else 0 for text in texts]
         return SparseRows.from_lengths(

@@ -85,3 +85,15 @@ def test_both_packagings_side_by_side_must_agree(tmp_path):
     builders.save(tmp_path / "py/test_batch", pickled(255 - images, labels))
     with pytest.raises(DataError, match=r"bin/test_batch\.bin and .*py/test_batch hold different"):
         rows(tmp_path, "test")
+
+
+def test_a_tfds_folder_gives_planar_images(tmp_path):
+    images, labels = builders.rows(9, (32, 32, 3))
+    builders.tfds_folder(
+        tmp_path / "cifar10/3.0.2",
+        "cifar10",
+        lambda f: {"id": f.Text(), "image": f.Image(shape=(32, 32, 3)), "label": np.int64},
+        [[{"id": "x", "image": x, "label": y} for x, y in zip(images, labels, strict=True)]],
+        disableShuffling=True,
+    )
+    assert_same(rows(tmp_path), {"image": images.transpose(0, 3, 1, 2), "label": labels})

@@ -49,3 +49,20 @@ def test_a_wrong_matrix_is_named(tmp_path, kind, content, cause):
     builders.save(tmp_path / f"{STEM}-{kind}.mat", content)
     with pytest.raises(DataError, match=f"testing-{kind}.mat.* {cause}"):
         towerfeed.load("norb", "test", tmp_path)
+
+
+def test_a_tfds_folder_gives_the_raw_files_values(data, tmp_path):
+    names = ("instance", "label_elevation", "label_azimuth", "label_lighting", "label_category")
+
+    def features(kinds):
+        cameras = {name: kinds.Image(shape=(96, 96, 1)) for name in ("image", "image2")}
+        return cameras | {name: kinds.ClassLabel(num_classes=18) for name in names}
+
+    examples = [
+        {"image": pair[0, ..., None], "image2": pair[1, ..., None]}
+        | dict(zip(names, [*(meta // [1, 1, 2, 1]), label], strict=True))
+        for pair, label, meta in zip(*data.norb["test"], strict=True)
+    ]
+    folder = tmp_path / "smallnorb/2.0.0"
+    builders.tfds_folder(folder, "smallnorb", features, [examples], "test", disableShuffling=True)
+    assert_same(*(everything(norb.open_split(d, "test")) for d in (tmp_path, data.dir)))
