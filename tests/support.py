@@ -2,12 +2,15 @@
 
 import functools
 import itertools
+import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tensorflow as tf
 
 ROOT = Path(__file__).parents[1]
@@ -68,8 +71,8 @@ def flip_bit(path, offset):
     path.write_bytes(content)
 
 
-def start(*arguments, **options):
-    command = [sys.executable, *map(str, arguments)]
+def start(*arguments, before=(), **options):
+    command = [*before, sys.executable, *map(str, arguments)]
     options = {"env": ENVIRONMENT, "cwd": ROOT} | options
     return subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options
@@ -88,3 +91,15 @@ def finish(process, code=0):
 
 def python(*arguments, code=0, **options):
     return finish(start(*arguments, **options), code)
+
+
+def cluster(*workers):
+    """The stdout of each worker, given each one's arguments to Python."""
+    isolate = ["unshare", "--map-root-user", "--net"]
+    if not shutil.which("unshare") or subprocess.run([*isolate, "true"]).returncode:
+        pytest.skip("workers need a network namespace with only loopback")
+    arguments = json.dumps([list(map(str, worker)) for worker in workers])
+    results = json.loads(python(ROOT / "tests/cluster.py", arguments, before=isolate)[0])
+    for code, _, err in results:
+        assert code == 0, err[-3000:]
+    return [out for _, out, _ in results]

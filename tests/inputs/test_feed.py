@@ -226,3 +226,14 @@ def test_an_outside_source_that_breaks_its_schema_is_refused():
 
     with pytest.raises(towerfeed.DataError, match=r"Wrong.read gave float32 \[5, 3\]"):
         Feed(Wrong(), seed=0)
+
+
+def test_the_dataset_is_an_ordinary_one_to_tensorflow():
+    feed = towerfeed.Feed(towerfeed.from_arrays({"x": np.arange(10)}), 4, evaluate=True)
+    dataset, steps = feed.dataset(), iter(feed.dataset())
+    assert (
+        tf.function(lambda: dataset.reduce(0.0, lambda n, b: n + tf.reduce_sum(b["mask"])))() == 10
+    )
+    step = tf.function(lambda iterator: next(iterator)["x"][0])
+    assert [int(step(steps)), int(next(steps)["x"][0]), int(step(steps))] == [0, 4, 8]
+    assert len(dataset) == len(list(dataset.prefetch(1).as_numpy_iterator())) == 3
