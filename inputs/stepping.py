@@ -27,6 +27,7 @@ class Stepper:
         self._plain = _OwnedIterator(
             components=[self._resource], element_spec=iterator.element_spec
         )
+        self._dataset = pipeline.dataset  # TensorFlow forgets our function when this is collected.
         self._failures, self._wait_every, self._taken = pipeline.failures, pipeline.wait_every, 0
         self._pending: concurrent.futures.Future[list[Any]] | None = None
 

@@ -150,11 +150,15 @@ def global_batches(schedule: Schedule, maps: Sequence[MapFunction]) -> Pipeline:
     return pipeline
 
 
+def _on_a_copy(function: MapFunction, batch: Tensors, seeds: Any) -> Tensors:
+    return function(dict(batch), seeds)  # tf.function refuses changes to its own arguments.
+
+
 def _apply(maps: Sequence[MapFunction], batch: Tensors) -> Tensors:
     seeds, rows = batch.pop(SEEDS), batch["mask"].shape[0]
     for function in maps:
         kept = {name: batch[name] for name in ("index", "mask")}
-        result = tf.function(function)(dict(batch), seeds)
+        result = tf.function(_on_a_copy)(function, batch, seeds)
         if not isinstance(result, dict):
             raise ValueError("feed.map's function must return a dict of tensors.")
         batch = kept | result

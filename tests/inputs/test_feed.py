@@ -237,3 +237,13 @@ def test_the_dataset_is_an_ordinary_one_to_tensorflow():
     step = tf.function(lambda iterator: next(iterator)["x"][0])
     assert [int(step(steps)), int(next(steps)["x"][0]), int(step(steps))] == [0, 4, 8]
     assert len(dataset) == len(list(dataset.prefetch(1).as_numpy_iterator())) == 3
+
+
+def test_map_may_change_its_batch_and_branch_on_tensors():
+    def double_the_second_step(batch, _):
+        if batch["index"][0] > 0:
+            batch["x"] *= 2
+        return batch
+
+    feed = towerfeed.Feed(towerfeed.from_arrays({"x": np.arange(4)}), 2, evaluate=True)
+    assert take(feed.map(double_the_second_step))["x"].tolist() == [0, 1, 4, 6]

@@ -75,3 +75,13 @@ def test_ctrl_c_ends_a_run_that_waits_for_slow_data(view):
 
 def test_a_program_may_exit_while_its_feed_reads_ahead():
     assert "Traceback" not in support.python("-c", PROGRAM, 0, "dataset", 1)[1]
+
+
+@pytest.mark.parametrize("view", ["dataset", "towers", "distribute", "keras"])
+def test_an_iterator_outlives_its_feed_and_a_garbage_collection(view):
+    feed = towerfeed.Feed(towerfeed.from_arrays({"x": np.arange(10)}), 2**16, 2, seed=0)
+    arguments = {"distribute": [support.mirrored(2)], "keras": ["x", "x"]}.get(view, [])
+    steps = iter(getattr(feed, view)(*arguments))
+    del feed
+    gc.collect()
+    assert len([next(steps) for _ in range(20)]) == 20

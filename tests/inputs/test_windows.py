@@ -100,10 +100,12 @@ def test_a_shard_that_goes_bad_in_mid_run_raises_and_nothing_is_skipped(folder, 
             seen += tower["index"].numpy().tolist()
     assert len(seen) > 600
     assert seen == want[: len(seen)].tolist()
-    batches = iter(feed.dataset(start_step=99))
-    for _ in range(12):  # Carrying on after the error must not step over the bad rows.
-        with pytest.raises(tf.errors.OpError, match=victim.name):
-            next(batches)
+    dataset = feed.dataset(start_step=99)
+    for view, error in ((dataset, towerfeed.DataError), (dataset.take(50), tf.errors.OpError)):
+        batches = iter(view)
+        for _ in range(12):  # Carrying on after the error must not step over the bad rows.
+            with pytest.raises(error, match=victim.name):
+                next(batches)
 
 
 def test_a_raw_file_that_changes_in_mid_run_is_named(tmp_path):

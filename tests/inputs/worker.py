@@ -25,7 +25,7 @@ def load(split="train", **options):
 
 def gathered(feed, steps=None):
     steps = itertools.islice(feed.distribute(strategy), steps)
-    whole = [strategy.gather({key: step[key] for key in ("index", "images")}, 0) for step in steps]
+    whole = [{key: strategy.gather(step[key], 0) for key in ("index", "images")} for step in steps]
     return {key: tf.concat([step[key] for step in whole], 0).numpy().tolist() for key in whole[0]}
 
 
