@@ -42,7 +42,9 @@ def constant(element: Any) -> tf.data.Dataset:
 
 def constant_towers(towers: Sequence[dict[str, Any]]) -> Iterator[Any]:
     """Ceiling: the same tensors put on their devices, by the cheapest calls TensorFlow has."""
-    tensors = [value for tower in towers for value in tower.values() if tf.is_tensor(value)]
+    tensors = list(
+        {id(v): v for tower in towers for v in tower.values() if tf.is_tensor(v)}.values()
+    )
     devices, types = [t.device for t in tensors], [t.dtype.as_datatype_enum for t in tensors]
     iterator = iter(constant(tuple(tensors)))
     resource = tf.nest.flatten(iterator, expand_composites=True)[0]

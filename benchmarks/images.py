@@ -72,6 +72,9 @@ def towers(work: str, settings: Settings) -> Iterator[Figure]:
             "dataset()": feed.dataset(),
             "towers()": feed.towers(),
             "ceiling, constant towers": baselines.constant_towers(next(feed.towers())),
+            "ceiling, dataset() and constant towers in one loop": zip(
+                feed.dataset(), baselines.constant_towers(next(feed.towers())), strict=False
+            ),
             "distribute()": feed.distribute(strategy),
             "ceiling, constant replicas": strategy.distribute_datasets_from_function(
                 lambda _, ready=ready: ready
@@ -82,7 +85,7 @@ def towers(work: str, settings: Settings) -> Iterator[Figure]:
         yield from (Figure(f"{dataset}: {name}", rate / 1000) for name, rate in rates.items())
         for ours, bound, target in (
             ("towers()", "dataset()", 0.7),
-            ("towers()", "ceiling, constant towers", None),
+            ("towers()", "ceiling, dataset() and constant towers in one loop", 0.8),
             ("distribute()", "ceiling, constant replicas", 0.8),
         ):
             yield Figure(f"{dataset}: {ours} / {bound}", rates[ours] / rates[bound], target)

@@ -33,6 +33,7 @@ class Rate:
         self._steps, self._rows, self._seconds = iter(steps), rows, settings.seconds * longer
         self.cpu: list[float] = []
         next(self._steps)
+        self._run(self._seconds)  # Caches and buffers fill.
 
     def _run(self, seconds: float) -> tuple[int, float]:
         rows, start = 0, time.perf_counter()

@@ -81,11 +81,11 @@ class File:
         with storage.open_file(self.path) as file:
             if self.member is None:
                 yield file
-            else:
-                with _as_bad_zip():
-                    member = zipfile.ZipFile(file).open(self.member)
-                with member:
-                    yield member
+                return
+            with _as_bad_zip(), zipfile.ZipFile(file) as archive:
+                member = archive.open(self.member)  # It needs only `file` to stay open.
+            with member:
+                yield member
 
     def members(self) -> list[str]:
         """The files in this zip archive."""

@@ -8,8 +8,9 @@ from typing import IO
 import numpy as np
 
 from towerfeed.datasets.files import File, drain
-from towerfeed.datasets.formats.header import Header, read_exactly
-from towerfeed.inputs import blocks
+from towerfeed.datasets.formats.header import Header
+from towerfeed.inputs import blocks, storage
+from towerfeed.inputs.buffers import Pool
 from towerfeed.inputs.errors import DataError
 from towerfeed.inputs.schema import MAX_ROW_BYTES, MAX_ROWS, Batch, Column
 from towerfeed.inputs.source import Read, Source, pick, read_in_groups
@@ -40,14 +41,21 @@ class RowFile(Source):
                 f"1 byte to {MAX_ROW_BYTES >> 20} MiB. {file.remedy}"
             )
         super().__init__(file.name, {key: self._column}, header.shape[0])
+        self._pool = Pool(spare=2 * self.threads)
 
     def file_size(self) -> int:
         return self._header.file_size
 
     def read_run(self, stream: IO[bytes], first: int, count: int) -> np.ndarray:
-        stream.seek(self._header.offset + first * self._column.nbytes)
-        data = read_exactly(stream, count * self._column.nbytes, self.name)
-        return np.frombuffer(data, self._header.dtype).astype(self._column.dtype, copy=False)
+        data = self.read_bytes(stream, first * self._column.nbytes, count * self._column.nbytes)
+        return data.view(self._header.dtype).astype(self._column.dtype, copy=False)
+
+    def read_bytes(self, stream: IO[bytes], start: int, size: int) -> np.ndarray:
+        stream.seek(self._header.offset + start)
+        data = self._pool.empty((size,), np.uint8)
+        if len(storage.read_into(stream, data.data)) < size:
+            raise EOFError
+        return data
 
     @property
     def threads(self) -> int:

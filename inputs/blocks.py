@@ -23,6 +23,8 @@ SHUFFLE_BYTES = 2**29
 BLOCK_BYTES = 2**20
 MAX_BLOCK_ROWS = 4096
 
+Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
+
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -45,19 +47,15 @@ class Loading:
         source: Source,
         firsts: np.ndarray,
         lengths: np.ndarray,
-        allocate: Callable[[tuple[int, ...], Any], np.ndarray] = np.empty,
+        allocate: Allocate = np.empty,
     ) -> None:
         self._source, self._firsts, self._lengths = source, firsts, lengths
         self._offsets = np.cumsum(lengths) - lengths
-        self._columns: Batch = {
-            name: allocate((int(lengths.sum()), *column.shape), column.dtype)
-            for name, column in source.schema.items()
-            if not column.sparse
-        }
+        self._columns = self._allocate(int(lengths.sum()), allocate)
         self._sparse: list[Batch] = [{}] * len(firsts)
         self._errors: list[BaseException] = []
         self._stop = threading.Event()
-        self._joining = threading.Lock()
+        self._joining, self._finished = threading.Lock(), False
         # Each thread takes one stretch, so that a gzip file is only ever read forwards.
         shares = np.array_split(np.arange(len(firsts)), max(1, min(source.threads, len(firsts))))
         self._threads = [
@@ -68,17 +66,30 @@ class Loading:
         for thread in self._threads:
             thread.start()
 
+    def _allocate(self, count: int, allocate: Allocate) -> Batch:
+        return {
+            name: allocate((count, *column.shape), column.dtype)
+            for name, column in self._source.schema.items()
+            if not column.sparse
+        }
+
+    def _fill(self, share: np.ndarray) -> None:
+        with self._source.open() as read:
+            for run in share:
+                check_cancelled()
+                first, count, at = self._firsts[run], self._lengths[run], self._offsets[run]
+                batch = read(np.arange(first, first + count))
+                for name, column in self._columns.items():
+                    column[at : at + count] = batch[name]
+                self._sparse[run] = {n: v for n, v in batch.items() if n not in self._columns}
+
+    def _finish(self) -> Batch:
+        return self._columns | join(self._sparse) if self._sparse else self._columns
+
     def _load(self, share: np.ndarray) -> None:
         _thread.stop = self._stop
         try:
-            with self._source.open() as read:
-                for run in share:
-                    check_cancelled()
-                    first, count, at = self._firsts[run], self._lengths[run], self._offsets[run]
-                    batch = read(np.arange(first, first + count))
-                    for name, column in self._columns.items():
-                        column[at : at + count] = batch[name]
-                    self._sparse[run] = {n: v for n, v in batch.items() if n not in self._columns}
+            self._fill(share)
         except BaseException as error:  # result() raises it, in the thread that wants the rows.
             self._errors.append(error)
             self.cancel()
@@ -96,8 +107,8 @@ class Loading:
         if self._errors:
             raise self._errors[0]
         with self._joining:
-            if self._sparse:
-                self._columns, self._sparse = self._columns | join(self._sparse), []
+            if not self._finished:
+                self._columns, self._sparse, self._finished = self._finish(), [], True
         return self._columns
 
 

@@ -50,15 +50,21 @@ class CapsuleRenderer(Renderer):
         }
 
     def render(
-        self, pieces: Iterable[Piece], positions: np.ndarray, real: int, key: int, pool: Pool
+        self,
+        pieces: Iterable[Piece],
+        positions: np.ndarray,
+        padding: np.ndarray,
+        key: int,
+        pool: Pool,
     ) -> Batch:
-        batch = super().render(pieces, positions, real, key, pool)
+        batch = super().render(pieces, positions, padding, key, pool)
         hot = batch["labels"] = pool.empty((len(positions), self._num_classes), np.float32)
         hot.fill(0)
-        firsts = np.arange(0, real * self._num_classes, self._num_classes)
+        real = np.flatnonzero(batch["mask"]) if len(padding) else slice(None)
+        firsts = np.arange(0, hot.size, self._num_classes)[real]
         for name in self._labels:
-            labels = batch[name][:real]
-            check_labels(labels, batch["index"], self._num_classes)
+            labels = batch[name][real]
+            check_labels(labels, batch["index"][real], self._num_classes)
             hot.ravel()[firsts + labels] = 1
         return {self._names.get(name, name): column for name, column in batch.items()}
 

@@ -73,7 +73,7 @@ def get_features(
     features.feed = feed
     if not tf.executing_eagerly():
         schedule = feed._schedule_from(start_step)
-        features += towers.graph_towers(schedule, (), towers.tower_devices(num_gpus))
+        features += towers.graph_towers(schedule, towers.tower_devices(num_gpus))
         return features
     features += next(feed.towers(start_step), [])
     if not features:

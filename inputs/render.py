@@ -41,9 +41,14 @@ class Renderer:
             compile_plan(self.plan, len(self._painted))
 
     def render(
-        self, pieces: Iterable[Piece], positions: np.ndarray, real: int, key: int, pool: Pool
+        self,
+        pieces: Iterable[Piece],
+        positions: np.ndarray,
+        padding: np.ndarray,
+        key: int,
+        pool: Pool,
     ) -> Batch:
-        """A row for each position. `pieces` fill the first `real` rows; the rest is padding."""
+        """A row for each position. `pieces` fill all but the rows in `padding`."""
         count = len(positions)
         sparse = {name: column for name, column in self._columns.items() if column.sparse}
         out = {
@@ -53,10 +58,9 @@ class Renderer:
         }
         parts, places = [], []
         for piece in pieces:
-            whole = len(piece.slots) == count
-            out["index"][slice(None) if whole else piece.slots] = piece.stored_rows
+            out["index"][piece.slots] = piece.stored_rows
             if self.plan is not None:
-                self._paint(out, piece, positions if whole else positions[piece.slots], key)
+                self._paint(out, piece, positions[piece.slots], key)
             for name, take in piece.takes.items():
                 if name in out and name not in self._painted:
                     gather(out[name], piece.slots, take)
@@ -64,12 +68,12 @@ class Renderer:
                 parts.append({n: piece.takes[n].table[piece.takes[n].rows] for n in sparse})
                 places.append(piece.slots)
         out["mask"].fill(1)
-        if real < count:
+        if len(padding):
             for name, array in out.items():
                 is_id = name in _IDS and array.ndim == 1 and array.dtype.kind == "i"
-                array[real:] = -1 if is_id else np.zeros((), array.dtype)
-            parts.append(blank(sparse, count - real))
-            places.append(np.arange(real, count))
+                array[padding] = -1 if is_id else np.zeros((), array.dtype)
+            parts.append(blank(sparse, len(padding)))
+            places.append(padding)
         return out | _in_place(parts, places) if sparse else out
 
     def _paint(self, out: Batch, piece: Piece, positions: np.ndarray, key: int) -> None:

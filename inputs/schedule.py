@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -15,16 +17,17 @@ from towerfeed.inputs.order import MAX_POSITION, derive_key, row_seeds
 from towerfeed.inputs.render import Renderer
 from towerfeed.inputs.schema import Batch
 from towerfeed.inputs.source import Source
-from towerfeed.inputs.streams import Order, Stream, open_stream
+from towerfeed.inputs.streams import Order, Piece, Stream, open_stream
 
 MAX_BATCH_ROWS = 2**24
 MAX_BATCH_BYTES = 2**34
 SEEDS = "towerfeed/seeds"
 
 # One call computes several steps, to spread the cost of entering Python.
-_CALL_BYTES = 2**24
+_BYTES_AHEAD = 3 * 2**26  # over all the calls that run at once, unless single steps are larger
+_MOST_BYTES_AHEAD = 2**30
 _CALL_ROWS = 2**14
-_BYTES_IN_FLIGHT = 2**30
+_CALL_STEPS = 64  # A batch that someone holds keeps its whole call in memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,33 +101,46 @@ class Schedule:
 class Producer:
     """Computes slices `mine` of each step's `slices`, several consecutive slices a call.
 
+    With several `towers`, a call's rows are grouped by tower, so that one cut serves all its steps.
+
     Attributes:
         rows: Rows in a slice.
         total: Slices in all, or None for an endless stream.
         per_call: Slices in a call.
         parallel: How many calls are worth running at once.
-        loads: Whether a call may have to wait for its rows to be read.
     """
 
     def __init__(
-        self, schedule: Schedule, slices: int = 1, mine: range = range(1), seeds: bool = False
+        self,
+        schedule: Schedule,
+        slices: int = 1,
+        mine: range = range(1),
+        seeds: bool = False,
+        towers: int = 0,
     ) -> None:
-        self.schedule, self._mine = schedule, mine
+        self.schedule, self._mine, self.seeds, self.towers = schedule, mine, seeds, towers
         self.rows = schedule.batch_size // slices
         self.total = None if schedule.steps is None else schedule.steps * len(mine)
         self._stream = schedule.open_stream()
         self._key = derive_key(schedule.seed, "draws")
-        self._seed_key = derive_key(schedule.seed, "map") if seeds else None
-        self.loads = self._stream.reach < MAX_POSITION
+        self._seed_key = derive_key(schedule.seed, "map")
+        self._loaded: collections.deque[int] = collections.deque(maxlen=64)
         reach = self._stream.reach * len(mine) // slices
-        rows = min(_CALL_BYTES // schedule.row_bytes, _CALL_ROWS, reach)
+        threads = min(blocks.cores() + 1, 16)  # One is usually waiting for the GIL.
+        rows = _BYTES_AHEAD // threads // schedule.row_bytes
+        rows = min(rows, _CALL_ROWS, _CALL_STEPS * len(mine) * self.rows, reach)
         sparse = any(column.sparse for column in schedule.renderer.schema.values())
         self.per_call = 1 if sparse else max(1, rows // self.rows)  # tf.data cannot cut those.
         rows = self.per_call * self.rows
-        fit = max(2, _BYTES_IN_FLIGHT // (rows * schedule.row_bytes))
-        self.parallel = max(1, min(blocks.cores(), 16, fit, reach // rows))
+        fit = max(2, _MOST_BYTES_AHEAD // (rows * schedule.row_bytes))
+        self.parallel = max(1, min(threads, fit, reach // rows))
         self._pool = Pool(spare=4 * (self.parallel + 2))
         schedule.renderer.compile()
+
+    def may_wait(self, number: int) -> bool:
+        """Whether slice `number` may still have to wait for files or a generator."""
+        call, place = divmod(number, self.per_call)
+        return not place and self._stream.reach < MAX_POSITION and call not in self._loaded
 
     def __call__(self, call: int) -> Batch:
         """The slices of the given call, joined."""
@@ -139,8 +155,17 @@ class Producer:
             firsts = start + steps * schedule.batch_size + (mine.start + towers) * self.rows
             positions = (firsts[:, None] + slots[: self.rows]).ravel()
         real = int(positions.searchsorted(schedule.shard.stop)) if schedule.shard else len(slots)
-        pieces = self._stream.pieces(positions[:real], slots[:real]) if real else ()
-        batch = schedule.renderer.render(pieces, positions, real, self._key, self._pool)
-        if self._seed_key is not None:
-            batch[SEEDS] = row_seeds(positions, self._seed_key)
+        by_slot = positions
+        if self.towers > 1:
+            slots = slots.reshape(self.towers, count, -1).swapaxes(0, 1).ravel()
+            by_slot = positions.reshape(count, self.towers, -1).swapaxes(0, 1).ravel()
+        pieces: Iterable[Piece] = (
+            self._stream.pieces(positions[:real], slots[:real]) if real else ()
+        )
+        if len(slots) <= self._stream.reach:  # A longer call must let go of windows as it goes.
+            pieces = list(pieces)
+            self._loaded.append(call)
+        batch = schedule.renderer.render(pieces, by_slot, slots[real:], self._key, self._pool)
+        if self.seeds:
+            batch[SEEDS] = row_seeds(by_slot, self._seed_key)
         return batch

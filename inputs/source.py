@@ -114,6 +114,12 @@ class Source:
             self._held = Table(columns, self.schema, self.name)
         return self._held
 
+    def load_window(
+        self, firsts: np.ndarray, lengths: np.ndarray, allocate: blocks.Allocate
+    ) -> blocks.Loading:
+        """Starts reading ascending blocks into memory."""
+        return blocks.Loading(self, firsts, lengths, allocate)
+
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the schema and rows, whatever files they came from."""

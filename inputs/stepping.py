@@ -28,7 +28,7 @@ class Stepper:
             components=[self._resource], element_spec=iterator.element_spec
         )
         self._dataset = pipeline.dataset  # TensorFlow forgets our function when this is collected.
-        self._failures, self._wait_every, self._taken = pipeline.failures, pipeline.wait_every, 0
+        self._failures, self._may_wait, self._taken = pipeline.failures, pipeline.may_wait, 0
         self._pending: concurrent.futures.Future[list[Any]] | None = None
 
     def _take(self) -> list[Any]:
@@ -48,8 +48,8 @@ class Stepper:
 
     def __call__(self) -> list[Any]:
         try:
-            may_wait = self._wait_every and not self._taken % self._wait_every
-            flat = self._take_aside() if may_wait else self._take()
+            aside = self._pending or self._may_wait(self._taken)
+            flat = self._take_aside() if aside else self._take()
         except tf.errors.OutOfRangeError:
             raise
         except tf.errors.OpError:

@@ -50,6 +50,19 @@ def open_file(path: str, mode: str = "rb") -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
 
 
+def read_into(stream: Any, buffer: memoryview) -> memoryview:
+    """The part of `buffer` that the stream's next bytes fill.
+
+    tf.distribute makes malloc give large blocks back to the system at once, so a plain `read`
+    would get fresh pages every time.
+    """
+    if hasattr(stream, "readinto"):
+        return buffer[: stream.readinto(buffer)]
+    data = stream.read(len(buffer))  # tf.io.gfile
+    buffer[: len(data)] = data
+    return buffer[: len(data)]
+
+
 def stat(path: str) -> tuple[int, int]:
     """A file's size and the time of its last change."""
     if not is_url(path):

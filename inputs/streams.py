@@ -131,8 +131,8 @@ class _Windows:
             if len(self._loadings) == 3:
                 # Not cancelled: another thread may be waiting for it.
                 del self._loadings[max(self._loadings, key=lambda s: abs(s - window.start))]
-            self._loadings[window.start] = blocks.Loading(
-                self._source, window.firsts, window.lengths, self._pool.empty
+            self._loadings[window.start] = self._source.load_window(
+                window.firsts, window.lengths, self._pool.empty
             )
         return self._loadings[window.start]
 

@@ -42,19 +42,21 @@ _calls = _Calls()
 
 
 class Pipeline:
-    """A Producer as a tf.data.Dataset of dicts, one slice an element.
+    """A Producer as a tf.data.Dataset with one slice an element: a dict, or one for each tower.
 
     Attributes:
         dataset: The slices.
+        aliases: Repeated keys that towers lack, to be added after the one copy to their devices.
         failures: The Producer's own exceptions by call, which TensorFlow passes on only as text.
-        wait_every: Every so many elements, one may have to wait for files or a generator; or 0.
+        may_wait: Whether the element of a given number may be slow to come.
     """
 
-    def __init__(self, producer: Producer, seeds: bool = False) -> None:
+    def __init__(self, producer: Producer) -> None:
         self.failures: dict[int, Exception] = {}
-        self.wait_every = producer.per_call if producer.loads else 0
+        self.may_wait = producer.may_wait
         renderer = producer.schedule.renderer
-        schema = renderer.schema | ({SEEDS: Column((2,), np.int64)} if seeds else {})
+        self.aliases = renderer.aliases if producer.towers else {}
+        schema = renderer.schema | ({SEEDS: Column((2,), np.int64)} if producer.seeds else {})
         # No reference to self: a cycle would keep a dropped feed's memory until a collection.
         call = functools.partial(_arrays, producer, list(schema), self.failures)
         types = [
@@ -64,9 +66,11 @@ class Pipeline:
         ]
         rows = producer.rows if producer.per_call == 1 else None
 
-        def compute(number: tf.Tensor) -> Tensors:
+        def compute(number: tf.Tensor) -> Any:
             flat = iter(tf.numpy_function(call, [number], types, stateful=False))
             batch = {name: _tensor(flat, column, rows) for name, column in schema.items()}
+            if producer.towers:
+                return split_rows(batch, producer.towers)
             return batch | {alias: batch[name] for alias, name in renderer.aliases.items()}
 
         total = producer.total
@@ -75,7 +79,7 @@ class Pipeline:
             as_written(compute), num_parallel_calls=producer.parallel, deterministic=True
         )
         if rows is None:  # rebatch gives views of a call's buffers; unbatch would copy.
-            dataset = dataset.rebatch(producer.rows, drop_remainder=True)
+            dataset = dataset.rebatch(producer.rows // (producer.towers or 1), drop_remainder=True)
         count = tf.data.INFINITE_CARDINALITY if total is None else total
         self.dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
 
@@ -136,15 +140,19 @@ def _tuned(dataset: tf.data.Dataset, sharding: Any) -> tf.data.Dataset:
     return dataset.with_options(options)
 
 
-def global_batches(schedule: Schedule, maps: Sequence[MapFunction]) -> Pipeline:
-    """Whole steps, after the user's functions."""
-    pipeline = Pipeline(Producer(schedule, seeds=bool(maps)), seeds=bool(maps))
+def global_batches(schedule: Schedule, maps: Sequence[MapFunction], towers: int = 0) -> Pipeline:
+    """Whole steps, after the user's functions: a dict, or with `towers` a tuple of that many."""
+
+    def mapped(batch: Tensors) -> Any:
+        return split_rows(_apply(maps, batch), towers) if towers else _apply(maps, batch)
+
     if maps:
+        pipeline = Pipeline(Producer(schedule, seeds=True))
         pipeline.dataset = pipeline.dataset.map(
-            as_written(functools.partial(_apply, maps)),
-            num_parallel_calls=blocks.cores(),
-            deterministic=True,
+            as_written(mapped), num_parallel_calls=blocks.cores(), deterministic=True
         )
+    else:
+        pipeline = Pipeline(Producer(schedule, towers=towers))
     # If a strategy is given whole steps, cutting them by rows gives each worker its own slices.
     pipeline.dataset = _tuned(pipeline.dataset, tf.data.experimental.AutoShardPolicy.DATA)
     return pipeline
@@ -180,13 +188,12 @@ def _apply(maps: Sequence[MapFunction], batch: Tensors) -> Tensors:
 
 def split_rows(batch: Tensors, count: int) -> tuple[Tensors, ...]:
     """A batch cut in `count` equal runs of rows."""
-    rows = batch["mask"].shape[0] // count
     towers: tuple[Tensors, ...] = tuple({} for _ in range(count))
     for name, value in batch.items():
         if isinstance(value, tf.SparseTensor):
             parts = tf.sparse.split(value, count, axis=0) if count > 1 else [value]
             if value.shape[1:].is_fully_defined():
-                shape = [rows, *value.shape[1:]]
+                shape = [batch["mask"].shape[0] // count, *value.shape[1:]]
                 parts = [tf.SparseTensor(part.indices, part.values, shape) for part in parts]
         else:
             parts = tf.split(value, count)
@@ -201,13 +208,11 @@ def replica_batches(
     """Slices `mine` of step 0, then those of step 1, and so on."""
     if maps:  # A function may mix a step's rows, so it needs all of them.
 
-        def own(batch: Tensors) -> tf.data.Dataset:
-            parts = map(
-                tf.data.Dataset.from_tensors, split_rows(batch, slices)[mine.start : mine.stop]
-            )
+        def own(*towers: Tensors) -> tf.data.Dataset:
+            parts = map(tf.data.Dataset.from_tensors, towers[mine.start : mine.stop])
             return functools.reduce(tf.data.Dataset.concatenate, parts)
 
-        whole = global_batches(schedule, maps).dataset
+        whole = global_batches(schedule, maps, slices).dataset
         steps = schedule.steps
         count = tf.data.INFINITE_CARDINALITY if steps is None else steps * len(mine)
         dataset = whole.flat_map(as_written(own))

@@ -3,14 +3,13 @@
 import collections
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import tensorflow as tf
 
 from towerfeed.inputs.errors import warn
 from towerfeed.inputs.schedule import Schedule
 from towerfeed.inputs.stepping import Stepper
-from towerfeed.inputs.tfdata import MapFunction, Tensors, as_written, global_batches, split_rows
+from towerfeed.inputs.tfdata import MapFunction, Pipeline, Tensors, global_batches
 
 _STEPS_AHEAD = 2
 
@@ -41,19 +40,12 @@ def _devices(kind: str) -> list[str]:
     return [f"/device:{kind}:{i}" for i in range(count)]
 
 
-def graph_towers(
-    schedule: Schedule, maps: Sequence[MapFunction], devices: list[str]
-) -> list[Tensors]:
+def graph_towers(schedule: Schedule, devices: list[str]) -> list[Tensors]:
     """Tower dicts in the current tf.compat.v1 graph, which advance together on every run."""
     with tf.device("/cpu:0"), tf.name_scope("towerfeed"):
-        dataset = global_batches(schedule, maps).dataset
-        batch = tf.compat.v1.data.make_one_shot_iterator(dataset).get_next()
-        towers = split_rows(batch, len(devices))
-    placed = []
-    for device, tower in zip(devices, towers, strict=True):
-        with tf.device(device):
-            placed.append(tf.nest.map_structure(tf.identity, tower) | schedule.renderer.constants)
-    return placed
+        pipeline = global_batches(schedule, (), len(devices))
+        towers = tf.compat.v1.data.make_one_shot_iterator(pipeline.dataset).get_next()
+    return _completed(copy_to_devices(towers, devices), pipeline, schedule)
 
 
 def eager_towers(
@@ -61,16 +53,22 @@ def eager_towers(
 ) -> Iterator[list[Tensors]]:
     """One list of tower dicts a step."""
     with tf.device("/cpu:0"):
-        pipeline = global_batches(schedule, maps)
-        dataset = pipeline.dataset.map(as_written(lambda batch: split_rows(batch, len(devices))))
-        step = Stepper(iter(dataset), pipeline)
-    steps = _placed(step, dataset.element_spec, devices, schedule.renderer.constants)
+        pipeline = global_batches(schedule, maps, len(devices))
+        step = Stepper(iter(pipeline.dataset), pipeline)
+    placed = _placed(step, pipeline.dataset.element_spec, devices)
+    steps = (_completed(towers, pipeline, schedule) for towers in placed)
     return steps if all("CPU" in device for device in devices) else run_ahead(steps)
 
 
-def _placed(
-    step: Stepper, spec: Sequence[Tensors], devices: list[str], constants: dict[str, int]
-) -> Iterator[list[Tensors]]:
+def _completed(towers: list[Tensors], pipeline: Pipeline, schedule: Schedule) -> list[Tensors]:
+    for tower in towers:
+        for alias, name in pipeline.aliases.items():
+            tower[alias] = tower[name]
+        tower.update(schedule.renderer.constants)
+    return towers
+
+
+def _placed(step: Stepper, spec: Sequence[Tensors], devices: list[str]) -> Iterator[list[Tensors]]:
     names, shared = sorted(spec[0]), step.dense and all("CPU" in device for device in devices)
     while True:
         try:
@@ -78,25 +76,23 @@ def _placed(
         except tf.errors.OutOfRangeError:
             return
         if not shared:
-            yield copy_to_devices(tf.nest.pack_sequence_as(spec, flat), devices, constants)
+            yield copy_to_devices(tf.nest.pack_sequence_as(spec, flat), devices)
             continue
         # With dozens of tensors a step, tf.nest and tf.identity would cost more than the batch.
-        # Between CPU devices this copy shares the buffer.
+        # Between CPU devices this copy shares the buffer. The first tower is already in place.
         tensors = iter(flat)
-        yield [
-            {name: next(tensors)._copy_to_device(device) for name in names} | constants
-            for device in devices
+        yield [dict(zip(names, tensors, strict=False))] + [
+            {name: next(tensors)._copy_to_device(device) for name in names}
+            for device in devices[1:]
         ]
 
 
-def copy_to_devices(
-    towers: Sequence[Tensors], devices: list[str], constants: dict[str, int]
-) -> list[Tensors]:
+def copy_to_devices(towers: Sequence[Tensors], devices: list[str]) -> list[Tensors]:
     placed = []
     for device, tower in zip(devices, towers, strict=True):
         with tf.device(device):
             flat = tf.identity_n(tf.nest.flatten(tower, expand_composites=True))
-        placed.append(tf.nest.pack_sequence_as(tower, flat, expand_composites=True) | constants)
+        placed.append(tf.nest.pack_sequence_as(tower, flat, expand_composites=True))
     return placed
 
 

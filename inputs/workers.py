@@ -12,6 +12,7 @@ from towerfeed.inputs.state import differences
 from towerfeed.inputs.tfdata import MapFunction, replica_batches
 
 _DESCRIPTION_BYTES = 2048
+_BYTES_AHEAD = 2**23  # on each device
 
 
 def distribute(
@@ -38,7 +39,9 @@ def distribute(
         first = context.input_pipeline_id * count
         return replica_batches(schedule, maps, replicas, range(first, first + count))
 
-    return strategy.distribute_datasets_from_function(own_slices)
+    ahead = _BYTES_AHEAD * replicas // (schedule.batch_size * schedule.row_bytes)
+    options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=min(ahead + 1, 8))
+    return strategy.distribute_datasets_from_function(own_slices, options)
 
 
 def _exchange(strategy: tf.distribute.Strategy, mine: dict[str, Any]) -> list[dict[str, Any]]:

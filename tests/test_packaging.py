@@ -12,7 +12,8 @@ PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 FEED = """
 import towerfeed
-print(towerfeed.__file__, towerfeed.get_features("train", 6, 0, "data", 1, "mnist")[0]["images"].shape)
+(tower,) = towerfeed.get_features("train", 6, 0, "data", 1, "mnist")
+print(towerfeed.__file__, tower["images"].shape)
 """
 
 

@@ -13,7 +13,7 @@ from towerfeed.inputs.errors import DataError
 from towerfeed.inputs.schema import Batch, SparseRows
 
 MAX_FEATURES = 10**15  # Indices pass through float64, which is exact well beyond this.
-_NUMBER = r"[-+.0-9eEnNaAiIfF]++"  # float() then has the last word.
+_NUMBER = r"[-+.0-9eEnNaAiIfF]++"  # NumPy then has the last word.
 _PAIR = rf"[0-9]++:{_NUMBER}"
 _LINE = re.compile(
     rf"\s*+(?:([-+.,0-9eE]++)(?:\s++|$))?(?:(?i:qid):(-?[0-9]{{1,18}})(?:\s++|$))?"
@@ -63,13 +63,16 @@ class Parser:
         return line_error(self.name, number, f"{quoted(rest[0])} is out of place", _FORM)
 
     def _floats(self, texts: tuple[str, ...], numbers: list[int], separator: str) -> np.ndarray:
+        joined = " ".join(texts).replace(separator, " ")
         try:
-            return np.array(" ".join(texts).replace(separator, " ").split(), np.float64)
+            return np.loadtxt([joined], comments=None, ndmin=1) if joined.strip() else np.zeros(0)
         except ValueError as error:
             if len(texts) > 1:  # Again line by line, to name the line.
                 for text, number in zip(texts, numbers, strict=True):
                     self._floats((text,), [number], separator)
-            raise line_error(self.name, numbers[0], str(error)[:100], _FORM) from error
+            raise line_error(
+                self.name, numbers[0], str(error).partition(" at row")[0], _FORM
+            ) from error
 
     def _features(self, pairs: tuple[str, ...], numbers: list[int]) -> SparseRows:
         flat = self._floats(pairs, numbers, ":")

@@ -9,7 +9,6 @@ import numpy as np
 
 from towerfeed.datasets.files import File
 from towerfeed.datasets.formats import nnef
-from towerfeed.datasets.formats.header import read_exactly
 from towerfeed.datasets.rows import RowFile, side_by_side
 from towerfeed.inputs import storage
 from towerfeed.inputs.schema import Column, check_schema
@@ -28,9 +27,8 @@ class _PackedBools(RowFile):
     def read_run(self, stream: IO[bytes], first: int, count: int) -> np.ndarray:
         start, skip = divmod(first * self.row_bytes, 8)
         bits = count * self.row_bytes
-        stream.seek(self._header.offset + start)
-        data = read_exactly(stream, -(-(skip + bits) // 8), self.name)
-        return np.unpackbits(np.frombuffer(data, np.uint8))[skip : skip + bits].view(bool)
+        data = self.read_bytes(stream, start, -(-(skip + bits) // 8))
+        return np.unpackbits(data)[skip : skip + bits].view(bool)
 
 
 class _ByteBools(RowFile):

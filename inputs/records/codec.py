@@ -87,6 +87,7 @@ class Codec:
             self._slots.append(_Slot(name, column, listed, len(fixed), len(fixed) + size))
             fixed += bytes(size)
         self._fixed = np.frombuffer(fixed, np.uint8)
+        self.record_bytes = None if self._sparse else len(fixed) + 4
         added = [f"{n}/{part}" for n in self._sparse for part in ("length", "indices", "values")]
         if clash := set(added) & set(schema):
             raise ValueError(f"Records need the key {clash.pop()!r} themselves. Rename the column.")
@@ -119,7 +120,7 @@ class Codec:
         heads = {size: _field(1, size, 5) for size in set(map(len, bodies))}
         return b"".join([framing.frame(heads[len(body)] + body) for body in bodies])
 
-    def decode(self, data: bytes, count: int) -> Batch:
+    def decode(self, data: bytes | memoryview, count: int) -> Batch:
         """Decodes what `encode` gave. The caller has checked its hash.
 
         Raises:
@@ -127,7 +128,7 @@ class Codec:
         """
         raw, size = np.frombuffer(data, np.uint8), len(self._fixed)
         if not self._sparse:
-            records = raw.reshape(count, size + 4)
+            records = raw.reshape(count, self.record_bytes or 0)
             return {slot.name: slot.read(records) for slot in self._slots}
         starts = [0]
         while starts[-1] < len(data):

@@ -53,7 +53,7 @@ class Entry:
     shards: list[Shard]
 
 
-def block_hash(data: bytes) -> str:
+def block_hash(data: bytes | memoryview) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 

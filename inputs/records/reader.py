@@ -1,12 +1,18 @@
 """Reads the record store, checking every block against the manifest."""
 
 import contextlib
+import functools
 import io
+import itertools
 import os
 import zlib
 from collections.abc import Iterator
+from typing import IO
 
-from towerfeed.inputs import storage
+import numpy as np
+
+from towerfeed.inputs import blocks, storage
+from towerfeed.inputs.buffers import Pool
 from towerfeed.inputs.errors import DataError, MissingDataError
 from towerfeed.inputs.records import framing, manifest
 from towerfeed.inputs.records.codec import Codec
@@ -24,7 +30,7 @@ class Records(PartedSource):
         rows = [shard.blocks[number].rows for shard, number in self._blocks]
         super().__init__(f"the records {table} in {folder}", entry.schema, rows)
         self._folder, self._entry, self._codec = folder, entry, Codec(entry.schema)
-        self.fingerprint = entry.fingerprint
+        self.fingerprint, self._pool = entry.fingerprint, Pool(spare=self.threads)
 
     @property
     def row_bytes(self) -> int:
@@ -32,6 +38,24 @@ class Records(PartedSource):
 
     def open_part(self, part: int) -> contextlib.AbstractContextManager[Read]:
         return part_in_memory(self._read_block(*self._blocks[part]))
+
+    def load_window(
+        self, firsts: np.ndarray, lengths: np.ndarray, allocate: blocks.Allocate
+    ) -> blocks.Loading:
+        loading = _InPlace if self._in_place and not self.is_loaded else blocks.Loading
+        return loading(self, firsts, lengths, allocate)
+
+    @functools.cached_property
+    def _in_place(self) -> bool:
+        """Whether the stored blocks are the order's blocks, and hardly larger than their rows."""
+        size = self._codec.record_bytes
+        return (
+            size is not None
+            and size <= self.row_bytes * 9 // 8
+            and self._entry.compression is None
+            and np.array_equal(self.part_starts, self.block_starts())
+            and all(b.size == b.rows * size for shard in self._entry.shards for b in shard.blocks)
+        )
 
     def check_sizes(self) -> None:
         """Finds a missing or cut shard without reading any."""
@@ -67,24 +91,59 @@ class Records(PartedSource):
             cause = "is cut short" if size < shard.size else "was replaced or added to"
             raise DataError(f"{path} {cause}: it has {size} bytes, not {shard.size}. {_REMEDY}")
 
-    def _read_block(self, shard: manifest.Shard, number: int) -> Batch:
+    def _checked(
+        self, file: IO[bytes], shard: manifest.Shard, number: int, buffer: memoryview
+    ) -> bytes | memoryview:
+        """A block's records, which are read into `buffer` and then inflated if need be."""
         block = shard.blocks[number]
-        with self._path(shard) as path, storage.open_file(path) as file:
-            file.seek(block.offset)
-            data = file.read(block.size)
+        file.seek(block.offset)
+        data: bytes | memoryview = storage.read_into(file, buffer[: block.size])
         intact = manifest.block_hash(data) == block.hash
         if self._entry.compression:
             data = _inflate(data, intact)
         if not intact:
             cause = _diagnose(data, sum(b.rows for b in shard.blocks[:number]), block.rows)
-            raise DataError(f"{path} is damaged: {cause}. {_REMEDY}")
+            raise DataError(
+                f"{os.path.join(self._folder, shard.file)} is damaged: {cause}. {_REMEDY}"
+            )
+        return data
+
+    def _read_block(self, shard: manifest.Shard, number: int) -> Batch:
+        block = shard.blocks[number]
+        with self._path(shard) as path, storage.open_file(path) as file:
+            data = self._checked(
+                file, shard, number, self._pool.empty((block.size,), np.uint8).data
+            )
         try:
             return self._codec.decode(data, block.rows)
         except (ValueError, IndexError) as error:
             raise DataError(f"{path} does not fit the manifest's schema. {_REMEDY}") from error
 
 
-def _inflate(data: bytes, intact: bool) -> bytes:
+class _InPlace(blocks.Loading):
+    """Reads stored blocks straight into a window, whose columns are views of the records."""
+
+    _source: Records
+
+    def _allocate(self, count: int, allocate: blocks.Allocate) -> Batch:
+        return {"records": allocate((count, self._source._codec.record_bytes or 0), np.uint8)}
+
+    def _fill(self, share: np.ndarray) -> None:
+        source, records = self._source, self._columns["records"]
+        parts = source.part_starts.searchsorted(self._firsts[share])
+        jobs = [(*source._blocks[p], at) for p, at in zip(parts, self._offsets[share], strict=True)]
+        for shard, group in itertools.groupby(jobs, lambda job: job[0]):
+            with source._path(shard) as path, storage.open_file(path) as file:
+                for _, number, at in group:
+                    blocks.check_cancelled()
+                    source._checked(file, shard, number, records[at:].data.cast("B"))
+
+    def _finish(self) -> Batch:
+        records = self._columns["records"]
+        return self._source._codec.decode(records.data.cast("B"), len(records))
+
+
+def _inflate(data: bytes | memoryview, intact: bool) -> bytes:
     """As much of a gzip stream as can be read. Small steps save what precedes any damage."""
     inflater, parts, room = zlib.decompressobj(31), [], manifest.MAX_BLOCK_BYTES
     step = len(data) if intact else 256
@@ -96,7 +155,7 @@ def _inflate(data: bytes, intact: bool) -> bytes:
     return b"".join(parts)
 
 
-def _diagnose(data: bytes, first: int, rows: int) -> str:
+def _diagnose(data: bytes | memoryview, first: int, rows: int) -> str:
     try:
         count = sum(1 for _ in framing.records(io.BytesIO(data), first))
     except framing.RecordError as error:

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -77,7 +76,8 @@ import tensorflow.compat.v1 as tf, towerfeed
 tf.disable_v2_behavior()
 towers = towerfeed.get_features("train", 8, 2, {str(data.dir)!r}, 1, "mnist", seed=5)
 with tf.Session() as session:
-    print([int(row) for _ in range(2) for i in session.run([t["index"] for t in towers]) for row in i])
+    steps = [session.run([tower["index"] for tower in towers]) for _ in range(2)]
+print([int(row) for step in steps for rows in step for row in rows])
 """
     want = take(towerfeed.load("mnist", "train", data.dir, batch_size=16, seed=5), 1)["index"]
     assert support.python("-c", code)[0].strip() == str(want.tolist())

@@ -10,7 +10,7 @@ import towerfeed
 from tests import support
 from tests.support import assert_same, cut, mirrored, take, take_replicas, take_towers
 from towerfeed import Feed
-from towerfeed.inputs import towers
+from towerfeed.inputs import tfdata, towers
 
 
 def numbers(count):
@@ -36,7 +36,8 @@ import os
 if hasattr(os, "sched_setaffinity"):
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 import numpy, towerfeed
-batch = next(iter(towerfeed.load("mnist", "train", {str(data.dir)!r}, batch_size=160, seed=3).dataset()))
+feed = towerfeed.load("mnist", "train", {str(data.dir)!r}, batch_size=160, seed=3)
+batch = next(iter(feed.dataset()))
 numpy.savez({str(tmp_path / "other")!r}, **batch)
 """
     support.python("-c", code)
@@ -147,8 +148,8 @@ def test_map_refuses_a_value_that_towers_cannot_share():
 
 def test_the_path_for_gpus_copies_ahead_in_order():
     feed, devices = Feed(numbers(21), 4, evaluate=True), ["/cpu:2", "/cpu:5"]
-    halves = (towers.split_rows(batch, 2) for batch in feed.dataset())
-    steps = list(towers.run_ahead(towers.copy_to_devices(step, devices, {}) for step in halves))
+    halves = (tfdata.split_rows(batch, 2) for batch in feed.dataset())
+    steps = list(towers.run_ahead(towers.copy_to_devices(step, devices) for step in halves))
     assert_same(support.joined(itertools.chain(*steps)), take(feed))
     assert steps[3][1]["x"].device.endswith("CPU:5")
 

@@ -180,7 +180,8 @@ def test_a_full_disk_leaves_the_old_records(tmp_path, monkeypatch, failing_sync)
 KILLED = """
 import os, sys, numpy, towerfeed
 calls, replace = iter(range(1, 99)), os.replace
-os.replace = lambda *names: os.kill(os.getpid(), 9) if next(calls) == int(sys.argv[2]) else replace(*names)
+fatal = int(sys.argv[2])
+os.replace = lambda *names: os.kill(os.getpid(), 9) if next(calls) == fatal else replace(*names)
 towerfeed.write_records(towerfeed.from_arrays({"x": numpy.arange(30)}), sys.argv[1], max_shard=10)
 """
 

@@ -71,8 +71,10 @@ def test_start_step_needs_only_its_own_window(folder):
 
 def test_each_block_is_read_once_an_epoch_and_few_windows_ahead(folder, monkeypatch):
     source, opened = towerfeed.from_records(folder), []
-    open_part = source.open_part
-    monkeypatch.setattr(source, "open_part", lambda part: opened.append(part) or open_part(part))
+    load = source.load_window
+    monkeypatch.setattr(
+        source, "load_window", lambda at, *rest: opened.extend(at) or load(at, *rest)
+    )
     take(Feed(source, 10, seed=1, shuffle_bytes=WINDOW), 200)
     assert 32 <= len(opened) <= 32 + 3 * 3
 
