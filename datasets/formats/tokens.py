@@ -1,5 +1,6 @@
 """Labelled tokens: a token, a tab and a label on each line. A blank line ends a document."""
 
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, NamedTuple
 
@@ -20,16 +21,26 @@ class Run(NamedTuple):
     documents: np.ndarray
 
 
+def _composed(word: str) -> str:
+    """One spelling for an accent, which macOS may store as a letter of its own."""
+    return unicodedata.normalize("NFC", word)
+
+
 class _Codes(dict[str, int]):
     """line -> id * MAX_CLASSES + label. Most lines recur, so each is parsed only once."""
 
     def __init__(self, words: Mapping[str, int], classes: Sequence[str]) -> None:
-        self._words, self._classes = words, {name: i for i, name in enumerate(classes)}
+        self._words = {_composed(word): row for word, row in reversed(list(words.items()))}
+        self._classes = {name: number for number, name in enumerate(classes)}
+        self._folded = {name.casefold(): name for name in classes}
+        if len(self._folded) < len(classes):  # Case tells two of them apart.
+            self._folded.clear()
 
     def __missing__(self, line: str) -> int:
         text = line.rstrip(" \t")
         cut = text.rfind("\t") if "\t" in text else text.rfind(" ")
         token, label = text[: max(0, cut)].strip(" \t"), text[cut + 1 :].lstrip(" ")
+        label = self._folded.get(label.casefold(), label)
         if not text:
             code = _BLANK
         elif (
@@ -46,7 +57,7 @@ class _Codes(dict[str, int]):
         ):
             code = _WRONG
         else:
-            code = self._words.get(token, 0) * MAX_CLASSES + self._classes[label]
+            code = self._words.get(_composed(token), 0) * MAX_CLASSES + self._classes[label]
         if len(self) >= _REMEMBERED_LINES:
             self.clear()
         self[line] = code

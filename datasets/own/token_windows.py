@@ -116,8 +116,8 @@ def from_tokens(
 
     Args:
         path: Lines of token, tab, label. A blank line ends a document.
-        vectors: A GloVe or word2vec text file, or {word: vector}. Words match exactly. Unknown
-            ones, and places past a document's edge, are zeros.
+        vectors: A GloVe or word2vec text file, or {word: vector}. Case matters. Unknown
+            words, and places past a document's edge, are zeros.
         classes: Every label in the file.
     """
     context = integer("context", context, 0, MAX_CONTEXT)

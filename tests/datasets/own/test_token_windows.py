@@ -87,3 +87,11 @@ def test_the_empty_tokens_of_a_real_file_are_rows(shared):
 def test_a_bad_file_is_named(tmp_path, tokens, vectors, message):
     with pytest.raises(DataError, match=message):
         towerfeed.from_tokens(save(tmp_path / "t", tokens), save(tmp_path / "v", vectors), CLASSES)
+
+
+def test_decomposed_accents_and_labels_in_another_case_change_nothing(tmp_path):
+    path = save(tmp_path / "t", text(DOCUMENTS).lower().replace("é".encode(), "e\u0301".encode()))
+    source = towerfeed.from_tokens(path, VECTORS, CLASSES)
+    assert_same(everything(source), windows(DOCUMENTS, VECTORS, 3))
+    with pytest.raises(DataError, match="line 2"):
+        towerfeed.from_tokens(path, VECTORS, ["o", "Comma", "COMMA", "period"])
