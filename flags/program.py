@@ -1,6 +1,7 @@
 """Runs a command-line program whose users' mistakes print one message and no traceback."""
 
 import contextlib
+import functools
 import logging
 import os
 import sys
@@ -20,7 +21,8 @@ def run(main: Callable[[], int | None], usage: str, argv: Sequence[str] | None =
         lines = [f"  --{f.name:<15} {f.help}" + f" [{f.default}]" * bool(f.default) for f in own]
         print(f"{usage.strip()}\n\nFlags:\n" + "\n".join(lines))
         sys.exit(0)
-    warnings.formatwarning = lambda message, *_: f"warning: {message}\n"
+    warn_once = functools.cache(lambda text: print(f"warning: {text}", file=sys.stderr))
+    warnings.showwarning = lambda message, *_: warn_once(str(message))
     logging.getLogger("towerfeed").addHandler(logging.StreamHandler())
     logging.getLogger("towerfeed").propagate = False
     logging.getLogger("absl").setLevel(logging.ERROR)

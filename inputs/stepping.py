@@ -41,7 +41,7 @@ class Stepper:
     def _take_aside(self) -> list[Any]:
         """Python handles no signal while its main thread waits inside TensorFlow."""
         if self._pending is None:  # Else an interrupted wait goes on, and no step is lost.
-            self._pending = _on_a_thread(self._take)
+            self._pending = on_a_thread(self._take)
         self._pending.exception()
         done, self._pending = self._pending, None
         return done.result()
@@ -61,7 +61,8 @@ class Stepper:
         raise self._failures[min(self._failures)]
 
 
-def _on_a_thread(function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+def on_a_thread(function: Callable[[], Any]) -> concurrent.futures.Future[Any]:
+    """Unlike an executor's, this thread does not hold up the program's exit."""
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def run() -> None:

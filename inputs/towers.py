@@ -1,17 +1,14 @@
 """Puts each tower's rows on its device."""
 
-import collections
+import functools
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import tensorflow as tf
 
 from towerfeed.inputs.errors import warn
 from towerfeed.inputs.schedule import Schedule
-from towerfeed.inputs.stepping import Stepper
+from towerfeed.inputs.stepping import Stepper, on_a_thread
 from towerfeed.inputs.tfdata import MapFunction, Pipeline, Tensors, global_batches
-
-_STEPS_AHEAD = 2
 
 
 def tower_devices(num_gpus: int) -> list[str]:
@@ -97,12 +94,9 @@ def copy_to_devices(towers: Sequence[Tensors], devices: list[str]) -> list[Tenso
 
 
 def run_ahead(steps: Iterator[list[Tensors]]) -> Iterator[list[Tensors]]:
-    """Takes steps on another thread, so that copies to GPUs overlap with training."""
-    pool = ThreadPoolExecutor(1, "towerfeed-copy")
-    try:
-        ahead = collections.deque(pool.submit(next, steps, None) for _ in range(_STEPS_AHEAD))
-        while (step := ahead.popleft().result()) is not None:
-            ahead.append(pool.submit(next, steps, None))
-            yield step
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    """Takes the next step on another thread, so that copies to GPUs overlap with training."""
+    take = functools.partial(next, steps, None)
+    ahead = on_a_thread(take)
+    while (step := ahead.result()) is not None:
+        ahead = on_a_thread(take)
+        yield step

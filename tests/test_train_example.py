@@ -19,7 +19,8 @@ from tests.support import finish, python, start
 )
 def test_it_trains_and_evaluates_each_data_set(data, flags, rows):
     common = [f"--data_dir={data.dir}", "--num_gpus=2", "--batch_size=8", "--max_steps=2"]
-    out, _ = python("train_example.py", *common, *flags.split())
+    out, err = python("train_example.py", *common, *flags.split())
+    assert err.count("sees no GPU") == ("--num_gpus=0" not in flags)
     assert re.fullmatch(rf"test accuracy [01]\.\d{{4}} on {rows} examples", out.splitlines()[-1])
 
 
