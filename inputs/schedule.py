@@ -24,7 +24,7 @@ MAX_BATCH_BYTES = 2**34
 SEEDS = "towerfeed/seeds"
 
 # One call computes several steps, to spread the cost of entering Python.
-_BYTES_AHEAD = 3 * 2**26  # over all the calls that run at once, unless single steps are larger
+_BYTES_AHEAD = 150 * 10**6  # over all the calls that run at once, unless single steps are larger
 _MOST_BYTES_AHEAD = 2**30
 _CALL_ROWS = 2**14
 _CALL_STEPS = 64  # A batch that someone holds keeps its whole call in memory.

@@ -188,18 +188,24 @@ def _apply(maps: Sequence[MapFunction], batch: Tensors) -> Tensors:
 
 def split_rows(batch: Tensors, count: int) -> tuple[Tensors, ...]:
     """A batch cut in `count` equal runs of rows."""
-    towers: tuple[Tensors, ...] = tuple({} for _ in range(count))
-    for name, value in batch.items():
-        if isinstance(value, tf.SparseTensor):
-            parts = tf.sparse.split(value, count, axis=0) if count > 1 else [value]
-            if value.shape[1:].is_fully_defined():
-                shape = [batch["mask"].shape[0] // count, *value.shape[1:]]
-                parts = [tf.SparseTensor(part.indices, part.values, shape) for part in parts]
-        else:
-            parts = tf.split(value, count)
-        for tower, part in zip(towers, parts, strict=True):
-            tower[name] = part
-    return towers
+
+    def split(value: Any) -> list[Any]:
+        if not isinstance(value, tf.SparseTensor):
+            return tf.split(value, count)
+        # tf.sparse.split logs a deprecation warning about its own code.
+        indices, values, shapes = tf.raw_ops.SparseSplit(
+            split_dim=0,
+            indices=value.indices,
+            values=value.values,
+            shape=value.dense_shape,
+            num_split=count,
+        )
+        if value.shape[1:].is_fully_defined():
+            shapes = [[batch["mask"].shape[0] // count, *value.shape[1:]]] * count
+        return list(map(tf.SparseTensor, indices, values, shapes))
+
+    towers = zip(*map(split, batch.values()), strict=True)
+    return tuple(dict(zip(batch, parts, strict=True)) for parts in towers)
 
 
 def replica_batches(

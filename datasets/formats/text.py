@@ -7,7 +7,7 @@ from typing import IO
 from towerfeed.inputs.errors import DataError
 
 MAX_LINE_CHARACTERS = 2**28
-_CHUNK = 2**20
+_CHUNK = 2**16  # Larger runs parse more slowly: their arrays leave the cache.
 
 
 def line_runs(stream: IO[bytes], name: str) -> Iterator[tuple[int, list[str]]]:

@@ -14,11 +14,11 @@ _REMEMBERED_LINES = 2**18
 
 
 class Run(NamedTuple):
-    """`ids` are 0 for unknown words. `documents` rise by one at the start of each document."""
+    """`ids` are 0 for unknown words. `starts` marks the first token of each document."""
 
     ids: np.ndarray
     labels: np.ndarray
-    documents: np.ndarray
+    starts: np.ndarray
 
 
 def _composed(word: str) -> str:
@@ -67,7 +67,7 @@ class _Codes(dict[str, int]):
 def read(
     stream: IO[bytes], name: str, words: Mapping[str, int], classes: Sequence[str]
 ) -> Iterator[Run]:
-    known, document, ended = _Codes(words, classes), 0, True
+    known, ended = _Codes(words, classes), True
     for first, lines in line_runs(stream, name):
         codes = np.fromiter(map(known.__getitem__, lines), np.int64, len(lines))
         if (codes == _WRONG).any():
@@ -80,7 +80,6 @@ def read(
             )
         codes = codes[codes != _COMMENT]
         after_blank = np.append(ended, codes == _BLANK)
-        documents = document + np.cumsum(after_blank[:-1][codes >= 0])
-        document, ended = documents.max(initial=document), after_blank[-1]
+        starts, ended = after_blank[:-1][codes >= 0], after_blank[-1]
         codes = codes[codes >= 0]
-        yield Run(codes // MAX_CLASSES, codes % MAX_CLASSES, documents)
+        yield Run(codes // MAX_CLASSES, codes % MAX_CLASSES, starts)

@@ -18,12 +18,12 @@ from towerfeed.inputs.fingerprint import fingerprint_of
 from towerfeed.inputs.schema import Batch, Column, Take
 from towerfeed.inputs.source import Read, Source
 
-MAX_CONTEXT = 127  # Documents are numbered modulo 256, which tells apart all within a window.
+MAX_CONTEXT = 1024
 MAX_TOKENS = 2**33
 
 
 class TokenWindows(Source):
-    """Holds 6 bytes a token (7 with over 256 classes), and the table of vectors.
+    """Holds 5 bytes a token (6 with over 256 classes), and the table of vectors.
 
     Attributes:
         classes: The label names; `label` indexes them.
@@ -41,41 +41,34 @@ class TokenWindows(Source):
         context: int,
     ) -> None:
         # array.array grows in place, where joining NumPy arrays would need twice the memory.
-        ids, labels, documents = (
-            array.array(t) for t in ("i", "B" if len(classes) <= 256 else "H", "B")
-        )
-        edge = [0] * context
-        ids.fromlist(edge)
-        documents.fromlist(edge)
+        # A code is twice the token's row in the table, plus 1 if it starts a document.
+        codes = array.array("I", [0] * context)
+        labels, known = array.array("B" if len(classes) <= 256 else "H"), 0
         for run in runs:
-            for store, values in zip((ids, labels, documents), run, strict=True):
+            for store, values in ((codes, 2 * run.ids + run.starts), (labels, run.labels)):
                 store.frombytes(values.astype(store.typecode).tobytes())
+            known += int(np.count_nonzero(run.ids))
             if len(labels) > MAX_TOKENS:
                 raise DataError(
                     f"{name} passes the limit of {MAX_TOKENS} tokens. Split it, and mix."
                 )
         if not labels:
             raise DataError(f"{name} has no tokens. Write a token, a tab and a label on each line.")
-        ids.fromlist(edge)
-        documents.fromlist(edge)
-        self._arrays = [np.frombuffer(store, store.typecode) for store in (ids, labels, documents)]
+        codes.fromlist([0] * context)
+        self._arrays = [np.frombuffer(store, store.typecode) for store in (codes, labels)]
         self._labels, self._table, self._context = self._arrays[1], table, context
-        self._ids, self._documents = (
-            sliding_window_view(a, 2 * context + 1) for a in self._arrays[::2]
-        )
+        self._windows = sliding_window_view(self._arrays[0], 2 * context + 1)
         self.classes = classes
-        self.unknown_share = 1 - np.count_nonzero(self._arrays[0]) / len(labels)
+        self.unknown_share = 1 - known / len(labels)
         width = (2 * context + 1) * table.shape[1]
         schema = {"features": Column((width,), np.float32), "label": Column((), np.int32)}
         super().__init__(name, schema, len(labels))
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
-        documents = self._documents[rows]
-        inside = documents == documents[:, self._context, None]
-        return {
-            "features": Take(self._table, self._ids[rows] * inside),
-            "label": Take(self._labels, rows),
-        }
+        codes = self._windows[rows]
+        documents = np.cumsum(codes & 1, 1, np.uint32)
+        ids = (codes >> 1) * (documents == documents[:, self._context, None])
+        return {"features": Take(self._table, ids), "label": Take(self._labels, rows)}
 
     def reader(self) -> contextlib.AbstractContextManager[Read]:
         def read(rows: np.ndarray) -> Batch:

@@ -95,3 +95,11 @@ def test_decomposed_accents_and_labels_in_another_case_change_nothing(tmp_path):
     assert_same(everything(source), windows(DOCUMENTS, VECTORS, 3))
     with pytest.raises(DataError, match="line 2"):
         towerfeed.from_tokens(path, VECTORS, ["o", "Comma", "COMMA", "period"])
+
+
+def test_a_file_far_longer_than_one_read_keeps_its_documents_and_line_numbers(tmp_path):
+    path = save(tmp_path / "t", text(DOCUMENTS * 20_000))
+    source = towerfeed.from_tokens(path, VECTORS, CLASSES)
+    assert_same(everything(source), windows(DOCUMENTS * 20_000, VECTORS, 3))
+    with pytest.raises(DataError, match="line 140000: 'oops'"):
+        towerfeed.from_tokens(save(path, path.read_bytes() + b"oops"), VECTORS, CLASSES)
