@@ -14,7 +14,7 @@ demo: $(VENV)/.installed
 	$(BIN)/python train_example.py --data_dir="$$work/records" --num_gpus=2 --seed=1
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
