@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import IO
 
 import numpy as np
@@ -12,13 +12,14 @@ from towerfeed.datasets.formats.text import line_error, line_runs, quoted
 from towerfeed.inputs.errors import DataError
 from towerfeed.inputs.schema import Batch, SparseRows
 
-MAX_FEATURES = 10**15  # Indices pass through float64, which is exact well beyond this.
+MAX_FEATURES = 10**15
 _NUMBER = r"[-+.0-9eEnNaAiIfF]++"  # NumPy then has the last word.
 _PAIR = rf"[0-9]++:{_NUMBER}"
 _LINE = re.compile(
     rf"\s*+(?:([-+.,0-9eE]++)(?:\s++|$))?(?:(?i:qid):(-?[0-9]{{1,18}})(?:\s++|$))?"
     rf"((?:{_PAIR}(?:\s++|$))*+)"
 )
+_ENTRY = np.dtype([("index", np.int64), ("value", np.float64)])
 _LARGEST = float(np.finfo(np.float32).max)
 _FORM = "Each line must read `label [qid:N] index:value ...`."
 
@@ -62,23 +63,24 @@ class Parser:
         rest = line[match.end() if match else 0 :].split()
         return line_error(self.name, number, f"{quoted(rest[0])} is out of place", _FORM)
 
-    def _floats(self, texts: tuple[str, ...], numbers: list[int], separator: str) -> np.ndarray:
-        joined = " ".join(texts).replace(separator, " ")
+    def _convert(self, texts: Sequence[str], numbers: list[int], dtype: np.dtype) -> np.ndarray:
+        """An entry for each word of the texts."""
+        words = " ".join(texts).split()
         try:
-            return np.loadtxt([joined], comments=None, ndmin=1) if joined.strip() else np.zeros(0)
+            return np.loadtxt(words, dtype, None, ":", ndmin=1) if words else np.zeros(0, dtype)
         except ValueError as error:
             if len(texts) > 1:  # Again line by line, to name the line.
                 for text, number in zip(texts, numbers, strict=True):
-                    self._floats((text,), [number], separator)
+                    self._convert([text], [number], dtype)
             raise line_error(
                 self.name, numbers[0], str(error).partition(" at row")[0], _FORM
             ) from error
 
     def _features(self, pairs: tuple[str, ...], numbers: list[int]) -> SparseRows:
-        flat = self._floats(pairs, numbers, ":")
+        entries = self._convert(pairs, numbers, _ENTRY)
         lengths = np.array([text.count(":") for text in pairs])
         rows = np.repeat(np.arange(len(pairs)), lengths)
-        indices, values = flat[0::2], flat[1::2]
+        indices, values = entries["index"], entries["value"]
         refuse = functools.partial(self._refuse, np.array(numbers), rows, indices)
         base = 0 if self.zero_based else 1
         refuse(indices < base, "is below 1", "If indices count from 0, pass zero_based=True.")
@@ -95,9 +97,7 @@ class Parser:
             indices[:], values = indices[order], values[order]
             repeated = same_row & (indices == np.roll(indices, -1))
             refuse(repeated, "is repeated", "Keep one value for it.")
-        return SparseRows.from_lengths(
-            lengths, indices.astype(np.int64) - base, values.astype(np.float32)
-        )
+        return SparseRows.from_lengths(lengths, indices - base, values.astype(np.float32))
 
     def _refuse(
         self,
@@ -110,9 +110,7 @@ class Parser:
     ) -> None:
         if wrong.any():
             at = wrong.argmax()
-            raise line_error(
-                self.name, numbers[rows[at]], f"index {indices[at]:.0f} {cause}", remedy
-            )
+            raise line_error(self.name, numbers[rows[at]], f"index {indices[at]} {cause}", remedy)
 
     def _labels(
         self, labels: tuple[str | None, ...], numbers: list[int]
@@ -127,14 +125,14 @@ class Parser:
                     else "Write one number, with a decimal point; for lists pass multilabel=True."
                 )
                 raise line_error(self.name, numbers[labels.index(text)], cause, remedy)
-        texts = tuple(text or "" for text in labels)
-        flat = self._floats(texts, numbers, ",")
+        texts = [text.replace(",", " ") if text else "" for text in labels]
+        flat = self._convert(texts, numbers, np.dtype(np.float64))
         if not self.multilabel:
             if (huge := np.abs(flat) > _LARGEST).any():
                 cause = "the label is too large for float32"
                 raise line_error(self.name, numbers[huge.argmax()], cause, "Scale it down.")
             return flat.astype(np.float32)
-        lengths = [text.count(",") + 1 if text else 0 for text in texts]
+        lengths = [len(text.split()) for text in texts]
         return SparseRows.from_lengths(
             lengths, flat.astype(np.int64), np.ones(len(flat), np.float32)
         )

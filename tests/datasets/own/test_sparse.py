@@ -97,6 +97,8 @@ def test_a_width_that_no_memory_could_hold_costs_nothing(tmp_path):
     [
         ("1 0:1", "index 0 is below 1.*zero_based=True"),
         ("1 5:1", "index 5 is past the last feature, 4"),
+        (f"1 {2**53 + 1}:1", f"index {2**53 + 1} is past the last feature"),
+        (f"1 {2**64 + 1}:1", str(2**64 + 1)),
         ("1 2:1 1:1 2:1", "index 2 is repeated"),
         ("1 2:0,5", "out of place"),
         ("1 2:", "out of place"),
