@@ -66,8 +66,10 @@ class Parser:
     def _convert(self, texts: Sequence[str], numbers: list[int], dtype: np.dtype) -> np.ndarray:
         """An entry for each word of the texts."""
         words = " ".join(texts).split()
+        if not words:
+            return np.zeros(0, dtype)
         try:
-            return np.loadtxt(words, dtype, None, ":", ndmin=1) if words else np.zeros(0, dtype)
+            return np.loadtxt(words, dtype, comments=None, delimiter=":", ndmin=1)
         except ValueError as error:
             if len(texts) > 1:  # Again line by line, to name the line.
                 for text, number in zip(texts, numbers, strict=True):

@@ -55,9 +55,10 @@ class TokenWindows(Source):
         if not labels:
             raise DataError(f"{name} has no tokens. Write a token, a tab and a label on each line.")
         codes.fromlist([0] * context)
-        self._arrays = [np.frombuffer(store, store.typecode) for store in (codes, labels)]
-        self._labels, self._table, self._context = self._arrays[1], table, context
-        self._windows = sliding_window_view(self._arrays[0], 2 * context + 1)
+        self._codes = np.frombuffer(codes, codes.typecode)
+        self._labels = np.frombuffer(labels, labels.typecode)
+        self._table, self._context = table, context
+        self._windows = sliding_window_view(self._codes, 2 * context + 1)
         self.classes = classes
         self.unknown_share = 1 - known / len(labels)
         width = (2 * context + 1) * table.shape[1]
@@ -82,7 +83,7 @@ class TokenWindows(Source):
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        return fingerprint_of("tokens", self._context, self._table, *self._arrays)
+        return fingerprint_of("tokens", self._context, self._table, self._codes, self._labels)
 
 
 def _table(vectors: storage.PathLike | Mapping[str, Any]) -> tuple[dict[str, int], np.ndarray]:
