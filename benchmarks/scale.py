@@ -11,7 +11,7 @@ import towerfeed
 from benchmarks import baselines, data, probe
 from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, seconds_of
 from towerfeed.datasets import mnist
-from towerfeed.inputs.blocks import SHUFFLE_BYTES
+from towerfeed.inputs.sources.blocks import SHUFFLE_BYTES
 
 AFFNIST_ROW_BYTES = 40 * 40 + 4
 

@@ -15,16 +15,18 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from towerfeed.datasets import convert, records_2017
-from towerfeed.datasets.download import Download
-from towerfeed.datasets.files import File
+from towerfeed.datasets.conversion import convert
+from towerfeed.datasets.conversion.download import Download
+from towerfeed.datasets.discovery import records_2017
+from towerfeed.datasets.discovery.search import Search, canonical, the_same
 from towerfeed.datasets.formats import affnist_mat
-from towerfeed.datasets.search import Search, canonical, the_same
-from towerfeed.inputs.errors import MissingDataError, warn
-from towerfeed.inputs.recipe import Recipe
-from towerfeed.inputs.registry import Dataset
-from towerfeed.inputs.schema import Column
-from towerfeed.inputs.source import PartedSource, Read, Source, part_in_memory
+from towerfeed.datasets.sources.files import File
+from towerfeed.inputs.base.errors import MissingDataError
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.catalog.registry import Dataset
+from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.sources.source import PartedSource, Read, Source, part_in_memory
+from towerfeed.inputs.transforms.recipe import Recipe
 
 _STEMS = {
     "train": "training",

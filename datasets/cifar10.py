@@ -7,20 +7,21 @@ import re
 
 import numpy as np
 
-from towerfeed.datasets import convert
-from towerfeed.datasets.download import Download
-from towerfeed.datasets.files import File
+from towerfeed.datasets.conversion import convert
+from towerfeed.datasets.conversion.download import Download
+from towerfeed.datasets.discovery.prepared import find_prepared
+from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats import cifar_pickle
 from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.prepared import find_prepared
-from towerfeed.datasets.rows import RowFile, checked_labels
-from towerfeed.datasets.search import Search, canonical, the_one
-from towerfeed.inputs.errors import DataError, warn
-from towerfeed.inputs.recipe import Recipe
-from towerfeed.inputs.registry import Dataset
-from towerfeed.inputs.schema import Batch, Column
-from towerfeed.inputs.source import Source, Table
-from towerfeed.inputs.views import Concat, Mapped
+from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.row_file import RowFile, checked_labels
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.catalog.registry import Dataset
+from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.sources.derived import Concat, Mapped
+from towerfeed.inputs.sources.source import Source, Table
+from towerfeed.inputs.transforms.recipe import Recipe
 
 MIRRORS = ("https://www.cs.toronto.edu/~kriz/",)
 DOWNLOADS = tuple(

@@ -8,17 +8,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from towerfeed.datasets import convert, records_2017
-from towerfeed.datasets.download import Download
+from towerfeed.datasets.conversion import convert
+from towerfeed.datasets.conversion.download import Download
+from towerfeed.datasets.discovery import records_2017
+from towerfeed.datasets.discovery.prepared import find_prepared
+from towerfeed.datasets.discovery.search import Search, the_one
 from towerfeed.datasets.formats import idx, npy
-from towerfeed.datasets.prepared import find_prepared
-from towerfeed.datasets.rows import header_of, image_rows, label_rows, side_by_side
-from towerfeed.datasets.search import Search, the_one
-from towerfeed.inputs.errors import DataError
-from towerfeed.inputs.recipe import Recipe
-from towerfeed.inputs.registry import Dataset
-from towerfeed.inputs.schema import Batch, Column
-from towerfeed.inputs.source import Source
+from towerfeed.datasets.sources.row_file import header_of, image_rows, label_rows, side_by_side
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.catalog.registry import Dataset
+from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.transforms.recipe import Recipe
 
 MIRRORS = (
     "https://storage.googleapis.com/cvdf-datasets/mnist/",

@@ -7,20 +7,27 @@ import dataclasses
 
 import numpy as np
 
-from towerfeed.datasets import convert, records_2017
-from towerfeed.datasets.download import Download
-from towerfeed.datasets.files import File
+from towerfeed.datasets.conversion import convert
+from towerfeed.datasets.conversion.download import Download
+from towerfeed.datasets.discovery import records_2017
+from towerfeed.datasets.discovery.prepared import find_prepared
+from towerfeed.datasets.discovery.search import Search, the_one
 from towerfeed.datasets.formats import norb_matrix
-from towerfeed.datasets.prepared import find_prepared
-from towerfeed.datasets.rows import RowFile, header_of, image_rows, label_rows, side_by_side
-from towerfeed.datasets.search import Search, the_one
-from towerfeed.inputs.errors import DataError
-from towerfeed.inputs.options import Options
-from towerfeed.inputs.recipe import Recipe
-from towerfeed.inputs.registry import Dataset
-from towerfeed.inputs.schema import Batch, Column
-from towerfeed.inputs.source import Source
-from towerfeed.inputs.views import Mapped
+from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.row_file import (
+    RowFile,
+    header_of,
+    image_rows,
+    label_rows,
+    side_by_side,
+)
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.catalog.options import Options
+from towerfeed.inputs.catalog.registry import Dataset
+from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.sources.derived import Mapped
+from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.transforms.recipe import Recipe
 
 _STEMS = {
     "train": "smallnorb-5x46789x9x18x6x2x96x96-training",

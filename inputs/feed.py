@@ -8,12 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from towerfeed.inputs import state as states
-from towerfeed.inputs.errors import DataError, integer, log
-from towerfeed.inputs.recipe import Recipe
-from towerfeed.inputs.render import Renderer
-from towerfeed.inputs.schedule import MAX_BATCH_BYTES, MAX_BATCH_ROWS, Schedule, Shard
-from towerfeed.inputs.schema import MAX_ROWS
-from towerfeed.inputs.source import Source, as_source
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import log
+from towerfeed.inputs.columns.schema import MAX_ROWS
+from towerfeed.inputs.runtime.render import Renderer
+from towerfeed.inputs.runtime.schedule import MAX_BATCH_BYTES, MAX_BATCH_ROWS, Schedule, Shard
+from towerfeed.inputs.sources.source import Source, as_source
+from towerfeed.inputs.transforms.recipe import Recipe
 
 if TYPE_CHECKING:  # TensorFlow is imported by the methods that need it.
     import tensorflow as tf
@@ -150,7 +152,8 @@ class Feed:
         """Dicts of whole steps: endless for training, one pass for evaluation."""
         import tensorflow as tf
 
-        from towerfeed.inputs import stepping, tfdata
+        from towerfeed.inputs.adapters.tensorflow import dataset as tfdata
+        from towerfeed.inputs.adapters.tensorflow import stepping
 
         pipeline = tfdata.global_batches(self._schedule_from(start_step), self._maps)
         return stepping.Batches(pipeline) if tf.executing_eagerly() else pipeline.dataset
@@ -159,7 +162,7 @@ class Feed:
         """For each step, a list of one dict a tower, on the towers' devices. Eager mode only."""
         import tensorflow as tf
 
-        from towerfeed.inputs import towers
+        from towerfeed.inputs.adapters.tensorflow import towers
 
         if not tf.executing_eagerly():
             raise RuntimeError(
@@ -171,7 +174,7 @@ class Feed:
 
     def distribute(self, strategy: tf.distribute.Strategy, start_step: int = 0) -> Any:
         """A distributed dataset: replica i gets slice i. Every worker must make this call."""
-        from towerfeed.inputs import workers
+        from towerfeed.inputs.adapters.tensorflow import distribute as workers
 
         schedule = self._schedule_from(start_step)
 
@@ -191,7 +194,7 @@ class Feed:
         `steps_per_epoch=feed.steps_per_epoch`. Evaluation ends with a short batch, not a padded
         one, which makes the loss and every metric that Keras reports exact.
         """
-        from towerfeed.inputs.keras_view import keras_batches
+        from towerfeed.inputs.adapters.tensorflow.keras import keras_batches
 
         return keras_batches(self._schedule_from(start_step), self._maps, x, y, self.num_gpus)
 

@@ -5,11 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from towerfeed.inputs.errors import integer
-from towerfeed.inputs.fingerprint import fingerprint_of
-from towerfeed.inputs.order import MAX_POSITION, ORDER_VERSION
-from towerfeed.inputs.recipe import Recipe
-from towerfeed.inputs.schedule import Schedule
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.order import MAX_POSITION, ORDER_VERSION
+from towerfeed.inputs.runtime.schedule import Schedule
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.transforms.recipe import Recipe
 
 STATE_VERSION = 1
 _VERSIONS = {"state_version": STATE_VERSION, "order_version": ORDER_VERSION}

@@ -4,16 +4,12 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from tests import builders
+
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The suite runs on logical CPUs everywhere.
 
-import tensorflow as tf
 
-from tests import builders
-
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 8
-)
 hypothesis.settings.register_profile(
     "quick",
     derandomize=True,

@@ -8,7 +8,8 @@ import pytest
 import towerfeed
 from tests import builders, reference
 from tests.builders import save
-from tests.support import assert_same, cut, mirrored, real_rows, take, take_replicas, take_towers
+from tests.support import assert_same, cut, real_rows
+from tests.tensors import mirrored, take, take_replicas, take_towers
 from towerfeed import Feed, Part, Recipe
 
 N = 23

@@ -6,30 +6,30 @@ Importing it defines no flag and does not import TensorFlow.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from towerfeed.inputs.arrays import from_arrays
-from towerfeed.inputs.checkpoint import Checkpoint
-from towerfeed.inputs.errors import DataError, MissingDataError
-from towerfeed.inputs.features import get_features
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.catalog.features import get_features
+from towerfeed.inputs.catalog.load import load
+from towerfeed.inputs.catalog.registry import register, register_module
+from towerfeed.inputs.columns.schema import Column, SparseRows
 from towerfeed.inputs.feed import Feed
-from towerfeed.inputs.generator import GeneratorError, from_generator
-from towerfeed.inputs.loading import load
-from towerfeed.inputs.mixing import Part, mix
-from towerfeed.inputs.recipe import Recipe
 from towerfeed.inputs.records.reader import from_records
 from towerfeed.inputs.records.writer import write_records
-from towerfeed.inputs.registry import register, register_module
-from towerfeed.inputs.schema import Column, SparseRows
-from towerfeed.inputs.views import split
+from towerfeed.inputs.sources.arrays import from_arrays
+from towerfeed.inputs.sources.derived import split
+from towerfeed.inputs.sources.generator import GeneratorError, from_generator
+from towerfeed.inputs.sources.mixture import Part, mix
+from towerfeed.inputs.training.checkpoint import Checkpoint
+from towerfeed.inputs.transforms.recipe import Recipe
 
 if TYPE_CHECKING:
     from towerfeed import flags as flags
-    from towerfeed.datasets.own.caffe import from_lmdb
-    from towerfeed.datasets.own.images import from_images
-    from towerfeed.datasets.own.nnef import from_nnef, write_nnef
-    from towerfeed.datasets.own.sparse import from_libsvm
-    from towerfeed.datasets.own.tfds import from_tfds
-    from towerfeed.datasets.own.token_windows import from_tokens
-    from towerfeed.inputs.keras_fit import fit
+    from towerfeed.datasets.sources.caffe import from_lmdb
+    from towerfeed.datasets.sources.images import from_images
+    from towerfeed.datasets.sources.nnef import from_nnef, write_nnef
+    from towerfeed.datasets.sources.sparse import from_libsvm
+    from towerfeed.datasets.sources.tfds import from_tfds
+    from towerfeed.datasets.sources.token_windows import from_tokens
+    from towerfeed.inputs.training.fit import fit
 
 __version__ = "0.1.0"
 
@@ -63,14 +63,14 @@ __all__ = [
 ]
 
 _LAZY = {
-    "fit": "inputs.keras_fit",
-    "from_images": "datasets.own.images",
-    "from_libsvm": "datasets.own.sparse",
-    "from_lmdb": "datasets.own.caffe",
-    "from_nnef": "datasets.own.nnef",
-    "from_tfds": "datasets.own.tfds",
-    "from_tokens": "datasets.own.token_windows",
-    "write_nnef": "datasets.own.nnef",
+    "fit": "inputs.training.fit",
+    "from_images": "datasets.sources.images",
+    "from_libsvm": "datasets.sources.sparse",
+    "from_lmdb": "datasets.sources.caffe",
+    "from_nnef": "datasets.sources.nnef",
+    "from_tfds": "datasets.sources.tfds",
+    "from_tokens": "datasets.sources.token_windows",
+    "write_nnef": "datasets.sources.nnef",
 }
 
 for _name in ("mnist", "norb", "cifar10", "affnist"):

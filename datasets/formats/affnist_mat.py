@@ -5,7 +5,8 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from towerfeed.datasets.formats.header import REPLACE
-from towerfeed.inputs.errors import DataError, optional
+from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.base.errors import DataError
 
 SIDE = 40
 _BORDER = 6

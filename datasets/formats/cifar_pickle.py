@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.datasets.formats.header import REPLACE
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 MAX_BYTES = 2**31
 

@@ -5,7 +5,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 REPLACE = "Replace it with a fresh copy."
 

@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 
 from towerfeed.datasets.formats.header import REPLACE, Header, read_exactly
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from towerfeed.datasets.formats.header import REPLACE, Header, read_exactly
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 MAX_BYTES = 2**32 - 1
 _HEADER = struct.Struct("<4sII8III19I")

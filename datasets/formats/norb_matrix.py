@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 
 from towerfeed.datasets.formats.header import REPLACE, Header, read_exactly
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 _TYPES = {
     0x1E3D4C51: "<f4",

@@ -6,7 +6,7 @@ from typing import IO
 from numpy.lib import format as npy
 
 from towerfeed.datasets.formats.header import REPLACE, Header
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 
 def read_header(stream: IO[bytes], name: str) -> Header:

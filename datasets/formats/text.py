@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterator
 from typing import IO
 
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 MAX_LINE_CHARACTERS = 2**28
 _CHUNK = 2**16  # Larger runs parse more slowly: their arrays leave the cache.

@@ -7,7 +7,7 @@ from typing import IO
 import numpy as np
 
 from towerfeed.datasets.formats.text import line_error, line_runs
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 MAX_TABLE_BYTES = 2**35
 _FORM = "Each line must be a word and then its numbers, separated by spaces."

@@ -10,9 +10,9 @@ import math
 
 import numpy as np
 
-from towerfeed.inputs.recipe import stored_layout
+from towerfeed.inputs.columns.layouts import stored_layout
+from towerfeed.inputs.columns.schema import Batch, Column, Schema, SparseRows, ranges
 from towerfeed.inputs.records import framing
-from towerfeed.inputs.schema import Batch, Column, Schema, SparseRows, ranges
 
 _BYTES, _FLOATS, _INTEGERS = 1, 2, 3  # tf.train.Feature's fields
 _MAX_LISTED_INTEGERS = 16  # Longer rows are raw bytes: a padded varint takes ten.

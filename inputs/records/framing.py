@@ -6,7 +6,7 @@ from typing import IO
 
 import google_crc32c
 
-from towerfeed.inputs.errors import DataError
+from towerfeed.inputs.base.errors import DataError
 
 HEADER_BYTES = 12
 OVERHEAD = 16

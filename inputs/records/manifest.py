@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from towerfeed.inputs import blocks, storage
-from towerfeed.inputs.errors import DataError, integer
-from towerfeed.inputs.schema import MAX_ROWS, Column, Schema, check_schema
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.columns.schema import MAX_ROWS, Column, Schema, check_schema
+from towerfeed.inputs.sources import blocks
 
 FILE_NAME = "towerfeed-manifest.json"
 FORMAT_VERSION = 1

@@ -11,13 +11,14 @@ from typing import IO
 
 import numpy as np
 
-from towerfeed.inputs import blocks, storage
-from towerfeed.inputs.buffers import Pool
-from towerfeed.inputs.errors import DataError, MissingDataError
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.buffers import Pool
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.records import framing, manifest
 from towerfeed.inputs.records.codec import Codec
-from towerfeed.inputs.schema import Batch
-from towerfeed.inputs.source import PartedSource, Read, Source, part_in_memory
+from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.source import PartedSource, Read, Source, part_in_memory
 
 _REMEDY = "Restore the file, or convert again."
 

@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 import tqdm
 
-from towerfeed.inputs import blocks, storage
-from towerfeed.inputs.errors import DataError, integer, log
-from towerfeed.inputs.fingerprint import Digest, fingerprint_of
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.codec import Codec
-from towerfeed.inputs.source import Source, as_source, pick
+from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
+from towerfeed.inputs.sources.source import Source, as_source, pick
 
 _BLOCKS_PER_SHARD = 256
 

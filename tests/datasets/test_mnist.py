@@ -11,7 +11,8 @@ import pytest
 import towerfeed
 from tests import builders
 from tests.builders import idx, save
-from tests.support import assert_same, everything, flip_bit, real_rows, take
+from tests.support import assert_same, everything, flip_bit, real_rows
+from tests.tensors import take
 from towerfeed import DataError, MissingDataError
 
 IMAGES, LABELS = builders.rows(23, (28, 28))

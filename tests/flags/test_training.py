@@ -2,7 +2,8 @@ import pytest
 from absl import flags
 
 import towerfeed
-from tests.support import assert_same, python, take
+from tests.support import assert_same, python
+from tests.tensors import take
 from towerfeed.flags import define_input_flags, feed_from_flags
 
 

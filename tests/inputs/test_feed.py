@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import towerfeed
-from tests import support
-from tests.support import assert_same, cut, mirrored, take, take_replicas, take_towers
+from tests import support, tensors
+from tests.support import assert_same, cut
+from tests.tensors import mirrored, take, take_replicas, take_towers
 from towerfeed import Feed
-from towerfeed.inputs import tfdata, towers
+from towerfeed.inputs.adapters.tensorflow import dataset as tfdata
+from towerfeed.inputs.adapters.tensorflow import towers
 
 
 def numbers(count):
@@ -53,9 +55,9 @@ def test_start_step_applies_to_every_view(data):
     feed, strategy = mnist(data, num_gpus=2), mirrored(2)
     want = cut(take(feed, 6), 80)
     assert_same(take(feed, 1, start_step=5), want)
-    assert_same(support.joined(next(feed.towers(5))), want)
+    assert_same(tensors.joined(next(feed.towers(5))), want)
     step = next(iter(feed.distribute(strategy, 5)))
-    assert_same(support.joined(strategy.experimental_local_results(step)), want)
+    assert_same(tensors.joined(strategy.experimental_local_results(step)), want)
     np.testing.assert_array_equal(next(iter(feed.keras(start_step=5)))[0], want["images"])
 
 
@@ -105,17 +107,17 @@ def test_a_batch_that_is_held_never_changes(data):
     steps = iter(mnist(data, batch_size=1024).dataset())
     held = [next(steps) for _ in range(3)]
     view = np.asarray(memoryview(next(steps)["images"]))
-    copies = support.joined(held), view.copy()
+    copies = tensors.joined(held), view.copy()
     for _ in range(300):
         next(steps)
-    assert_same(support.joined(held), copies[0])
+    assert_same(tensors.joined(held), copies[0])
     np.testing.assert_array_equal(view, copies[1])
 
 
 def test_working_on_images_in_place_leaves_recons_image_alone(data):
     feed = mnist(data)
     doubled = feed.dataset().map(lambda b: b | {"images": b["images"] * 2})
-    batch = support.joined(doubled.take(100))
+    batch = tensors.joined(doubled.take(100))
     np.testing.assert_array_equal(batch["recons_image"], take(feed, 100)["images"])
 
 
@@ -150,7 +152,7 @@ def test_the_path_for_gpus_copies_ahead_in_order():
     feed, devices = Feed(numbers(21), 4, evaluate=True), ["/cpu:2", "/cpu:5"]
     halves = (tfdata.split_rows(batch, 2) for batch in feed.dataset())
     steps = list(towers.run_ahead(towers.copy_to_devices(step, devices) for step in halves))
-    assert_same(support.joined(itertools.chain(*steps)), take(feed))
+    assert_same(tensors.joined(itertools.chain(*steps)), take(feed))
     assert steps[3][1]["x"].device.endswith("CPU:5")
 
 

@@ -8,7 +8,8 @@ import tensorflow as tf
 import towerfeed
 from tests import builders
 from tests.reference import stream_rows
-from tests.support import assert_same, cut, everything, take, take_towers
+from tests.support import assert_same, cut, everything
+from tests.tensors import take, take_towers
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

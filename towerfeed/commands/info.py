@@ -6,13 +6,15 @@ import numpy as np
 from absl.flags import FlagValues
 
 from towerfeed.flags import options_from_flags
-from towerfeed.inputs import registry, storage
-from towerfeed.inputs.errors import DataError, MissingDataError, log
-from towerfeed.inputs.loading import load_options
-from towerfeed.inputs.pairs import Pairs
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.messages import log
+from towerfeed.inputs.catalog import registry
+from towerfeed.inputs.catalog.load import load_options
+from towerfeed.inputs.catalog.pairs import Pairs
+from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.schema import describe
-from towerfeed.inputs.views import read_columns
+from towerfeed.inputs.sources.derived import read_columns
 
 
 def run(flags: FlagValues) -> int:

@@ -6,10 +6,10 @@ import numpy as np
 from absl.flags import FlagValues
 
 from towerfeed.flags import feed_from_flags
-from towerfeed.inputs import storage
-from towerfeed.inputs.errors import optional
-from towerfeed.inputs.recipe import Plan
-from towerfeed.inputs.schedule import Producer
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.runtime.schedule import Producer
+from towerfeed.inputs.transforms.recipe import Plan
 
 _MOST_ROWS = 12
 _MOST_TOWERS = 16

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from absl.flags import FlagValues
 
-from towerfeed.datasets import records_2017
-from towerfeed.datasets.search import Search
-from towerfeed.inputs import registry, storage
-from towerfeed.inputs.errors import DataError, MissingDataError
+from towerfeed.datasets.discovery import records_2017
+from towerfeed.datasets.discovery.search import Search
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import Records
-from towerfeed.inputs.source import Source, as_source
+from towerfeed.inputs.sources.source import Source, as_source
 
 
 def _others(folder: str, names: list[str]) -> Iterator[tuple[str, Callable[[], Source | None]]]:

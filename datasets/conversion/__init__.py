@@ -1,0 +1,1 @@
+"""Converting and downloading."""

@@ -1,0 +1,61 @@
+"""Checked downloads, through Pooch."""
+
+import os
+import zipfile
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import log
+
+
+class Download(NamedTuple):
+    """One file of a split. With no known SHA-256 it must be a zip, whose own CRCs are checked."""
+
+    split: str
+    name: str
+    sha256: str | None
+
+
+def fetch(downloads: Sequence[Download], mirrors: Sequence[str], folder: str) -> None:
+    """Gets each file that `folder` lacks from the first mirror that has it whole."""
+    pooch = optional("pooch", "download")
+    pooch.get_logger().setLevel("ERROR")
+    http = pooch.HTTPDownloader(progressbar=True, timeout=30, chunk_size=2**16)
+
+    def zip_checked(url: str, partial: str, *arguments: Any) -> None:
+        http(url, partial, *arguments)
+        with zipfile.ZipFile(partial) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile("a member fails its checksum")
+
+    with storage.sole_writer(folder):
+        for download in downloads:
+            path, failures = os.path.join(folder, download.name), []
+            if os.path.exists(path):
+                if download.sha256 and pooch.file_hash(path) != download.sha256:
+                    raise DataError(
+                        f"{path} is there but is not the official file (it is damaged, unpacked, "
+                        "or of another data set). Move or delete it, or drop --download."
+                    )
+                continue
+            for url in (mirror + download.name for mirror in mirrors):
+                log.info("Downloading %s", url)
+                partial = storage.partial_name(folder)
+                try:
+                    (http if download.sha256 else zip_checked)(url, partial, None)
+                    if download.sha256 and pooch.file_hash(partial) != download.sha256:
+                        raise ValueError("its checksum is wrong")
+                    storage.replace(partial, path)
+                    break
+                except Exception as error:  # Whatever went wrong, the next mirror may do better.
+                    failures.append(f"{url}: {error}")
+                finally:
+                    storage.discard(partial)
+            else:
+                raise DataError(
+                    f"Could not download {download.name}. Try again later, or fetch it yourself "
+                    f"and put it in {folder}.\n  " + "\n  ".join(failures)
+                )

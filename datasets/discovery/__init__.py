@@ -1,0 +1,1 @@
+"""What a data_dir holds."""

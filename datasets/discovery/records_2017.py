@@ -1,0 +1,183 @@
+"""The records of the 2017 capsule-network code, which hold their shifts, padding and pairs."""
+
+import io
+import math
+import os
+import re
+from typing import IO
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from towerfeed.datasets.discovery.search import Search, canonical, the_one
+from towerfeed.datasets.formats.header import Header
+from towerfeed.datasets.formats.protos import example_features
+from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.row_file import RowFile, checked_labels
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.catalog.options import Options
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.records import framing
+from towerfeed.inputs.sources.derived import Concat, Mapped
+from towerfeed.inputs.sources.source import Source
+
+_REMEDY = "Restore it, or convert the raw download."
+_KEYS = {b"image_raw": "image", b"label": "label"}
+_PAIR_KEYS = {
+    b"image_raw_1": "image",
+    b"label_1": "label",
+    b"image_raw_2": "spare_image",
+    b"label_2": "spare_label",
+}
+
+
+class _Numbered(RowFile):
+    """Framed records as rows of bytes, checked as they are read."""
+
+    def read_run(self, stream: IO[bytes], first: int, count: int) -> np.ndarray:
+        run = super().read_run(stream, first, count)
+        try:
+            if sum(1 for _ in framing.records(io.BytesIO(run.data), first)) != count:
+                raise framing.RecordError(f"the records from {first} on differ in size")
+        except framing.RecordError as error:
+            raise DataError(f"{self.name} is damaged: {error}. {_REMEDY}") from error
+        return run
+
+
+def open_file(file: File, num_classes: int) -> Source:
+    """One file. Its records are all of one size, which lets any be found without an index."""
+    with file.open() as stream:
+        length = framing.payload_length(stream.read(framing.HEADER_BYTES))
+    if length is None:
+        raise DataError(f"{file.name} is not a TFRecord file, or record 0 is damaged. {_REMEDY}")
+    count, rest = divmod(file.size(), length + framing.OVERHEAD)
+    if rest or not count:
+        raise DataError(
+            f"{file.name} is cut short in record {count}, or its records differ in size. {_REMEDY}"
+        )
+    header = Header((count, length + framing.OVERHEAD), np.dtype(np.uint8), 0)
+    framed = _Numbered(file, header, "record")
+    with file.open() as stream:
+        keys, schema = _layout(file, framed.read_run(stream, 0, 1))
+    return Mapped(
+        file.name, schema, lambda b: _decode(file, b["record"], keys, schema, num_classes), framed
+    )
+
+
+def _payload(record: np.ndarray) -> bytes:
+    return record[framing.HEADER_BYTES : -4].tobytes()
+
+
+def _foreign(file: File, error: Exception) -> DataError:
+    return DataError(
+        f"{file.name} does not hold the 2017 capsule records ({type(error).__name__}: {error}). "
+        f"{_REMEDY}"
+    )
+
+
+def _layout(file: File, record: np.ndarray) -> tuple[dict[bytes, str], Schema]:
+    try:
+        features = example_features(_payload(record))
+        sizes = [features[key].integers.value[0] for key in (b"height", b"width", b"depth")]
+        keys = _PAIR_KEYS if b"merged_raw" in features else _KEYS
+        if min(sizes) < 1 or math.prod(sizes) != len(features[next(iter(keys))].bytes.value[0]):
+            raise ValueError(f"the image is not {sizes}")
+    except (DecodeError, LookupError, ValueError) as error:
+        raise _foreign(file, error) from error
+    image, label = Column(tuple(sizes), np.uint8, "HWC"), Column((), np.int32)
+    if b"meta" in features:  # NORB, whose two cameras are planes
+        image = Column((sizes[2], *sizes[:2]), np.uint8, "CHW")
+        schema = {"image": image, "label": label, "meta": Column((4,), np.int32)}
+        return keys | {b"meta": "meta"}, schema
+    return keys, {name: image if "image" in name else label for name in keys.values()}
+
+
+def _decode(
+    file: File, records: np.ndarray, keys: dict[bytes, str], schema: Schema, num_classes: int
+) -> Batch:
+    def pixels(key: bytes, shape: tuple[int, ...]) -> np.ndarray:
+        data = b"".join([row[key].bytes.value[0] for row in rows])
+        return np.frombuffer(data, np.uint8).reshape(len(rows), *shape)
+
+    batch = {}
+    try:
+        rows = [example_features(_payload(record)) for record in records]
+        for key, name in keys.items():
+            shape = schema[name].shape
+            if "image" in name:
+                batch[name] = pixels(key, shape)
+            else:
+                values = [value for row in rows for value in row[key].integers.value]
+                batch[name] = np.array(values, np.int32).reshape(len(rows), *shape)
+        if "spare_image" in batch:  # The feed adds the two itself, so that must be what is stored.
+            merged = batch["image"] + np.minimum(batch["spare_image"], 255 - batch["image"])
+            if not np.array_equal(merged, pixels(b"merged_raw", schema["image"].shape)):
+                raise ValueError("merged_raw is not the capped sum of the two digits")
+    except (DecodeError, LookupError, ValueError, OverflowError) as error:
+        raise _foreign(file, error) from error
+    for name in batch.keys() & {"label", "spare_label"}:
+        checked_labels(batch[name], num_classes, file)
+    return batch
+
+
+def names(search: Search, kind: str = "shifted-[^/]*|duo-") -> list[str]:
+    """The sets of 2017 records that a folder has, each without its shard numbers."""
+    files = search.loose(rf"[^/]*({kind})tfrecords(-\d+(-of-\d+)?)?")
+    stems = {re.split(r"(?i).tfrecords", os.path.basename(file.path))[0] for file in files}
+    return sorted(f"{stem}.tfrecords" for stem in stems)
+
+
+def open_named(search: Search, name: str, num_classes: int) -> Source | None:
+    """The records called `name`, as one file or as numbered shards."""
+    stem = re.escape(canonical(name))
+    sets: dict[tuple[str, int, bool], dict[int, File]] = {}
+    for found in search.loose(rf"(sharded-)?{stem}(-\d+(-of-\d+)?)?"):
+        file = File(found.path, remedy=_REMEDY)
+        number, total = re.findall(r"tfrecords(?:-(\d+))?(?:-of-(\d+))?$", canonical(file.path))[0]
+        group = (
+            (os.path.dirname(file.path), int(total or 0), file.path.endswith(".gz"))
+            if number
+            else (file.path, 1, False)
+        )
+        sets.setdefault(group, {})[int(number or 0)] = file
+    sources = []
+    for (_, total, _), shards in sets.items():
+        first = shards[min(shards)]
+        for number in range(total or max(shards) + 1):
+            if number not in shards:
+                raise MissingDataError(
+                    f"{first.name} is there, but its shard {number} is missing. {_REMEDY}"
+                )
+        parts = [open_file(shards[number], num_classes) for number in sorted(shards)]
+        sources.append(Concat(parts, f"the 2017 records {first.name}"))
+    return the_one(sources) if sources else None
+
+
+def open_digits(options: Options, side: int) -> Source | None:
+    """The MNIST, MultiMNIST or affNIST file that the options pick, if the folder has any."""
+    shift = 0 if options.evaluate and not options.paired else options.shift_in_use
+    name = (
+        f"{'shuffled_' * options.shuffled}{'multi' * options.paired}{options.split}_{shift}shifted_"
+        f"{options.dataset}{'_valid' * options.validate}.tfrecords"
+    )
+    search = Search(options.data_dir, options.dataset)
+    source = open_named(search, name, 10)
+    if source is None:
+        others = names(search, f"shifted-{options.dataset}-(valid-)?")
+        if not others:
+            return None
+        raise MissingDataError(
+            f"{search.root} has 2017 records ({', '.join(others)}), but these options need {name}: "
+            "such records hold one shift, validation split and shuffle each. Choose options that "
+            "match a file, or use the raw download, which serves them all."
+        )
+    height = source.schema["image"].shape[0]
+    pad = options.pad_in_use if options.dataset == "mnist" else 0
+    if height != side + 2 * pad:
+        raise DataError(
+            f"{source.name} are {height} pixels high, but pad={pad} means {side + 2 * pad}. They "
+            f"already hold their padding: pass pad={(height - side) // 2}, or use the raw download."
+        )
+    if ("spare_image" in source.schema) != options.paired:
+        raise DataError(f"{source.name} do not hold {options.num_targets} digits a row. {_REMEDY}")
+    return source

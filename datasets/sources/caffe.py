@@ -1,0 +1,136 @@
+"""Caffe Datums in an LMDB database."""
+
+import contextlib
+import math
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from towerfeed.datasets.formats.protos import Datum
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.checks import existing, optional, sides
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.pictures import picture
+from towerfeed.inputs.columns.schema import Batch, Column, blank
+from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.source import PartedSource, Read, Source
+
+_databases: "weakref.WeakValueDictionary[object, _Database]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+class _Database:
+    """A read-only environment. LMDB forbids opening one twice in a process, so sources share it."""
+
+    def __init__(self, path: str) -> None:
+        self._lmdb, self.path, self._stat = optional("lmdb", "lmdb"), path, storage.stat(path)
+        with self._explaining():
+            # Even read-only, locking would write to the folder.
+            self._environment = self._lmdb.open(path, subdir=False, readonly=True, lock=False)
+            pages = self._environment.info()["last_pgno"] + 1
+            if pages * self._environment.stat()["psize"] > self._stat[0]:
+                self._environment.close()  # Reading a page past the end would crash the process.
+                raise DataError(f"{path} is cut short. Replace it with a whole copy.")
+        weakref.finalize(self, self._environment.close)
+
+    @classmethod
+    def at(cls, path: str) -> "_Database":
+        status = os.stat(path)
+        with _opening:
+            database = _databases.get((status.st_dev, status.st_ino)) or cls(path)
+            _databases[status.st_dev, status.st_ino] = database
+        return database
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except self._lmdb.Error as error:
+            raise DataError(
+                f"{self.path} cannot be opened as LMDB ({error}). If this process has it open, "
+                "close it; otherwise replace it with a whole copy."
+            ) from error
+
+    @contextlib.contextmanager
+    def cursor(self) -> Iterator[Any]:
+        if not os.path.exists(self.path) or storage.stat(self.path) != self._stat:
+            raise DataError(f"{self.path} has changed since it was opened. Restore it and restart.")
+        with self._explaining(), self._environment.begin() as transaction:
+            yield transaction.cursor()
+
+
+class _Datums(PartedSource):
+    """Only each block's first key is kept, so memory does not grow with the rows."""
+
+    def __init__(self, path: str, size: tuple[int, int] | None) -> None:
+        self._database, self._size, self._channels = _Database.at(path), size, None
+        with self._database.cursor() as cursor:
+            if not cursor.first():
+                raise DataError(f"{path} has no entries. Check that it was committed.")
+            image, _ = self._decode(*cursor.item())
+            self._channels = image.shape[0] if image.shape[0] in (1, 3) else None
+            step, self._keys, count = blocks.rows_per_block(image.nbytes + 4), [], 0
+            for count, key in enumerate(cursor.iternext(values=False), 1):
+                if (count - 1) % step == 0:
+                    self._keys.append(key)
+        schema = {"image": Column(image.shape, image.dtype, "CHW"), "label": Column((), np.int32)}
+        super().__init__(path, schema, np.diff(blocks.starts(count, image.nbytes + 4)))
+
+    def _decode(self, key: bytes, value: bytes) -> tuple[np.ndarray, int]:
+        name = f"The value of {key!r} in {self._database.path}"
+        try:
+            datum = Datum.FromString(value)
+            if datum.encoded:
+                pixels = picture.decode(datum.data, name, self._size, self._channels)
+                return pixels.transpose(2, 0, 1), datum.label
+            shape = (datum.channels, datum.height, datum.width)
+            flat = (
+                np.frombuffer(datum.data, np.uint8)
+                if datum.data
+                else np.array(datum.float_data, np.float32)
+            )
+            if min(shape) < 1 or math.prod(shape) != len(flat):
+                raise DecodeError(f"{len(flat)} values for the shape {shape}")
+        except DecodeError as error:
+            raise DataError(
+                f"{name} is not a Caffe Datum ({error}). Other values need a source of your own."
+            ) from error
+        if self._size not in (None, shape[1:]):
+            raise DataError(f"{name} is raw, and only encoded images are resized. Drop `size`.")
+        return flat.reshape(shape), datum.label
+
+    @contextlib.contextmanager
+    def open_part(self, part: int) -> Iterator[Read]:
+        def read(rows: np.ndarray) -> Batch:
+            batch, column = blank(self.schema, len(rows)), self.schema["image"]
+            for at, row in enumerate(rows):
+                image, batch["label"][at] = self._decode(*items[row])
+                if (image.shape, image.dtype) != (column.shape, column.dtype):
+                    raise DataError(
+                        f"{items[row][0]!r} in {self.name} is {image.dtype} {list(image.shape)}, "
+                        f"but the first image is {column}. For encoded images, pass `size`."
+                    )
+                batch["image"][at] = image
+            return batch
+
+        with self._database.cursor() as cursor:
+            cursor.set_key(self._keys[part])
+            count = self.part_starts[part + 1] - self.part_starts[part]
+            items = [item for _, item in zip(range(count), cursor, strict=False)]
+        yield read
+
+
+def from_lmdb(path: storage.PathLike, *, size: int | tuple[int, int] | None = None) -> Source:
+    """`image` (CHW) and `label` from a database's folder or file, in key order.
+
+    Raw and float images keep their stored colour order. Encoded ones become RGB or grey, resized
+    to `size` if it is given.
+    """
+    path = storage.normalise(path, "path")
+    file = os.path.join(path, "data.mdb") if os.path.isdir(path) else path
+    return _Datums(existing(file), None if size is None else sides("size", size))

@@ -1,0 +1,224 @@
+"""A user's file as it is: plain or compressed whatever its name, loose or in an archive."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import gzip
+import io
+import lzma
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any
+
+from towerfeed.datasets.formats.header import REPLACE
+from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.checks import existing
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.records import framing
+
+MAX_DEFLATE_RATIO = 1032
+_WEB_PAGE = (b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")
+
+
+@dataclasses.dataclass(eq=False)
+class File:
+    """A file, or a member of an archive.
+
+    Attributes:
+        remedy: What messages tell the user to do if the file is bad.
+        content: A member's bytes, if its archive cannot be read again cheaply.
+    """
+
+    path: str
+    member: str | None = None
+    remedy: str = REPLACE
+    content: bytes | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        with self.explaining():
+            self._stat = storage.stat(self.path)
+
+    @classmethod
+    def at(cls, path: storage.PathLike) -> File:
+        return cls(existing(path))
+
+    @property
+    def name(self) -> str:
+        return self.path if self.member is None else f"{self.member} in {self.path}"
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns what libraries raise for a bad file into an error that names it."""
+        try:
+            yield
+        except DataError as error:
+            error.args = (str(error).replace(REPLACE, self.remedy),)
+            raise
+        except EOFError as error:
+            raise DataError(
+                f"{self.name} is cut short (an interrupted download?). {self.remedy}"
+            ) from error
+        except (zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+            raise DataError(
+                f"{self.name} is damaged or cut short ({error}). {self.remedy}"
+            ) from error
+        except OSError as error:
+            raise DataError(
+                f"{self.name} cannot be read ({error.strerror or error}). Restore it, or check "
+                "its permissions."
+            ) from error
+
+    @contextlib.contextmanager
+    def _stored(self) -> Iterator[IO[bytes]]:
+        if self.content is not None:
+            yield io.BytesIO(self.content)
+            return
+        if storage.stat(self.path) != self._stat:
+            raise DataError(f"{self.path} has changed since it was opened. Restore it and restart.")
+        with storage.open_file(self.path) as file:
+            if self.member is None:
+                yield file
+                return
+            with _as_bad_zip(), zipfile.ZipFile(file) as archive:
+                member = archive.open(self.member)  # It needs only `file` to stay open.
+            with member:
+                yield member
+
+    def members(self) -> list[str]:
+        """The files in this zip archive."""
+        with self.open() as stream, _as_bad_zip():
+            return [name for name in zipfile.ZipFile(stream).namelist() if not name.endswith("/")]
+
+    @functools.cached_property
+    def compression(self) -> str | None:
+        """Is "gzip", "zlib" or None. Refuses what is plainly not data."""
+        with self.explaining(), self._stored() as stream:
+            head = stream.read(256)
+        text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        if not head:
+            raise DataError(f"{self.name} is empty. {self.remedy}")
+        if text.startswith(_WEB_PAGE):
+            raise DataError(
+                f"{self.name} is a web page, not data (a failed download?). {self.remedy}"
+            )
+        if text.startswith(b"version https://git-lfs"):
+            raise DataError(
+                f"{self.name} is a Git LFS pointer, not the data. In its repository, run: "
+                "git lfs pull"
+            )
+        if framing.payload_length(head) is not None:  # A plain TFRecord may start like either.
+            return None
+        if head.startswith(b"\x1f\x8b"):
+            return "gzip"
+        with contextlib.suppress(zlib.error):
+            if framing.payload_length(zlib.decompressobj().decompress(self._start())) is not None:
+                return "zlib"
+        return None
+
+    def _start(self) -> bytes:
+        with self.explaining(), self._stored() as stream:
+            return stream.read(1024)
+
+    @property
+    def sequential(self) -> bool:
+        """Whether reaching a byte means decompressing all that come before it."""
+        return self.compression is not None or (self.member is not None and self.content is None)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The decompressed bytes."""
+        compression = self.compression
+        with self.explaining(), self._stored() as stream:
+            if compression is None:
+                yield stream
+                return
+            plain: Any = (
+                gzip.GzipFile(fileobj=stream, mode="rb")
+                if compression == "gzip"
+                else io.BufferedReader(_Zlib(stream))
+            )
+            with plain:
+                yield plain
+
+    @property
+    def most_bytes(self) -> int:
+        """A bound on the decompressed size, found without reading; exact if not `sequential`."""
+        size = self._stat[0] if self.content is None else len(self.content)
+        layers = (self.compression is not None) + (self.member is not None and self.content is None)
+        return size * MAX_DEFLATE_RATIO**layers
+
+    def size(self) -> int:
+        """The decompressed size."""
+        if not self.sequential:
+            return self.most_bytes
+        with self.open() as stream:
+            return drain(stream)
+
+    def read(self, limit: int) -> bytes:
+        size = self.size()
+        if size > limit:
+            raise DataError(f"{self.name} passes the limit of {limit >> 30} GiB. Split it up.")
+        with self.open() as stream:
+            return stream.read(size)
+
+    @property
+    def unpacked_path(self) -> str:
+        """Where the file is, or would be if its archive were unpacked in place."""
+        return (
+            self.path
+            if self.member is None
+            else os.path.join(os.path.dirname(self.path), self.member)
+        )
+
+
+@contextlib.contextmanager
+def _as_bad_zip() -> Iterator[None]:
+    """zipfile raises these for a password, a garbled name or an impossible offset."""
+    try:
+        yield
+    except (RuntimeError, ValueError, OverflowError) as error:
+        raise zipfile.BadZipFile(error) from error
+
+
+def drain(stream: IO[bytes]) -> int:
+    """Reads to the end, where compressed streams check their checksum. Returns the bytes read."""
+    return sum(map(len, iter(functools.partial(stream.read, 2**20), b"")))
+
+
+class _Zlib(io.RawIOBase):
+    """A zlib stream as a file. The standard library has such a class only for gzip."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._inflater, self._position = stream, zlib.decompressobj(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data and not self._inflater.eof:
+            packed = self._inflater.unconsumed_tail or self._stream.read(2**16)
+            data = self._inflater.decompress(packed, len(buffer))
+            if not packed and not data:
+                raise EOFError
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if offset < self._position:
+            self._stream.seek(0)
+            self._inflater, self._position = zlib.decompressobj(), 0
+        while self._position < offset and self.read(min(2**20, offset - self._position)):
+            pass
+        return self._position

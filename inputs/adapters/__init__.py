@@ -1,0 +1,1 @@
+"""A Producer's arrays, as each framework takes them."""

@@ -1,0 +1,1 @@
+"""The tf.data, tower, strategy and Keras views of a feed."""

@@ -1,0 +1,9 @@
+"""The errors that towerfeed raises."""
+
+
+class DataError(ValueError):
+    """The data is damaged, ambiguous or not what it was said to be."""
+
+
+class MissingDataError(DataError, FileNotFoundError):
+    """A file or folder is not there."""

@@ -1,0 +1,79 @@
+"""The seeded permutation and draws that define the stream. docs/order.md restates them.
+
+Any change to the numbers that they give needs a new ORDER_VERSION.
+"""
+
+import functools
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.jit import Compiled, Kernel, Value, Variable
+
+ORDER_VERSION = 1
+MAX_POSITION = 2**62
+
+
+def derive_key(*parts: object) -> int:
+    """A 64-bit key from a seed and a purpose, such as `derive_key(7, "draws")`."""
+    text = "/".join(map(str, parts)).encode()
+    return int.from_bytes(hashlib.sha256(text).digest()[:8], "little")
+
+
+def hash64(key: Any, counter: Any) -> Any:
+    """Output number `counter` of SplitMix64 seeded with `key`; for uint64 arrays and Values."""
+    x = (counter + 1) * 0x9E3779B97F4A7C15 + key
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return x ^ (x >> 31)
+
+
+def below(bits: Any, limit: Any) -> Any:
+    """Turns 64 random bits into an integer in [0, limit), for a limit under 2**32."""
+    return ((bits >> 32) * limit) >> 32
+
+
+def _permute_body(rounds: int, k: Kernel, *arguments: Value) -> None:
+    out, positions, count, size, epoch_length, key, side = arguments
+    for i in k.range(count):
+        position = k.load(positions + i * 8)
+        epoch_key = hash64(key, position // epoch_length)
+
+        def encipher(x: Value, epoch_key: Value = epoch_key) -> Value:
+            left, right = x // side, x % side
+            for number in range(rounds):
+                total = left + below(hash64(epoch_key, right + (number << 32)), side)
+                left, right = right, (total < side).choose(total, total - side)
+            return left * side + right
+
+        row = Variable(encipher(position % epoch_length))
+        with k.loop_while(lambda row=row: size - 1 < row.get()):  # type: ignore[misc]
+            row.set(encipher(row.get()))
+        k.store(out + i * 8, row.get())
+
+
+@functools.cache
+def _permute_kernel(rounds: int) -> Compiled:
+    return Compiled(functools.partial(_permute_body, rounds), 7)
+
+
+def permute(positions: np.ndarray, size: int, key: int, epoch_length: int = 0) -> np.ndarray:
+    """The rows at `positions` of an endless run of shuffles of range(size).
+
+    Each epoch gives the first `epoch_length` rows (all, by default) of a shuffle of its own.
+    """
+    positions = np.ascontiguousarray(positions, np.int64)
+    rows = np.empty_like(positions)
+    side = max(4, math.isqrt(size - 1) + 1)
+    # A Feistel network with narrow halves needs more rounds before pairs of rows are uniform.
+    kernel = _permute_kernel(6 if size > 4096 else 16)
+    kernel(rows, positions, positions.size, size, epoch_length or size, key, side)
+    return rows
+
+
+def row_seeds(positions: np.ndarray, key: int) -> np.ndarray:
+    """int64 [rows, 2] seeds for `tf.random.stateless_*`."""
+    row_keys = hash64(key, positions.astype(np.uint64))
+    return hash64(row_keys[:, None], np.arange(2, dtype=np.uint64)).view(np.int64)

@@ -1,0 +1,1 @@
+"""Data sets by name: the registry, `load`, `get_features` and the capsule keys."""

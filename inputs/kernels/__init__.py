@@ -1,1 +1,0 @@
-"""Native loops, compiled for this CPU and for one shape when they are first needed."""

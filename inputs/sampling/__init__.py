@@ -1,0 +1,1 @@
+"""Streams: which row stands at each position."""

@@ -1,0 +1,1 @@
+"""Numbered rows, with no notion of seeds, order or devices."""

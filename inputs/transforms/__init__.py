@@ -1,0 +1,1 @@
+"""Transforms: given rows and their positions, the output rows."""

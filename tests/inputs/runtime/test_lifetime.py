@@ -1,0 +1,90 @@
+"""Feeds end cleanly: when dropped, at exit, and on Ctrl-C."""
+
+import gc
+import signal
+import threading
+import time
+import weakref
+
+import numpy as np
+import psutil
+import pytest
+
+import towerfeed
+from tests import support, tensors
+
+
+def usage():
+    gc.collect()
+    for thread in threading.enumerate():
+        if thread.name.startswith("towerfeed"):
+            thread.join(30)
+    time.sleep(0.3)
+    process = psutil.Process()
+    return np.array([process.memory_info().rss >> 20, process.num_threads(), process.num_fds()])
+
+
+def test_fifty_dropped_feeds_leave_memory_threads_and_files_as_they_were(tmp_path):
+    rows = {"image": np.ones((20_000, 28, 28), np.uint8)}
+    towerfeed.write_records(towerfeed.from_arrays(rows), tmp_path)
+
+    def use(number):
+        source, window = towerfeed.from_records(tmp_path), [None, 2**22][number % 2]
+        feed = towerfeed.Feed(
+            source, 256, 2, number, recipe=towerfeed.Recipe(shift=2), shuffle_bytes=window
+        )
+        next(feed.towers() if number % 3 else iter(feed.dataset()))
+        return weakref.ref(source)
+
+    for number in range(10):
+        use(number)
+    before = usage()
+    sources = [use(number) for number in range(50)]
+    megabytes, threads, files = usage() - before
+    assert not any(source() is not None for source in sources)
+    assert megabytes < 150  # Each feed takes over 50.
+    assert threads <= 0
+    assert files <= 0
+
+
+PROGRAM = """
+import sys, time, numpy, towerfeed
+def fn(chunk):
+    for row in range(20_000):
+        time.sleep(float(sys.argv[1]))
+        yield {"x": numpy.ones(100)}
+feed = towerfeed.Feed(towerfeed.from_generator(fn, range(32), 20_000), 64, seed=0)
+steps = iter(feed.dataset()) if sys.argv[2] == "dataset" else feed.towers()
+if sys.argv[2] == "gpus":
+    steps = towerfeed.inputs.adapters.tensorflow.towers.run_ahead(steps)
+print("running", flush=True)
+for _ in zip(range(int(sys.argv[3])), steps):
+    pass
+"""
+
+
+@pytest.mark.parametrize("view", ["towers", "dataset", "gpus"])
+def test_ctrl_c_ends_a_run_that_waits_for_slow_data(view):
+    # A chunk would take over half an hour, so only an interrupted wait can pass.
+    process = support.start(
+        "-c", PROGRAM, 0.1, view, 10, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)
+    )
+    assert process.stdout.readline() == "running\n"
+    time.sleep(1)
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in support.finish(process, -signal.SIGINT)[1]
+
+
+@pytest.mark.parametrize("view", ["dataset", "gpus"])
+def test_a_program_may_exit_while_its_feed_reads_ahead(view):
+    assert "Traceback" not in support.python("-c", PROGRAM, 0, view, 1)[1]
+
+
+@pytest.mark.parametrize("view", ["dataset", "towers", "distribute", "keras"])
+def test_an_iterator_outlives_its_feed_and_a_garbage_collection(view):
+    feed = towerfeed.Feed(towerfeed.from_arrays({"x": np.arange(10)}), 2**16, 2, seed=0)
+    arguments = {"distribute": [tensors.mirrored(2)], "keras": ["x", "x"]}.get(view, [])
+    steps = iter(getattr(feed, view)(*arguments))
+    del feed
+    gc.collect()
+    assert len([next(steps) for _ in range(20)]) == 20
