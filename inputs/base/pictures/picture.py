@@ -1,30 +1,167 @@
-"""Image files (PNG, JPEG and so on) to pixels, through Pillow."""
+"""One image file of any format to upright pixels, through Pillow. Content decides the format."""
 
+import contextlib
 import io
+from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, JpegImagePlugin
 
 from towerfeed.inputs.base.errors import DataError
 
+MAX_PIXELS = 178_956_970  # Pillow refuses more by default, too.
+Colour = tuple[int, int, int]
+
+_ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 0x0100, 0x0101
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_PNG_METADATA = (b"eXIf", b"exif\0", b"XML:com.adobe.xmp\0")
+
+
+class Unreadable(DataError):
+    """An image cannot be decoded. `cause` says why, and does not name the image."""
+
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)
+        self.name, self.cause = name, cause
+
+    def __str__(self) -> str:
+        return f"{self.name} is not a readable image ({self.cause}). Replace it, or remove it."
+
+
+class _Jpeg(JpegImagePlugin.JpegImageFile):
+    def _read_dpi_from_exif(self) -> None:
+        """Pillow fails on some resolutions that are stored as text, and we need none."""
+
+
+@contextlib.contextmanager
+def opened(data: bytes, name: str) -> Iterator[Image.Image]:
+    """The image as stored, not yet decoded. Whatever fails inside raises Unreadable."""
+    try:
+        read = _Jpeg if data[:3] == b"\xff\xd8\xff" else Image.open
+        with read(io.BytesIO(data)) as stored:
+            if stored.format == "EPS":
+                raise ValueError("PostScript is a program, which is not run")
+            if stored.width * stored.height > MAX_PIXELS:
+                raise ValueError(
+                    f"{stored.width} x {stored.height} exceeds the limit of {MAX_PIXELS} pixels"
+                )
+            yield stored
+    except MemoryError:
+        raise
+    except Image.UnidentifiedImageError as error:
+        raise Unreadable(name, "no known format" if len(data) else "it is empty") from error
+    except Exception as error:  # On damaged files, Pillow's readers raise errors of many types.
+        raise Unreadable(name, str(error) or type(error).__name__) from error
+
+
+def orientation(stored: Image.Image) -> int:
+    """The EXIF orientation, 1 to 8. Metadata that makes no sense means upright."""
+    try:
+        found = stored.getexif().get(_ORIENTATION)
+        return int(found) if found in _TURNS else 1  # type: ignore[arg-type]
+    except Exception:
+        return 1
+
+
+def upright(stored: Image.Image) -> Image.Image:
+    """Decodes. Unlike Pillow's exif_transpose, it does not fail on tags that it cannot write."""
+    stored.load()
+    turn = _TURNS.get(orientation(stored))
+    return stored if turn is None else stored.transpose(turn)
+
+
+def eight_bit(stored: Image.Image, background: Colour | None, channels: int | None) -> Image.Image:
+    """Upright, in mode "L" or "RGB"."""
+    image = upright(stored)
+    if image.mode.startswith("I;16") or (image.mode == "I" and stored.format in ("PPM", "PNG")):
+        deep, clear = np.asarray(image), image.info.get("transparency")
+        image = Image.fromarray((deep >> 8).astype(np.uint8))  # Pillow's conversion would clip.
+        if clear is not None:
+            image.putalpha(Image.fromarray(deep != clear))
+    if image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no fixed range")
+    grey = channels == 1 if channels else Image.getmodebase(image.mode) == "L"
+    if background is not None and image.has_transparency_data:
+        behind = Image.new("RGBA", image.size, (*background, 255))
+        image = Image.alpha_composite(behind, image.convert("RGBA"))
+    elif isinstance(image.info.get("transparency"), bytes):
+        del image.info["transparency"]  # Pillow would warn that it drops it.
+    mode = "L" if grey else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def size(data: bytes, name: str = "The image") -> tuple[int, int]:
+    """The upright (height, width), from the header."""
+    with opened(data, name) as stored:
+        width, height = stored.size
+        if stored.format == "TIFF":  # Pillow may have swapped the sides already.
+            tags = stored.tag_v2  # type: ignore[attr-defined]
+            width, height = tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]
+        # Pillow would decode a whole PNG, to look for metadata behind its pixels.
+        if stored.format == "PNG" and not any(key in data for key in _PNG_METADATA):
+            return height, width
+        return (width, height) if orientation(stored) >= 5 else (height, width)
+
 
 def decode(
-    data: bytes, name: str, size: tuple[int, int] | None = None, channels: int | None = None
+    data: bytes,
+    name: str = "The image",
+    size: tuple[int, int] | None = None,
+    channels: int | None = None,
+    background: Colour | None = None,
 ) -> np.ndarray:
-    """uint8 [height, width, channels], upright. By default grey has 1 channel and colour 3."""
-    try:
-        with Image.open(io.BytesIO(data)) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):  # Pillow's own conversion would clip at 255.
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.mode in ("I", "F"):
-                raise ValueError("32-bit pixels have no fixed range")
-            grey = channels == 1 if channels else Image.getmodebase(image.mode) == "L"
-            image = image.convert("L" if grey else "RGB")
-            if size is not None:
-                image = image.resize(size[::-1], Image.Resampling.BILINEAR)
-            return np.atleast_3d(np.asarray(image))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise DataError(
-            f"{name} is not a readable image ({error}). Replace it, or remove it."
-        ) from error
+    """uint8 [height, width, channels], upright. By default grey has 1 channel and colour 3.
+
+    Alpha is dropped, or laid over `background`. 16-bit samples keep their high byte.
+    """
+    with opened(data, name) as stored:
+        image = eight_bit(stored, background, channels)
+        if size is not None:
+            image = image.resize(size[::-1], Image.Resampling.BILINEAR)
+        return np.atleast_3d(np.asarray(image))
+
+
+def decode_mask(data: bytes, name: str = "The mask") -> np.ndarray:
+    """Class numbers [height, width], upright: uint8, or int32 from a file of 16 or 32 bits.
+
+    They are a palette's indices, grey levels, or 0 and 1. A colour file must be grey throughout.
+    """
+    with opened(data, name) as stored:
+        packing = stored.tile[0][3] if stored.format == "PNG" else None
+        image = upright(stored)
+        values = np.asarray(image)
+        if image.mode in ("LA", "PA") or (
+            image.mode in ("RGB", "RGBA") and (values[..., 1:3] == values[..., :1]).all()
+        ):
+            values = values[..., 0]
+        if values.ndim != 2 or image.mode == "F":
+            raise ValueError(
+                f"a mask holds class numbers, but this holds {image.mode} colours: "
+                "save it as a grey or palette PNG"
+            )
+        if image.mode == "1":
+            return (values.view(np.uint8) != 0).astype(np.uint8)
+        if packing in ("L;2", "L;4"):  # Pillow stretches such levels to 255.
+            return values // (85 if packing == "L;2" else 17)
+        return values.astype(np.uint8 if values.itemsize == 1 else np.int32)
+
+
+def blank_without_alpha(data: bytes, name: str = "The image") -> bool:
+    """Whether the picture is all in its alpha, so that dropping that leaves one flat colour.
+
+    Only an image that has alpha is decoded.
+    """
+    with opened(data, name) as stored:
+        if not stored.has_transparency_data:
+            return False
+        pixels = np.asarray(stored.convert("RGBA"))
+        flat = (pixels == pixels[0, 0]).all(axis=(0, 1))
+        return bool(flat[:3].all() and not flat[3])
