@@ -1,4 +1,7 @@
-"""Files by local path or by tf.io.gfile URL. Only a URL imports TensorFlow."""
+"""Files by local path or by tf.io.gfile URL. Only a URL imports TensorFlow.
+
+This is for listing and writing. `files.File` reads ranges, from fsspec's URLs too.
+"""
 
 import contextlib
 import errno
@@ -14,7 +17,7 @@ PARTIAL = re.compile(r"\.towerfeed-[0-9a-f]{16}\.partial")
 
 
 def is_url(path: str) -> bool:
-    return re.match(r"\w+://", path) is not None
+    return re.match(r"(\w+::)*[\w+-]+://", path) is not None
 
 
 def normalise(path: PathLike, name: str = "data_dir") -> str:
@@ -26,7 +29,8 @@ def normalise(path: PathLike, name: str = "data_dir") -> str:
 
 
 @contextlib.contextmanager
-def _gfile() -> Iterator[Any]:
+def gfile_calls() -> Iterator[Any]:
+    """tf.io.gfile, with its errors turned into OSErrors."""
     import tensorflow as tf
 
     try:
@@ -40,7 +44,7 @@ def _gfile() -> Iterator[Any]:
 def open_file(path: str, mode: str = "rb") -> Iterator[IO[bytes]]:
     """Opens a binary file. A local one that was written is on disk when the block ends."""
     if is_url(path):
-        with _gfile() as gfile, gfile.GFile(path, mode) as file:
+        with gfile_calls() as gfile, gfile.GFile(path, mode) as file:
             yield file
         return
     with open(path, mode) as file:
@@ -68,7 +72,7 @@ def stat(path: str) -> tuple[int, int]:
     if not is_url(path):
         status = os.stat(path)
         return status.st_size, status.st_mtime_ns
-    with _gfile() as gfile:
+    with gfile_calls() as gfile:
         status = gfile.stat(path)
         return status.length, status.mtime_nsec
 
@@ -76,7 +80,7 @@ def stat(path: str) -> tuple[int, int]:
 def _either(path: str, local: Any, remote: str, *arguments: Any) -> Any:
     if not is_url(path):
         return local(path, *arguments[:1])
-    with _gfile() as gfile:
+    with gfile_calls() as gfile:
         return getattr(gfile, remote)(path, *arguments)
 
 
