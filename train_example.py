@@ -71,7 +71,7 @@ def train(model: Any, feed: towerfeed.Feed, devices: list[str]) -> None:
     for step, towers in zip(range(first + 1, FLAGS.max_steps + 1), feed.towers(), strict=False):
         loss, last = train_step(towers), step == FLAGS.max_steps
         if checkpoint and (step % FLAGS.save_every == 0 or last):
-            checkpoint.save(step - first)
+            checkpoint.save(step=step)
         if step % 100 == 0 or last:
             print(f"step {step}/{FLAGS.max_steps} loss {float(loss):.4f}", flush=True)
 
