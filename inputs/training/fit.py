@@ -1,5 +1,7 @@
 """`model.fit` on a feed, with exact resumption."""
 
+import contextlib
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,28 +10,8 @@ import keras
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.feed import Feed
+from towerfeed.inputs.training.callbacks import TorchRandomState, with_checkpoints
 from towerfeed.inputs.training.checkpoint import Checkpoint
-
-
-class _Saver(keras.callbacks.Callback):
-    def __init__(self, checkpoint: Checkpoint, every: int) -> None:
-        super().__init__()
-        self._checkpoint, self._every = checkpoint, every
-        self._before_epoch = self._done = self._saved = 0
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        self._done = self._before_epoch + batch + 1
-        if self._done - self._saved >= self._every:
-            self._save()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._before_epoch = self._done
-        self._save()
-
-    def _save(self) -> None:
-        if self._done > self._saved:
-            self._checkpoint.save(self._done)
-            self._saved = self._done
 
 
 def fit(
@@ -38,60 +20,87 @@ def fit(
     *,
     epochs: int = 1,
     steps_per_epoch: int | None = None,
-    x: Any = "images",
-    y: Any = "labels",
+    x: Any = None,
+    y: Any = None,
+    weight: Any = None,
+    transpose: bool | None = None,
+    validation_data: Any = None,
     checkpoint_dir: storage.PathLike | None = None,
     save_every: int = 500,
-    callbacks: Sequence[Any] = (),
+    callbacks: Sequence[Any] | None = (),
     **fit_arguments: Any,
 ) -> dict[str, list[float]]:
-    """Trains a built, compiled model up to `epochs`, and returns this run's history.
+    """Trains a compiled model up to `epochs`, on any Keras backend, and returns this run's history.
 
+    `x`, `y`, `weight` and `transpose` are those of `feed.keras`. They also apply to an evaluation
+    feed that is given as `validation_data`, which is unweighted if it lacks the `weight` column.
     With `checkpoint_dir`, the model, the optimizer and the feed are saved together every
     `save_every` steps and after each epoch, and a later call carries on from that very step.
     Other arguments go to `model.fit`.
     """
     if feed.evaluate:
+        raise ValueError("fit needs a training feed. Pass this one as validation_data.")
+    if isinstance(validation_data, Feed) and not validation_data.evaluate:
         raise ValueError(
-            "fit needs a training feed. Pass this one as validation_data=feed.keras()."
+            "validation_data is a training feed, which never ends. Make it with "
+            "feed.for_evaluation(source), or with evaluate=True."
         )
+    if keras.backend.backend() != "tensorflow":  # Else tf.data would take the backend's GPUs.
+        os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     steps = integer("steps_per_epoch", steps_per_epoch or feed.steps_per_epoch, 1)
-    done, callbacks = 0, list(callbacks)
+    done, callbacks = 0, list(callbacks or ())
     if checkpoint_dir is not None:
-        if not model.built or not model.compiled:
-            raise ValueError(
-                "To resume, the model needs its variables. Build and compile it first."
-            )
-        if not model.optimizer.built:
-            with model.distribute_strategy.scope():
-                model.optimizer.build(model.trainable_variables)
-        weights = [v for layer in model.layers for v in layer.variables]  # with dropout's seeds
-        variables = {id(v): v for v in [*model.weights, *weights, *model.optimizer.variables]}
-        checkpoint = Checkpoint(checkpoint_dir, feed, list(variables.values()))
+        save_every = integer("save_every", save_every, 1)
+        random = [TorchRandomState()] if keras.backend.backend() == "torch" else []
+        checkpoint = _checkpoint_of(model, feed, checkpoint_dir, random)
         feed, done = checkpoint.feed, checkpoint.step
-        callbacks.append(_Saver(checkpoint, integer("save_every", save_every, 1)))
+        callbacks = with_checkpoints(random + callbacks, model, checkpoint, steps, save_every)
     if steps % model.steps_per_execution or done % model.steps_per_execution:
         raise ValueError(
             f"steps_per_execution={model.steps_per_execution} must divide the {steps} steps of an "
             f"epoch and the {done} already taken, or Keras reads past the epoch's end."
         )
-    history: dict[str, list[float]] = {}
-    while done < epochs * steps:
-        # Keras cannot start within an epoch, so a broken one is finished by a call of its own.
-        epoch, taken = divmod(done, steps)
-        last = epoch + 1 if taken else epochs
-        result = model.fit(
-            feed.keras(x, y),
-            initial_epoch=epoch,
-            epochs=last,
-            steps_per_epoch=steps - taken,
-            callbacks=callbacks,
-            shuffle=False,
-            **fit_arguments,
-        )
-        for name, values in result.history.items():
-            history.setdefault(name, []).extend(values)
-        if model.stop_training or last == epochs:
-            break
-        feed, done = feed.restore(feed.state(steps - taken)), last * steps
-    return history
+    if done >= epochs * steps:
+        if done:  # Keras ends a run with this, after the last checkpoint. It applies `use_ema`.
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        return {}
+    if isinstance(validation_data, Feed):
+        validation_data = validation_data.keras(*_keys(feed, x, y))
+    return model.fit(
+        feed.keras(*_keys(feed, x, y)),
+        initial_epoch=done // steps,
+        epochs=epochs,
+        steps_per_epoch=steps,
+        validation_data=validation_data,
+        callbacks=callbacks,
+        **fit_arguments | {"shuffle": False},
+    ).history
+
+
+def _scope(model: keras.Model) -> Any:
+    strategy = getattr(model, "distribute_strategy", None)  # Only TensorFlow's backend has one.
+    return strategy.scope() if strategy else contextlib.nullcontext()
+
+
+def _checkpoint_of(
+    model: keras.Model, feed: Feed, folder: storage.PathLike, more: list[Any]
+) -> Checkpoint:
+    if not model.built or not model.compiled:
+        raise ValueError("To resume, the model needs its variables. Build and compile it first.")
+    if not model.optimizer.built:
+        with _scope(model):
+            model.optimizer.build(model.trainable_variables)
+    # Saved files depend on this order. The rest came later: the model's own SeedGenerators, and
+    # the buffers of PyTorch modules in it, which Keras does not track.
+    of_layers = [variable for layer in model.layers for variable in layer.variables]
+    first = {id(v): v for v in [*model.weights, *of_layers, *model.optimizer.variables]}
+    buffers = model.buffers() if keras.backend.backend() == "torch" else ()
+    rest = {id(v): v for v in [*model.variables, *buffers] if id(v) not in first}
+    return Checkpoint(folder, feed, [*first.values(), *more], _optional=rest.values())
+
+
+def _keys(feed: Feed, x: Any, y: Any) -> tuple[Any, Any]:
+    keys = feed.dataset().element_spec
+    return x or ("images" if "images" in keys else "image"), y or (
+        "labels" if "labels" in keys else "label"
+    )
