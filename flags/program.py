@@ -4,12 +4,16 @@ import contextlib
 import functools
 import logging
 import os
+import shutil
 import sys
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import IO, NoReturn
 
 from absl import flags
+
+from towerfeed.inputs.base.messages import warn
 
 
 def run(main: Callable[[], int | None], usage: str, argv: Sequence[str] | None = None) -> NoReturn:
@@ -26,7 +30,8 @@ def run(main: Callable[[], int | None], usage: str, argv: Sequence[str] | None =
     logging.getLogger("towerfeed").addHandler(logging.StreamHandler())
     logging.getLogger("towerfeed").propagate = False
     logging.getLogger("absl").setLevel(logging.ERROR)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # That CUDA's libraries are missing is a warning, which level 1 keeps.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1" if _expects_gpus() else "3")
     try:
         if extra := flags.FLAGS(argv)[1:]:
             raise ValueError(
@@ -41,27 +46,47 @@ def run(main: Callable[[], int | None], usage: str, argv: Sequence[str] | None =
         sys.exit(130)
 
 
+def _expects_gpus() -> bool:
+    """Whether NVIDIA's driver is installed, and its GPUs were not hidden on purpose."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and shutil.which("nvidia-smi") is not None
+
+
 @contextlib.contextmanager
-def _stderr_discarded() -> Iterator[None]:
+def _stderr_into(file: IO[bytes]) -> Iterator[None]:
     sys.stderr.flush()
     saved = os.dup(2)
-    with open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), 2)
+    os.dup2(file.fileno(), 2)
     try:
         yield
     finally:
+        sys.stderr.flush()
         os.dup2(saved, 2)
         os.close(saved)
 
 
 def start_tensorflow(num_gpus: int = 0) -> None:
-    """Imports TensorFlow without its start-up noise. With no GPU, makes a logical CPU a tower."""
-    with _stderr_discarded():  # Some of it comes whatever TF_CPP_MIN_LOG_LEVEL says.
-        import tensorflow as tf
+    """Imports TensorFlow without its start-up noise. With no GPU, makes a logical CPU a tower.
 
-        if num_gpus > 1 and not tf.config.list_physical_devices("GPU"):
-            cpus = [tf.config.LogicalDeviceConfiguration()] * num_gpus
-            tf.config.set_logical_device_configuration(
-                tf.config.list_physical_devices("CPU")[0], cpus
+    TensorFlow then takes GPU memory as it needs it, unless TF_FORCE_GPU_ALLOW_GROWTH is false.
+    If the machine has GPUs and it finds none, its start-up log is shown, since that says why.
+    """
+    # Unlike set_memory_growth, this also holds for GPUs that were cut into logical ones.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    with tempfile.TemporaryFile() as log:
+        with _stderr_into(log):  # Some of it comes whatever TF_CPP_MIN_LOG_LEVEL says.
+            import tensorflow as tf
+
+            gpus, cpu = (tf.config.list_physical_devices(kind) for kind in ("GPU", "CPU"))
+            cpus = tf.config.get_logical_device_configuration(cpu[0]) or cpu
+            if not gpus and num_gpus > len(cpus):
+                cpus = [tf.config.LogicalDeviceConfiguration()] * num_gpus
+                tf.config.set_logical_device_configuration(cpu[0], cpus)
+            tf.config.list_logical_devices()
+        if not gpus and _expects_gpus():
+            log.seek(0)
+            print(log.read().decode(errors="replace"), end="", file=sys.stderr)
+            warn(
+                "TensorFlow sees none of this machine's GPUs. If it lacks CUDA's libraries, run in "
+                "towerfeed's folder: pip install '.[gpu]'"
             )
-        tf.config.list_logical_devices()
