@@ -6,13 +6,13 @@ and starts none. A file that cannot be decoded is reported, not raised: `Failure
 in the run to the cause, and `picture.Unreadable(name, cause)` is the error to raise for it.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
-from PIL import Image
 
-from towerfeed.inputs.base.pictures import picture
-from towerfeed.inputs.base.pictures.levels import Levels
+from towerfeed.inputs.base.pictures import fused, native, picture, resample
+from towerfeed.inputs.base.pictures.levels import FLOATS, Levels, writer
 
 Images = Sequence[bytes | np.ndarray] | np.ndarray
 Failures = dict[int, str]
@@ -27,12 +27,14 @@ def sizes(images: Images) -> tuple[np.ndarray, Failures]:
 
     An image of more than `picture.MAX_PIXELS` fails. One that passes may still fail to decode.
     """
-    found, failures = np.ones((len(images), 2), np.int64), {}
-    for row, image in enumerate(images):
-        try:
-            found[row] = image.shape[:2] if isinstance(image, np.ndarray) else picture.size(image)
-        except picture.Unreadable as error:
-            failures[row] = error.cause
+    found, failures = np.empty((len(images), 2), np.int64), {}
+    run = native.Run(images)
+    if fused.measurer().call(run.table, run.count, found):
+        for row in np.flatnonzero((found[:, 0] == 0) & (run.table[1] != fused.ARRAY)).tolist():
+            try:
+                found[row] = picture.size(bytes(images[row]))
+            except picture.Unreadable as error:
+                failures[row], found[row] = error.cause, 1
     return found, failures
 
 
@@ -41,6 +43,20 @@ def whole(sizes: np.ndarray) -> np.ndarray:
     geometry = np.zeros((len(sizes), 9), np.int64)
     geometry[:, HEIGHT : WIDTH + 1] = geometry[:, RESIZED_HEIGHT : RESIZED_WIDTH + 1] = sizes
     return geometry
+
+
+def _shape(out: np.ndarray, count: int, levels: Levels | None, layout: str) -> tuple[int, ...]:
+    """(height, width, channels) of an output that a kernel may write."""
+    if out.ndim != 4 or len(out) != count or not (out.flags.c_contiguous and out.flags.writeable):
+        raise ValueError(f"The output must be {count} images, contiguous and writable.")
+    if layout not in ("HWC", "CHW") or not _suits(out.dtype, levels is not None):
+        raise ValueError(f"Images cannot be written as {out.dtype} {layout} with {levels=}.")
+    return (*out.shape[2:], out.shape[1]) if layout == "CHW" else out.shape[1:]
+
+
+@functools.cache
+def _suits(dtype: np.dtype, normalised: bool) -> bool:
+    return dtype.isnative and dtype.name in (FLOATS if normalised else ["uint8"])
 
 
 def render(
@@ -67,36 +83,51 @@ def render(
     A window must lie within the resized image and a box within an array, or ValueError is raised.
     A file that does not hold its box is a failed row.
     """
-    target = out.transpose(0, 2, 3, 1) if layout == "CHW" else out
-    _, out_height, out_width, channels = target.shape
-    kind = Image.Resampling[interpolation.upper()]
-    failures = {}
-    for row, image in enumerate(images):
-        top, left, height, width, *resized, y, x, flip = geometry[row].tolist()
-        if min(y, x, resized[0] - y - out_height, resized[1] - x - out_width) < 0:
-            raise ValueError("A window lies outside its resized image.")
-        try:
-            pixels = image
-            if not isinstance(pixels, np.ndarray):
-                pixels = picture.decode(pixels, channels=channels, background=background)
-            box = pixels[top : top + height, left : left + width]
-            if min(top, left, height - 1, width - 1) < 0 or box.shape != (height, width, channels):
-                if pixels is image:
-                    raise ValueError("A box lies outside its image.")
+    height, width, channels = _shape(out, len(images), levels, layout)
+    geometry = np.ascontiguousarray(geometry, np.int64)
+    if geometry.shape != (len(images), 9) or interpolation not in resample.REACH:
+        raise ValueError(f"Cannot resize by a geometry of {geometry.shape} and {interpolation!r}.")
+    terms = 0 if levels is None else levels.terms(channels)
+
+    def attempt(some: Images, first: int, scratch_bytes: int = 0) -> list[int]:
+        """What became of each row, or nothing if all are done."""
+        run, scratch = native.Run(some, channels), native.scratch(scratch_bytes)
+        kernel = fused.renderer(channels, interpolation, out.dtype, layout == "CHW", run.has_files)
+        rows = run.table, run.count, geometry[first:], out[first:]
+        return (
+            run.outcomes if kernel.call(*rows, height, width, terms, scratch, len(scratch)) else []
+        )
+
+    def finish(row: int, image: bytes | np.ndarray, outcome: int) -> None:
+        while outcome != fused.DONE:
+            if outcome == fused.BAD_WINDOW:
+                raise ValueError("A window lies outside its resized image.")
+            if outcome == fused.BAD_BOX and isinstance(images[row], np.ndarray):
+                raise ValueError("A box lies outside its image.")
+            if outcome == fused.BAD_BOX:
                 raise picture.Unreadable("", "its pixels do not match its header")
+            if outcome > native.MAX_SCRATCH_BYTES:
+                raise picture.Unreadable("", "resizing it would take more than 4 GiB")
+            if outcome == fused.NOT_COVERED:
+                image = picture.decode(bytes(image), channels=channels, background=background)
+            (outcome,) = attempt([image], row, outcome) or [fused.DONE]
+
+    failures = {}
+    for row, outcome in enumerate(attempt(images, 0) if out.size else []):
+        try:
+            finish(row, images[row], outcome)
         except picture.Unreadable as error:
             failures[row], out[row] = error.cause, 0
-            continue
-        planes = [Image.fromarray(box[..., c]).resize(resized[::-1], kind) for c in range(channels)]
-        window = np.dstack(planes)[y : y + out_height, x : x + out_width][:, :: -1 if flip else 1]
-        target[row] = window if levels is None else levels.apply(window, out.dtype)
     return failures
 
 
 def normalize(images: np.ndarray, out: np.ndarray, levels: Levels, layout: str = "HWC") -> None:
     """Writes uint8 [n, height, width, channels] to `out`, as `render` would."""
-    geometry = whole(np.broadcast_to(images.shape[1:3], (len(images), 2)))
-    render(images, geometry, out, levels=levels, layout=layout)
+    height, width, channels = _shape(out, len(images), levels, layout)
+    if images.dtype != np.uint8 or images.shape[1:] != (height, width, channels):
+        raise ValueError(f"{images.dtype} {images.shape} does not fit an output of {out.shape}.")
+    write = writer(channels, out.dtype, layout == "CHW")
+    write(np.ascontiguousarray(images), height * width, out, levels.terms(channels), len(images))
 
 
 def decode(
@@ -106,12 +137,16 @@ def decode(
 
     Arrays pass through as they are. A failed row is one black pixel.
     """
-    decoded, failures = [], {}
-    for row, image in enumerate(images):
-        try:
-            if not isinstance(image, np.ndarray):
-                image = picture.decode(image, channels=channels, background=background).copy()
-        except picture.Unreadable as error:
-            failures[row], image = error.cause, np.zeros((1, 1, channels), np.uint8)
+    found, failures = sizes(images)
+    geometry, decoded = whole(found), []
+    for row, (image, size) in enumerate(zip(images, found.tolist(), strict=True)):
+        if not isinstance(image, np.ndarray):
+            out = np.empty((1, *size, channels), np.uint8)
+            if row not in failures:
+                for cause in render(
+                    [image], geometry[row : row + 1], out, background=background
+                ).values():
+                    failures[row] = cause
+            image = np.zeros((1, 1, channels), np.uint8) if row in failures else out[0]
         decoded.append(image)
-    return decoded, failures
+    return decoded, dict(sorted(failures.items()))

@@ -43,7 +43,7 @@ def reencode(
 def shrink_mask(data: bytes, name: str = "The mask", *, max_side: int | None = None) -> bytes:
     """A mask's file for an image that `reencode` shrank: a PNG of the nearest class numbers."""
     classes = picture.decode_mask(data, name)
-    height, width = shrunk(*classes.shape, max_side)
+    height, width = shrunk(classes.shape[0], classes.shape[1], max_side)
     if (height, width) == classes.shape:
         return data
     if not 0 <= classes.min() <= classes.max() < 2**16:

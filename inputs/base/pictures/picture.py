@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator
 
 import numpy as np
-from PIL import Image, JpegImagePlugin
+from PIL import Image, JpegImagePlugin, PngImagePlugin
 
 from towerfeed.inputs.base.errors import DataError
 
@@ -66,7 +66,7 @@ def orientation(stored: Image.Image) -> int:
     """The EXIF orientation, 1 to 8. Metadata that makes no sense means upright."""
     try:
         found = stored.getexif().get(_ORIENTATION)
-        return int(found) if found in _TURNS else 1  # type: ignore[arg-type]
+        return int(found) if found in _TURNS else 1
     except Exception:
         return 1
 
@@ -135,7 +135,7 @@ def decode_mask(data: bytes, name: str = "The mask") -> np.ndarray:
     They are a palette's indices, grey levels, or 0 and 1. A colour file must be grey throughout.
     """
     with opened(data, name) as stored:
-        packing = stored.tile[0][3] if stored.format == "PNG" else None
+        packing = stored.tile[0][3] if isinstance(stored, PngImagePlugin.PngImageFile) else None
         image = upright(stored)
         values = np.asarray(image)
         if image.mode in ("LA", "PA") or (
