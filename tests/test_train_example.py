@@ -5,7 +5,8 @@ import signal
 import numpy as np
 import pytest
 
-from tests.support import finish, python, start
+from tests import warm
+from tests.support import python
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ from tests.support import finish, python, start
 )
 def test_it_trains_and_evaluates_each_data_set(data, flags, rows):
     common = [f"--data_dir={data.dir}", "--num_gpus=2", "--batch_size=8", "--max_steps=2"]
-    out, err = python("train_example.py", *common, *flags.split())
+    out, err = warm.python("train_example.py", *common, *flags.split())
     assert err.count("sees no GPU") == ("--num_gpus=0" not in flags)
     assert re.fullmatch(rf"test accuracy [01]\.\d{{4}} on {rows} examples", out.splitlines()[-1])
 
@@ -51,20 +52,15 @@ runpy.run_path("train_example.py", run_name="__main__")
 
 
 def test_a_run_killed_twice_sees_the_same_rows_and_ends_with_the_same_weights(data, tmp_path):
-    def run(name, fatal=-1):
+    def steps(name, fatal=-1):
         flags = ["--num_gpus=2", "--batch_size=8", "--max_steps=20", "--save_every=3", "--seed=2"]
-        folders = [f"--data_dir={data.dir}", f"--checkpoint_dir={tmp_path / name}"]
-        return start("-c", WATCHED, fatal, *flags, *folders)
-
-    def steps(process, code=0):
-        out = finish(process, code)[0]
+        flags += [f"--data_dir={data.dir}", f"--checkpoint_dir={tmp_path / name}"]
+        out, _ = warm.python(script, fatal, *flags, code=0 if fatal < 0 else -signal.SIGKILL)
         first, rest = out.split("starting after step ")[1].split("\n", 1)
         return dict(enumerate(map(json.loads, re.findall(r"\[.*\]", rest)), int(first)))
 
-    unbroken = run("unbroken")
-    parts = [steps(run("broken", 5), -signal.SIGKILL), steps(run("broken", 8), -signal.SIGKILL)]
-    parts.append(steps(run("broken")))
-    right = steps(unbroken)
+    (script := tmp_path / "watched.py").write_text(WATCHED)
+    parts, right = [steps("broken", fatal) for fatal in (5, 8, -1)], steps("unbroken")
     assert [(min(part), max(part)) for part in parts] == [(0, 4), (3, 10), (9, 19)]
     assert all(part.items() <= right.items() for part in parts)
     one, two = (np.load(tmp_path / name / "checkpoint.npz") for name in ("broken", "unbroken"))
