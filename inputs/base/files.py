@@ -11,9 +11,15 @@ import stat
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
+import numpy as np
+
 from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.stores import Range, Version, changed, store_of
+
+_POOLED_BYTES = 2**23  # A larger buffer is not worth keeping for good.
+_scratch = Pool(spare=2)
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -169,6 +175,19 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
         except FileNotFoundError as error:
             raise _gone(error.filename or str(error)) from error
     return results
+
+
+def read_joined(ranges: Sequence[tuple[File, int, int]]) -> np.ndarray:
+    """What `read_ranges` gives, end to end in an array of uint8."""
+    if any(file.is_remote for file, _, _ in ranges):
+        return np.frombuffer(b"".join(read_ranges(ranges)), np.uint8)
+    total, at = sum(size for _, _, size in ranges), 0
+    joined = (_scratch.empty if total <= _POOLED_BYTES else np.empty)((total,), np.uint8)
+    view = joined.data
+    for file, offset, size in ranges:
+        file.read_into(offset, view[at : at + size])
+        at += size
+    return joined
 
 
 def _gone(path: str) -> MissingDataError:
