@@ -29,8 +29,10 @@ def sizes(images: Images) -> tuple[np.ndarray, Failures]:
     """
     found, failures = np.empty((len(images), 2), np.int64), {}
     run = native.Run(images)
-    if fused.measurer().call(run.table, run.count, found):
-        for row in np.flatnonzero((found[:, 0] == 0) & (run.table[1] != fused.ARRAY)).tolist():
+    if fused.measurer().call(run.address, len(images), found):
+        for row in np.flatnonzero(found[:, 0] == 0).tolist():
+            if isinstance(images[row], np.ndarray):
+                continue
             try:
                 found[row] = picture.size(bytes(images[row]))
             except picture.Unreadable as error:
@@ -87,16 +89,17 @@ def render(
     geometry = np.ascontiguousarray(geometry, np.int64)
     if geometry.shape != (len(images), 9) or interpolation not in resample.REACH:
         raise ValueError(f"Cannot resize by a geometry of {geometry.shape} and {interpolation!r}.")
+    geometry_at, out_at = geometry.ctypes.data, out.ctypes.data
+    row_bytes = height * width * channels * out.itemsize
     terms = 0 if levels is None else levels.terms(channels)
 
     def attempt(some: Images, first: int, scratch_bytes: int = 0) -> list[int]:
         """What became of each row, or nothing if all are done."""
         run, scratch = native.Run(some, channels), native.scratch(scratch_bytes)
         kernel = fused.renderer(channels, interpolation, out.dtype, layout == "CHW", run.has_files)
-        rows = run.table, run.count, geometry[first:], out[first:]
-        return (
-            run.outcomes if kernel.call(*rows, height, width, terms, scratch, len(scratch)) else []
-        )
+        rows = run.address, len(some), geometry_at + first * 72, out_at + first * row_bytes
+        missed = kernel.call(*rows, height, width, terms, scratch.address, scratch.size)
+        return run.outcomes if missed else []
 
     def finish(row: int, image: bytes | np.ndarray, outcome: int) -> None:
         while outcome != fused.DONE:

@@ -1,12 +1,15 @@
 """Photos made smaller and quicker to crop, for records."""
 
 import io
+import tempfile
 
+import numpy as np
 from PIL import Image
 
-from towerfeed.inputs.base.pictures import picture
+from towerfeed.inputs.base.pictures import batch, picture
 
 DEFAULT_QUALITY = 90
+_LONGEST_SIDE = 65500
 
 
 def shrunk(height: int, width: int, max_side: int | None) -> tuple[int, int]:
@@ -15,6 +18,20 @@ def shrunk(height: int, width: int, max_side: int | None) -> tuple[int, int]:
     if max_side is None or longer <= max_side:
         return height, width
     return max(1, round(height * max_side / longer)), max(1, round(width * max_side / longer))
+
+
+def _shrink(
+    data: bytes, max_side: int, channels: int, background: picture.Colour | None
+) -> Image.Image:
+    geometry = batch.whole(batch.sizes([data])[0])
+    size = shrunk(geometry[0, batch.HEIGHT], geometry[0, batch.WIDTH], max_side)
+    geometry[0, [batch.RESIZED_HEIGHT, batch.RESIZED_WIDTH]] = size
+    out = np.empty((1, *size, channels), np.uint8)
+    if failures := batch.render(
+        [data], geometry, out, interpolation="bicubic", background=background
+    ):
+        raise ValueError(failures[0])
+    return Image.fromarray(out[0] if channels == 3 else out[0, ..., 0])
 
 
 def reencode(
@@ -31,13 +48,19 @@ def reencode(
     Alpha is dropped, or laid over `background`. Raises `picture.Unreadable`.
     """
     with picture.opened(data, name) as stored:
-        image = picture.eight_bit(stored, background, 3 if background else None)
-        height, width = shrunk(image.height, image.width, max_side)
-        image = image.resize((width, height), Image.Resampling.BICUBIC)
-        image.info.clear()
-        encoded = io.BytesIO()
-        image.save(encoded, "JPEG", quality=quality, subsampling="4:2:0", restart_marker_blocks=1)
-        return encoded.getvalue()
+        channels = 1 if Image.getmodebase(stored.mode) == "L" and not background else 3
+        if max_side is None or max(stored.size) <= max_side:
+            image = picture.eight_bit(stored, background, channels)
+        else:
+            image = _shrink(data, max_side, channels, background)
+        if max(image.size) > _LONGEST_SIDE:
+            raise ValueError(f"a JPEG has at most {_LONGEST_SIDE} pixels a side: pass max_side")
+    image.info.clear()
+    sampling = "4:2:0" if channels == 3 else "4:4:4"
+    with tempfile.TemporaryFile() as file:  # Into memory, Pillow encodes with the GIL held.
+        image.save(file, "JPEG", quality=quality, subsampling=sampling, restart_marker_blocks=1)
+        file.seek(0)
+        return file.read()
 
 
 def shrink_mask(data: bytes, name: str = "The mask", *, max_side: int | None = None) -> bytes:

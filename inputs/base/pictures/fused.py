@@ -1,7 +1,7 @@
 """The native loops behind batch.py: for each row, from its file or array to its output.
 
-A row comes as 5 int64: its address, its length in bytes (or ARRAY), and an array's height, width
-and bytes from row to row. All work is done in scratch memory that stays in the core's cache.
+A row comes as 6 int64: its address, its length in bytes (or ARRAY), an array's height, width and
+bytes from row to row, and a place for its outcome. Work is done in scratch memory, in the cache.
 """
 
 import numpy as np
@@ -12,14 +12,10 @@ from towerfeed.inputs.base.pictures import jpeg_header, jpeg_region, levels, res
 from towerfeed.inputs.base.pictures.jpeg_header import HEADER_BYTES, Header
 
 ARRAY = -1
-FIELDS = 5
+FIELDS = 6
 # What became of a row. A larger number is the bytes of scratch that it needs.
 DONE, NOT_COVERED, BAD_BOX, BAD_WINDOW = range(4)
 _LONGEST = 2**30
-
-
-def _fields(k: Kernel, table: Value, count: Value, row: Value) -> list[Value]:
-    return [k.load(table + (count * field + row) * 8) for field in range(FIELDS)]
 
 
 @jit.once
@@ -29,7 +25,7 @@ def measurer() -> Compiled:
     def body(k: Kernel, table: Value, count: Value, sizes: Value) -> None:
         header, missed = k.stack(HEADER_BYTES), k.variable()
         for row in k.range(count):
-            data, length, *size, _ = _fields(k, table, count, row)
+            data, length, *size, _ = k.fields(table + row * (8 * FIELDS), FIELDS - 1)
             covered = k.call(jpeg_header.reader(), data, length, header).equals(1)
             for at, side in enumerate(Header.at(k, header).upright()):
                 k.store(sizes + row * 16 + 8 * at, covered.choose(side, size[at]))
@@ -166,7 +162,7 @@ def renderer(
 ) -> Compiled:
     """(table, count, geometry, out, height, width, terms, scratch, its bytes).
 
-    It gives how many rows are not DONE, and writes what became of each to the table's last line.
+    It gives how many rows are not DONE, and writes what became of each to the table.
     """
     files = files and channels in (1, 3) and jpeg_region.decoder() is not None
     window, write = _window(channels, interpolation, files), levels.writer(channels, dtype, planar)
@@ -177,14 +173,14 @@ def renderer(
         height, width, terms, scratch, scratch_bytes = rest
         missed = k.variable()
         for row in k.range(count):
-            image = _fields(k, table, count, row)
+            image = k.fields(table + row * (8 * FIELDS), FIELDS - 1)
             outcome = k.call(
                 window, *image, geometry + row * 72, height, width, scratch, scratch_bytes
             )
             with k.when(outcome.equals(DONE)):
                 target = out + row * height * width * (channels * dtype.itemsize)
                 k.call(write, scratch, height * width, target, terms, 1)
-            k.store(table + (count * FIELDS + row) * 8, outcome)
+            k.store(table + (row + 1) * (8 * FIELDS) - 8, outcome)
             missed.set(missed.get() + outcome.differs(DONE).to(I64))
         k.leave(missed.get())
 

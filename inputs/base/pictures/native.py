@@ -1,5 +1,9 @@
-"""Hands runs of images to the kernels in fused.py, and keeps each thread's scratch memory."""
+"""Hands runs of images to the kernels in fused.py, and keeps each thread's scratch memory.
 
+All of this holds the GIL, so it avoids NumPy, where each call takes microseconds.
+"""
+
+import array
 import ctypes
 import threading
 from collections.abc import Sequence
@@ -12,41 +16,45 @@ from towerfeed.inputs.base.pictures import fused
 MAX_SCRATCH_BYTES = 2**32
 _FIRST_BYTES, _KEPT_BYTES = 2**22, 2**27  # Only the pages that are touched take memory.
 _thread = threading.local()
+# In CPython, an object's id is its address, and the data of bytes lies at a fixed distance from it.
+_DATA = (ctypes.cast(ctypes.c_char_p(_ := b"any"), ctypes.c_void_p).value or 0) - id(_)
 
 
 class Run:
     """The table of addresses that a kernel reads. It keeps what they point to alive."""
 
     def __init__(self, images: Sequence[Any] | np.ndarray, channels: int | None = None) -> None:
-        self.count = count = len(images)
-        self.table = table = np.zeros((fused.FIELDS + 1, count), np.int64)
-        self._held: Any
+        self._held: list[Any] = []
+        self.has_files, fields = False, list[int]()
         if isinstance(images, np.ndarray) and images.ndim == 4:
-            self._held, self.has_files = _packed(images, channels, 4), False
-            table[0] = np.arange(count) * self._held.strides[0] + self._held.ctypes.data
-            table[1:5].T[:] = fused.ARRAY, *images.shape[1:3], self._held.strides[1]
-        elif set(map(type, images)) == {bytes}:
-            self._held, self.has_files = (ctypes.c_char_p * count)(*images), True
-            table[0], table[1] = np.frombuffer(self._held, np.int64), list(map(len, images))
-        else:
-            self._held, self.has_files = [], False
-            for row, image in enumerate(images):
-                if isinstance(image, np.ndarray):
-                    held = _packed(image, channels, 3)
-                    table[:5, row] = held.ctypes.data, fused.ARRAY, *held.shape[:2], held.strides[0]
-                else:
-                    held, self.has_files = np.frombuffer(image, np.uint8), True
-                    table[:2, row] = held.ctypes.data, len(held)
-                self._held.append(held)
+            self._held.append(held := _packed(images, channels, 4))
+            start, (step, stride) = held.ctypes.data, held.strides[:2]
+            fields = [0, fused.ARRAY, *held.shape[1:3], stride, 0] * len(held)
+            fields[:: fused.FIELDS] = [start + row * step for row in range(len(held))]
+            images = ()
+        for image in images:
+            if type(image) is bytes:
+                fields += id(image) + _DATA, len(image), 0, 0, 0, 0
+                self.has_files = True
+            elif isinstance(image, np.ndarray):
+                image = _packed(image, channels, 3)
+                fields += image.ctypes.data, fused.ARRAY, *image.shape[:2], image.strides[0], 0
+            else:
+                image = np.frombuffer(image, np.uint8)
+                fields += image.ctypes.data, len(image), 0, 0, 0, 0
+                self.has_files = True
+            self._held.append(image)
+        self._table = array.array("q", fields)
+        self.address = self._table.buffer_info()[0]
 
     @property
     def outcomes(self) -> list[int]:
-        return self.table[fused.FIELDS].tolist()
+        return self._table[fused.FIELDS - 1 :: fused.FIELDS].tolist()
 
 
 def _packed(pixels: np.ndarray, channels: int | None, axes: int) -> np.ndarray:
     """`pixels`, with each row's bytes side by side. With no `channels`, none will be read."""
-    if channels is None:
+    if channels is None and pixels.ndim > 1:
         return pixels
     if pixels.dtype != np.uint8 or pixels.ndim != axes or pixels.shape[-1] != channels:
         raise ValueError(
@@ -56,12 +64,17 @@ def _packed(pixels: np.ndarray, channels: int | None, axes: int) -> np.ndarray:
     return pixels if pixels.strides[-2:] == (channels, 1) else np.ascontiguousarray(pixels)
 
 
-def scratch(size: int = 0) -> np.ndarray:
+class Scratch:
+    def __init__(self, memory: np.ndarray) -> None:
+        self._memory, self.address, self.size = memory, memory.ctypes.data, len(memory)
+
+
+def scratch(size: int = 0) -> Scratch:
     """At least `size` bytes, which are this thread's until it asks again."""
     kept = getattr(_thread, "scratch", None)
-    if kept is not None and len(kept) >= size:
+    if kept is not None and kept.size >= size:
         return kept
     if size > _KEPT_BYTES:
-        return np.empty(size, np.uint8)
-    _thread.scratch = np.empty(min(max(2 * size, _FIRST_BYTES), _KEPT_BYTES), np.uint8)
+        return Scratch(np.empty(size, np.uint8))
+    _thread.scratch = Scratch(np.empty(min(max(2 * size, _FIRST_BYTES), _KEPT_BYTES), np.uint8))
     return _thread.scratch

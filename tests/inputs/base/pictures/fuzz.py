@@ -65,7 +65,7 @@ def main(seed, rounds, *paths):
     plain = saved(noise(rng, 20, 30))
     files += [plain[:2] + b"\xff\xe1" + (len(xmp) + 2).to_bytes(2) + xmp + plain[2:]] * 3
     inputs, outputs, scratch = Guarded(), Guarded(), Guarded()
-    native.scratch = scratch.take  # exactly as much as a kernel asks for
+    native.scratch = lambda size: native.Scratch(scratch.take(size))  # just what a kernel asks for
     decode, counts = picture.decode, collections.Counter()
     picture.decode = lambda *given, **named: counts.update(["slow"]) or decode(*given, **named)
     for _ in range(int(rounds)):

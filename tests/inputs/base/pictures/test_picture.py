@@ -105,3 +105,9 @@ def test_shrinking_is_antialiased_for_photos_and_nearest_for_masks():
         large = saved(classes.repeat(3, 0).repeat(3, 1), "PNG")
         shrunk = picture.decode_mask(encode.shrink_mask(large, max_side=10))
         np.testing.assert_array_equal(shrunk, classes)
+
+
+@pytest.mark.parametrize("max_side", [None, 5])
+def test_reencoding_names_a_cut_file(max_side):
+    with pytest.raises(picture.Unreadable, match=r"^a\.jpg is not a .* \(image file is truncated"):
+        encode.reencode(saved(RGB)[:-20], "a.jpg", max_side=max_side)
