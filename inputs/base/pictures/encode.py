@@ -60,7 +60,10 @@ def reencode(
     with tempfile.TemporaryFile() as file:  # Into memory, Pillow encodes with the GIL held.
         image.save(file, "JPEG", quality=quality, subsampling=sampling, restart_marker_blocks=1)
         file.seek(0)
-        return file.read()
+        encoded = file.read()
+    if not encoded.endswith(b"\xff\xd9"):  # Pillow overlooks a short last write.
+        raise OSError(f"{tempfile.gettempdir()} is full. Free some room, or set TMPDIR.")
+    return encoded
 
 
 def shrink_mask(data: bytes, name: str = "The mask", *, max_side: int | None = None) -> bytes:
