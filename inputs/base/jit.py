@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -39,6 +40,10 @@ CACHE_LINE = 64
 _POINTER = U8.as_pointer()
 _compiling = threading.RLock()
 _Built = TypeVar("_Built")
+# A child that was forked during a compilation would wait for the lock for ever.
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
 
 
 class Kernel:

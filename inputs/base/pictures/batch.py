@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from towerfeed.inputs.base.pictures import fused, native, picture, resample
+from towerfeed.inputs.base.pictures import fused, native, picture, taps
 from towerfeed.inputs.base.pictures.levels import FLOATS, Levels, writer
 
 Images = Sequence[bytes | np.ndarray] | np.ndarray
@@ -87,7 +87,7 @@ def render(
     """
     height, width, channels = _shape(out, len(images), levels, layout)
     geometry = np.ascontiguousarray(geometry, np.int64)
-    if geometry.shape != (len(images), 9) or interpolation not in resample.REACH:
+    if geometry.shape != (len(images), 9) or interpolation not in taps.REACH:
         raise ValueError(f"Cannot resize by a geometry of {geometry.shape} and {interpolation!r}.")
     geometry_at, out_at = geometry.ctypes.data, out.ctypes.data
     row_bytes = height * width * channels * out.itemsize

@@ -8,7 +8,7 @@ import numpy as np
 
 from towerfeed.inputs.base import jit
 from towerfeed.inputs.base.jit import I64, U8, Compiled, Kernel, Value, Variable
-from towerfeed.inputs.base.pictures import jpeg_header, jpeg_region, levels, resample
+from towerfeed.inputs.base.pictures import jpeg_header, jpeg_region, levels, resample, taps
 from towerfeed.inputs.base.pictures.jpeg_header import HEADER_BYTES, Header
 
 ARRAY = -1
@@ -115,8 +115,8 @@ def _window(channels: int, interpolation: str, files: bool) -> Compiled:
                 (start < 0) | (count < 1) | (count > _LONGEST) | (start > side - count), BAD_BOX
             )
 
-        rows = resample.Axis(interpolation, height, tall, window_top, out_height, down=True)
-        columns = resample.Axis(interpolation, width, wide, window_left, out_width, down=False)
+        rows = taps.Axis(interpolation, height, tall, window_top, out_height, down=True)
+        columns = taps.Axis(interpolation, width, wide, window_left, out_width, down=False)
         resize, values = resample.Resize(rows, columns, channels), out_width * channels
         staged_bytes = (rows.needed + resample.ROWS) * columns.needed * channels
         places = [scratch]
