@@ -6,7 +6,6 @@ Only the transformed set is served. The "just centred" files, which have the sam
 MNIST with a border: use dataset="mnist" with pad=6.
 """
 
-import contextlib
 import functools
 import io
 import re
@@ -25,7 +24,9 @@ from towerfeed.inputs.base.errors import MissingDataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Column
-from towerfeed.inputs.sources.source import PartedSource, Read, Source, part_in_memory
+from towerfeed.inputs.sources.access import Access
+from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
+from towerfeed.inputs.sources.source import Keys, Reader, Source
 from towerfeed.inputs.transforms.recipe import Recipe
 
 _STEMS = {
@@ -68,15 +69,12 @@ class _Files(PartedSource):
 
     def __init__(self, surveys: list[_Survey]) -> None:
         more = f" and {len(surveys) - 1} more" if len(surveys) > 1 else ""
-        super().__init__(surveys[0].file.name + more, _SCHEMA, [s.rows for s in surveys])
+        access = Access(threads=min(2, len(surveys)))  # Each holds a whole file.
+        super().__init__(surveys[0].file.name + more, _SCHEMA, [s.rows for s in surveys], access)
         self._files = [survey.file for survey in surveys]
         self.content = sum(survey.content for survey in surveys)
 
-    @property
-    def threads(self) -> int:
-        return min(2, len(self._files))  # Each holds a whole file.
-
-    def open_part(self, part: int) -> contextlib.AbstractContextManager[Read]:
+    def open_part(self, part: int, keys: Keys) -> Reader:
         digits = _read(self._files[part])
         return part_in_memory({"image": digits.images, "label": digits.labels})
 

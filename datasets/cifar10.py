@@ -19,8 +19,10 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
-from towerfeed.inputs.sources.derived import Concat, Mapped
-from towerfeed.inputs.sources.source import Source, Table
+from towerfeed.inputs.sources.concat import Concat
+from towerfeed.inputs.sources.derived import Mapped
+from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.table import Table
 from towerfeed.inputs.transforms.recipe import Recipe
 
 MIRRORS = ("https://www.cs.toronto.edu/~kriz/",)

@@ -14,10 +14,11 @@ from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.prepared import find_prepared
 from towerfeed.datasets.discovery.search import Search, the_one
 from towerfeed.datasets.formats import idx, npy
-from towerfeed.datasets.sources.row_file import header_of, image_rows, label_rows, side_by_side
+from towerfeed.datasets.sources.row_file import header_of, image_rows, label_rows
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.sources.derived import Beside
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.recipe import Recipe
 
@@ -74,7 +75,7 @@ def open_split(data_dir: str, split: str) -> Source:
             [image_rows(*found, "HWC") for found in images],
             [label_rows(*found, 10) for found in labels],
         )
-        sources.insert(0, side_by_side(*map(the_one, pair)))
+        sources.insert(0, Beside(*map(the_one, pair)))
     if not sources:
         raise search.not_found(split, f"{' and '.join(files)} (.gz or not), or mnist.npz")
     return the_one(sources)
@@ -93,7 +94,7 @@ def _from_npz(search: Search, split: str) -> Iterator[Source]:
                     raise
                 continue  # Keras keeps imdb.npz and others, with the same keys, in one folder.
             if search.is_own(archive) or images.schema["image"] == _SCHEMA["image"]:
-                yield side_by_side(images, labels)
+                yield Beside(images, labels)
 
 
 def _from_tfds(batch: Batch) -> Batch:

@@ -19,13 +19,12 @@ from towerfeed.datasets.sources.row_file import (
     header_of,
     image_rows,
     label_rows,
-    side_by_side,
 )
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
-from towerfeed.inputs.sources.derived import Mapped
+from towerfeed.inputs.sources.derived import Beside, Mapped
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.recipe import Recipe
 
@@ -63,7 +62,7 @@ def open_split(data_dir: str, split: str) -> Source:
     if search.complete(files):
         columns = zip(files.values(), _SCHEMA, strict=True)
         sources.insert(
-            0, side_by_side(*(the_one([_matrix(f, key) for f in found]) for found, key in columns))
+            0, Beside(*(the_one([_matrix(f, key) for f in found]) for found, key in columns))
         )
     if not sources:
         raise search.not_found(split, f"{', '.join(files)} (.gz or not)")

@@ -24,6 +24,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "shuffled": (flags.DEFINE_bool, False, "Pool train and test, and split them again."),
     "eval_shard": (flags.DEFINE_string, None, "k/n: evaluate only the k-th of n shards."),
     "shuffle_bytes": (flags.DEFINE_integer, None, "Shuffle through windows of this size."),
+    "lanes": (flags.DEFINE_integer, None, "Cut epochs in this many runs, for workers to share."),
 }
 
 
@@ -39,9 +40,12 @@ def options_from_flags(
     split: str, flag_values: flags.FlagValues = flags.FLAGS, **overrides: Any
 ) -> Options:
     """The flags as options for one split. `--eval_shard` affects evaluation only."""
-    if not all(name in flag_values for name in _FLAGS):
+    if not all(name in flag_values for name in _FLAGS.keys() - {"lanes"}):
         raise ValueError("Call towerfeed.flags.define_input_flags() before the flags are parsed.")
-    values = {name: getattr(flag_values, name) for name in _FLAGS}
+    values = {name: getattr(flag_values, name) for name in _FLAGS if name != "lanes"}
+    # A binary may have had a --lanes of its own before this one was added.
+    if "lanes" in flag_values and flag_values["lanes"].help == _FLAGS["lanes"][2]:
+        values["lanes"] = flag_values.lanes
     if split == "train" and not overrides.get("evaluate"):
         values["eval_shard"] = None
     return Options(split=split, **values | overrides)

@@ -3,29 +3,24 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from towerfeed.inputs import state as states
+from towerfeed.inputs.adapters.numpy import open_steps
+from towerfeed.inputs.adapters.outlet import MapFunction, Monitor, Outlet
 from towerfeed.inputs.base.checks import integer
-from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.messages import log
-from towerfeed.inputs.columns.schema import MAX_ROWS
-from towerfeed.inputs.runtime.render import Renderer
-from towerfeed.inputs.runtime.schedule import MAX_BATCH_BYTES, MAX_BATCH_ROWS, Schedule, Shard
-from towerfeed.inputs.sources.source import Source, as_source
-from towerfeed.inputs.transforms.recipe import Recipe
+from towerfeed.inputs.base.messages import log, warn
+from towerfeed.inputs.planning import FeedOptions, plan
+from towerfeed.inputs.runtime.schedule import Slices
+from towerfeed.inputs.sampling.opening import open_stream
+from towerfeed.inputs.sources.outside import as_source
+from towerfeed.inputs.sources.source import Source
 
-if TYPE_CHECKING:  # TensorFlow is imported by the methods that need it.
+if TYPE_CHECKING:  # Each framework is imported by the methods that need it.
     import tensorflow as tf
-
-MAX_TOWERS = 1024
-
-
-def check_batching(batch_size: int, num_gpus: int, name: str = "batch_size") -> tuple[int, int]:
-    num_gpus = integer("num_gpus", num_gpus, 0, MAX_TOWERS)
-    return integer(name, batch_size, max(1, num_gpus), MAX_BATCH_ROWS), num_gpus
 
 
 class Feed:
@@ -38,8 +33,13 @@ class Feed:
         seed: Any integer. None draws one for training, and is 0 for evaluation.
         evaluate: One pass in stored order with no random augmentation, padded to whole steps.
         eval_shard: (k, n) or "k/n", to evaluate only the k-th of n runs of rows.
-        recipe: What to do to the source's image column, if anything.
+        recipe: A Recipe, a step from `towerfeed.transforms`, or a list of them.
         shuffle_bytes: Shuffle through windows of this size, even if the source fits in memory.
+        lanes: Cut each epoch into this many runs, so that each worker reads only its own.
+        weights: One number a row. Rows are drawn in proportion to them.
+        balance: The key of a column whose classes are all to come equally often.
+        group_by_length: The key of a ragged column. Each step gets rows of like length.
+        on_error: "mask" makes a row that cannot be decoded a padding row, with a warning.
     """
 
     def __init__(
@@ -49,56 +49,40 @@ class Feed:
         num_gpus: int = 0,
         seed: int | None = None,
         evaluate: bool = False,
-        eval_shard: str | tuple[int, int] | Shard | None = None,
-        recipe: Recipe | None = None,
+        eval_shard: Any = None,
+        recipe: Any = None,
         *,
         shuffle_bytes: int | None = None,
-        _renderer: Renderer | None = None,
-        _options: Mapping[str, Any] | None = None,
+        lanes: int | None = None,
+        weights: Any = None,
+        balance: str | None = None,
+        group_by_length: str | None = None,
+        on_error: str = "raise",
     ) -> None:
-        batch_size, self.num_gpus = check_batching(batch_size, num_gpus)
-        if batch_size % max(1, self.num_gpus):
-            raise ValueError(
-                f"batch_size={batch_size} does not divide among num_gpus={num_gpus} towers. "
-                f"Use a multiple of {num_gpus}."
-            )
-        if eval_shard is not None and not evaluate:
-            raise ValueError(
-                "eval_shard applies only to evaluation. Drop it, or set evaluate=True."
-            )
-        if shuffle_bytes is not None:
-            shuffle_bytes = integer("shuffle_bytes", shuffle_bytes, 1, 2**40)
-        source = as_source(source)
-        if not 0 < len(source) <= MAX_ROWS:
-            raise DataError(f"{source.name} has {len(source)} rows; a feed needs from 1 to 2**48.")
-        self._drawn = seed is None and not evaluate
+        given = locals()
+        options = FeedOptions(**{f.name: given[f.name] for f in dataclasses.fields(FeedOptions)})
+        self.num_gpus, self._drawn = options.num_gpus, seed is None and not evaluate
         if self._drawn:
             seed = secrets.randbits(32)
             log.warning("No seed was given. Pass seed=%d to repeat this run.", seed)
-        if evaluate and not isinstance(eval_shard, Shard):
-            eval_shard = Shard.parse(eval_shard, len(source))
-        self._schedule = Schedule(
-            source,
-            _renderer or Renderer(source.schema, recipe, bool(evaluate)),
-            batch_size,
-            integer("seed", 0 if seed is None else seed, None),
-            shuffle_bytes,
-            eval_shard if isinstance(eval_shard, Shard) else None,
-        )
-        if batch_size * self._schedule.row_bytes > MAX_BATCH_BYTES:
-            raise ValueError(
-                f"batch_size={batch_size} rows of {self._schedule.row_bytes} bytes pass the limit "
-                f"of {MAX_BATCH_BYTES >> 30} GiB a step. Lower batch_size."
-            )
-        # This loads a source that fits in memory, so that its errors come now.
-        self._epoch_length = self._schedule.open_stream().epoch_length
-        self._options = dict(_options or {})
-        self._maps: tuple[Callable[..., Any], ...] = ()
+        seed = integer("seed", 0 if seed is None else seed, None)
+        self._schedule = plan(as_source(source), options, seed)
+        stream = open_stream(self.source, self._schedule.order)
+        for message in stream.advice:
+            warn(message)
+        self._epoch_length = stream.epoch_length
+        self._identity = states.options_of(self._schedule, stream.identity)
+        self._monitor = Monitor(stream.loads_windows and lanes is None)
+        self._options = dataclasses.replace(options, weights=None, balance=None, on_error="raise")
+        self._maps: tuple[tuple[MapFunction, bool], ...] = ()
         self._restored = False
 
     def __repr__(self) -> str:
         kind = "evaluation" if self.evaluate else f"training, seed {self.seed}"
         return f"<Feed of {self.source.name}: {kind}, batches of {self.batch_size}>"
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return self.numpy()
 
     @property
     def source(self) -> Source:
@@ -106,7 +90,7 @@ class Feed:
 
     @property
     def seed(self) -> int:
-        return self._schedule.seed
+        return int(self._schedule.order.seed)
 
     @property
     def batch_size(self) -> int:
@@ -114,49 +98,98 @@ class Feed:
 
     @property
     def evaluate(self) -> bool:
-        return self._schedule.shard is not None
+        return self._schedule.evaluate
 
     @property
     def num_examples(self) -> int:
         """Rows in an epoch, or real rows in this evaluation shard."""
-        shard = self._schedule.shard
-        return shard.stop - shard.start if shard else self._epoch_length
+        return self._epoch_length
 
     @property
     def steps_per_epoch(self) -> int:
         """Steps that cover an epoch, rounded up. It is the same for every evaluation shard."""
-        shard = self._schedule.shard
-        return -(-(shard.span if shard else self._epoch_length) // self.batch_size)
+        span = self._schedule.order.span
+        return -(-(span.padded if span else self._epoch_length) // self.batch_size)
 
-    def _schedule_from(self, start_step: int) -> Schedule:
+    def _outlet(self, start_step: int = 0) -> Outlet:
         if self._restored and start_step:
             raise ValueError(
                 f"This feed was restored, so its step 0 is already the next unseen example. "
                 f"Drop start_step={start_step}."
             )
-        return self._schedule.after(start_step)
+        return self._outlet_after(start_step)
 
-    def map(self, fn: Callable[[dict[str, Any], Any], dict[str, Any]]) -> Feed:
+    def _outlet_after(self, steps: int, name: str = "start_step") -> Outlet:
+        schedule = self._schedule.after(steps, name)
+        maps = tuple(
+            fn for fn, training_only in self._maps if not (training_only and self.evaluate)
+        )
+
+        def describe() -> dict[str, Any]:
+            return states.save(schedule, self._identity) | {
+                "seed": None if self._drawn else str(self.seed)[:200],
+                "batch_size": self.batch_size,
+                "on_error": "mask" if schedule.mask_errors else "raise",
+                "the number of feed.map functions": len(maps),
+            }
+
+        return Outlet(schedule, maps, self._monitor, describe)
+
+    def _changed(self, **attributes: Any) -> Feed:
+        feed = copy.copy(self)
+        vars(feed).update(attributes, _monitor=copy.copy(self._monitor))
+        return feed
+
+    def map(self, fn: MapFunction, *, training_only: bool = False) -> Feed:
         """A feed that applies `fn(batch, seeds)` to each whole step, before towers get it.
 
         `fn` is traced by TensorFlow. `seeds` is int64 [rows, 2], for `tf.random.stateless_*`;
         a row's seed depends only on the feed's seed and the row's position in the stream.
+        Evaluation skips a function that is `training_only`.
         """
         if not callable(fn):
             raise ValueError(f"feed.map takes a function of (batch, seeds), not {fn!r}.")
-        feed = copy.copy(self)
-        feed._maps = (*self._maps, fn)
-        return feed
+        return self._changed(_maps=(*self._maps, (fn, bool(training_only))))
+
+    def for_evaluation(self, source: Any, **changes: Any) -> Feed:
+        """An evaluation feed of `source` with this one's recipe, maps, batch size and towers.
+
+        It keeps `lanes` and `group_by_length`, and drops `weights`, `balance` and `on_error`.
+        `changes` are arguments of Feed, such as `batch_size` or `eval_shard`.
+        """
+        options: dict[str, Any] = vars(self._options) | {
+            "evaluate": True,
+            "eval_shard": None,
+            "shuffle_bytes": None,
+        }
+        return Feed(source, **options | changes)._changed(_maps=self._maps)
+
+    def numpy(
+        self, start_step: int = 0, shard: tuple[int, int] | None = None
+    ) -> Iterator[dict[str, Any]]:
+        """Dicts of writable arrays. With `shard=(rank, world)`, only that slice of each step."""
+        return open_steps(self._outlet(start_step), Slices.of_rank(shard))
+
+    def torch(self, device: Any = None, shard: tuple[int, int] | None = None) -> Any:
+        """A loader of dicts of tensors, in place of a DataLoader and its DistributedSampler."""
+        from towerfeed.inputs.adapters.torch import Loader
+
+        return Loader(self, device, shard)
+
+    def jax(self, sharding: Any = None, start_step: int = 0) -> Iterator[dict[str, Any]]:
+        """Dicts of global jax.Arrays, split along axis 0. Every process must make this call."""
+        from towerfeed.inputs.adapters.jax import global_steps
+
+        return global_steps(self._outlet(start_step), sharding)
 
     def dataset(self, start_step: int = 0) -> tf.data.Dataset:
         """Dicts of whole steps: endless for training, one pass for evaluation."""
         import tensorflow as tf
 
-        from towerfeed.inputs.adapters.tensorflow import dataset as tfdata
-        from towerfeed.inputs.adapters.tensorflow import stepping
+        from towerfeed.inputs.adapters.tensorflow import dataset, stepping
 
-        pipeline = tfdata.global_batches(self._schedule_from(start_step), self._maps)
-        return stepping.Batches(pipeline) if tf.executing_eagerly() else pipeline.dataset
+        pipeline = dataset.Pipeline(self._outlet(start_step))
+        return stepping.Batches(pipeline) if tf.executing_eagerly() else pipeline.dataset()
 
     def towers(self, start_step: int = 0) -> Iterator[list[dict[str, Any]]]:
         """For each step, a list of one dict a tower, on the towers' devices. Eager mode only."""
@@ -169,38 +202,37 @@ class Feed:
                 "feed.towers() is a Python iterator. Call it outside tf.function and pass each "
                 "step in; in a tf.compat.v1 graph, use get_features."
             )
-        devices = towers.tower_devices(self.num_gpus)
-        return towers.eager_towers(self._schedule_from(start_step), self._maps, devices)
+        return towers.Towers(self._outlet(start_step), towers.tower_devices(self.num_gpus))
 
     def distribute(self, strategy: tf.distribute.Strategy, start_step: int = 0) -> Any:
         """A distributed dataset: replica i gets slice i. Every worker must make this call."""
-        from towerfeed.inputs.adapters.tensorflow import distribute as workers
+        from towerfeed.inputs.adapters.tensorflow.distribute import distribute
 
-        schedule = self._schedule_from(start_step)
+        return distribute(self._outlet(start_step), strategy)
 
-        def describe() -> dict[str, Any]:
-            return states.save(schedule, self._options) | {
-                "seed": None if self._drawn else str(self.seed)[:200],
-                "batch_size": self.batch_size,
-                "the number of feed.map functions": len(self._maps),
-            }
+    def keras(
+        self,
+        x: Any = None,
+        y: Any = None,
+        start_step: int = 0,
+        *,
+        weight: str | None = None,
+        transpose: bool | None = None,
+    ) -> tf.data.Dataset:
+        """Tuples for Keras, with images channels last unless `transpose` is False.
 
-        return workers.distribute(schedule, self._maps, strategy, describe)
-
-    def keras(self, x: Any = "images", y: Any = "labels", start_step: int = 0) -> tf.data.Dataset:
-        """(x, y, sample_weight) for Keras, with images channels last.
-
-        `x` and `y` are keys, or tuples or dicts of keys. Training never ends, so give `fit`
-        `steps_per_epoch=feed.steps_per_epoch`. Evaluation ends with a short batch, not a padded
-        one, which makes the loss and every metric that Keras reports exact.
+        `x` and `y` are keys, or tuples or dicts of keys: by default `images` and `labels`, else
+        `image` and `label`. `weight` is the key of the sample weights. Training never ends, so
+        give `fit` `steps_per_epoch=feed.steps_per_epoch`. Evaluation leaves its padding out,
+        which makes the loss and every metric that Keras reports exact.
         """
         from towerfeed.inputs.adapters.tensorflow.keras import keras_batches
 
-        return keras_batches(self._schedule_from(start_step), self._maps, x, y, self.num_gpus)
+        return keras_batches(self._outlet(start_step), x, y, weight, transpose, self.num_gpus)
 
     def state(self, steps_done: int) -> dict[str, Any]:
         """A small JSON dict for `restore`, after `steps_done` steps from this feed's step 0."""
-        return states.save(self._schedule.after(steps_done, "steps_done"), self._options)
+        return states.save(self._schedule.after(steps_done, "steps_done"), self._identity)
 
     def restore(self, state: Mapping[str, Any]) -> Feed:
         """A feed with the saved seed, whose step 0 starts at the first example not yet seen.
@@ -208,7 +240,21 @@ class Feed:
         Raises:
             ValueError: The data or options differ. Paths, batch size and device count may.
         """
-        feed = copy.copy(self)
-        feed._schedule = states.resume(self._schedule, self._options, state)
-        feed._restored, feed._drawn = True, False
-        return feed
+        schedule = states.resume(self._schedule, self._identity, state)
+        return self._changed(_schedule=schedule, _restored=True, _drawn=False)
+
+    def explain(self, step: int) -> list[dict[str, Any]]:
+        """For each row of a step, its `index`, its `origin` (its file, or None) and its `draws`."""
+        from towerfeed.inputs.seeing.explain import explain
+
+        return explain(self._schedule.after(step, "step"))
+
+    def show(self, step: int = 0) -> Any:
+        """A Matplotlib figure of a step's images, with their masks if they have any."""
+        from towerfeed.inputs.seeing.figure import draw
+
+        return draw(self._outlet_after(step, "step"), self.num_gpus, f"step {step}")
+
+    def stats(self) -> dict[str, Any]:
+        """`steps` taken from the latest iterator, and its consumer's `waiting_share`."""
+        return self._monitor.meter.stats()

@@ -5,39 +5,43 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from towerfeed.inputs.adapters.agreement import differences
 from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.order import MAX_POSITION, ORDER_VERSION
 from towerfeed.inputs.runtime.schedule import Schedule
+from towerfeed.inputs.sources.derived import Derived
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.transforms.recipe import Recipe
 
 STATE_VERSION = 1
 _VERSIONS = {"state_version": STATE_VERSION, "order_version": ORDER_VERSION}
 _LONGEST_OPTION = 64  # characters; a longer value is hashed, to keep a state under 1 KB
 
 
-def identity(schedule: Schedule, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The data and options that decide the stream. Options left at their defaults are omitted,
-    so a later release can add one without refusing older states."""
-    found = dict(options) | {"shuffle_bytes": schedule.shuffle_bytes}
-    if schedule.shard:
+def options_of(schedule: Schedule, of_stream: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that decide the stream. Those left at their defaults are omitted, so a later
+    release can add one without refusing older states."""
+    order, span = schedule.order, schedule.order.span
+    found = {"shuffle_bytes": order.shuffle_bytes, "lanes": order.lanes, **of_stream}
+    if span:
         found["evaluate"], found["shuffle_bytes"] = True, None
-        if schedule.shard.stop - schedule.shard.start < len(schedule.source):
-            found["eval_shard rows"] = [schedule.shard.start, schedule.shard.stop]
-    found = {name: value for name, value in found.items() if value}
-    if plan := schedule.renderer.plan:
-        recipe, default = dataclasses.asdict(plan.recipe), dataclasses.asdict(Recipe())
-        found |= {name: value for name, value in recipe.items() if value != default[name]}
+        if span.rows < len(schedule.source):
+            found["eval_shard rows"] = [span.start, span.stop]
+    found = {name: value for name, value in found.items() if value} | schedule.chain.identity
     for name, value in found.items():
         text = json.dumps(value)
         found[name] = json.loads(text) if len(text) <= _LONGEST_OPTION else fingerprint_of(value)
-    source = schedule.source
-    return {"rows": len(source), "fingerprint": source.stream_fingerprint, "options": found}
+    return found
 
 
 def save(schedule: Schedule, options: Mapping[str, Any]) -> dict[str, Any]:
-    place = {"seed": schedule.seed, "position": schedule.position}
-    return _VERSIONS | place | identity(schedule, options)
+    return _VERSIONS | {
+        "seed": schedule.order.seed,
+        "position": schedule.position,
+        "rows": len(schedule.source),
+        "fingerprint": schedule.source.stream_fingerprint,
+        "options": json.loads(json.dumps(options)),
+    }
 
 
 def resume(schedule: Schedule, options: Mapping[str, Any], state: Any) -> Schedule:
@@ -55,25 +59,30 @@ def resume(schedule: Schedule, options: Mapping[str, Any], state: Any) -> Schedu
     missing = [name for name in mine if name not in state]
     if missing or not isinstance(state["options"], Mapping):
         raise ValueError(wrong.format(f"it lacks {', '.join(missing or ['options'])}"))
-    place = {
-        "seed": integer("The state's seed", state["seed"], None),
-        "position": integer("The state's position", state["position"], 0, MAX_POSITION),
-    }
-    if found := differences({name: state[name] for name in mine}, mine | place, "saved", "here"):
+    seed = integer("The state's seed", state["seed"], None)
+    position = integer("The state's position", state["position"], 0, MAX_POSITION)
+    mine |= {"seed": seed, "position": position}
+    lost_ratios = _saved_without_ratios(schedule, state)
+    if lost_ratios:
+        mine["fingerprint"] = state["fingerprint"]
+    if found := differences({name: state[name] for name in mine}, mine, "saved", "here"):
         raise ValueError(
             f"The state is from another stream: {found}. Use the same data and options, or start "
             "a new run."
         )
-    return dataclasses.replace(schedule, seed=place["seed"], position=place["position"])
+    if lost_ratios and not schedule.evaluate:
+        warn(
+            "This state is from a release in which a filtered mixture lost its ratios. The feed "
+            "goes on from the same position with the right ratios, so the rows that follow differ "
+            "from that release's."
+        )
+    order = dataclasses.replace(schedule.order, seed=seed)
+    return dataclasses.replace(schedule, order=order, position=position)
 
 
-def differences(one: Mapping[str, Any], two: Mapping[str, Any], here: str, there: str) -> str:
-    """What differs between two states, in words; empty if nothing does."""
-    one, two = ({**state, **state["options"], "options": None} for state in (one, two))
-    names = {"fingerprint": "the data's fingerprint"}
-    return "; ".join(
-        f"{names.get(name, name)} is {one.get(name, 'unset')} {here} "
-        f"but {two.get(name, 'unset')} {there}"
-        for name in {**one, **two}
-        if one.get(name, ...) != two.get(name, ...)
-    )
+def _saved_without_ratios(schedule: Schedule, state: Mapping[str, Any]) -> bool:
+    """Such a state knows a source derived from a mixture by its rows alone."""
+    source = schedule.source
+    if not source.access.strands or not isinstance(source, Derived) or state["rows"] != len(source):
+        return False
+    return source.stream_fingerprint != state["fingerprint"] == source.fingerprint

@@ -7,6 +7,7 @@ import pytest
 from tests import builders
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "NO_GCE_CHECK": "true"}
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The suite runs on logical CPUs everywhere.
 
 
@@ -19,6 +20,11 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["TOWERFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(scope="session")

@@ -6,29 +6,42 @@ Importing it defines no flag and does not import TensorFlow.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.errors import DataError, GeneratorError, MissingDataError
 from towerfeed.inputs.catalog.features import get_features
 from towerfeed.inputs.catalog.load import load
 from towerfeed.inputs.catalog.registry import register, register_module
-from towerfeed.inputs.columns.schema import Column, SparseRows
+from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.records.reader import from_records
 from towerfeed.inputs.records.writer import write_records
 from towerfeed.inputs.sources.arrays import from_arrays
-from towerfeed.inputs.sources.derived import split
-from towerfeed.inputs.sources.generator import GeneratorError, from_generator
+from towerfeed.inputs.sources.concat import concat
+from towerfeed.inputs.sources.generator import from_generator
 from towerfeed.inputs.sources.mixture import Part, mix
+from towerfeed.inputs.sources.subset import split, subset
 from towerfeed.inputs.training.checkpoint import Checkpoint
 from towerfeed.inputs.transforms.recipe import Recipe
 
 if TYPE_CHECKING:
     from towerfeed import flags as flags
+    from towerfeed import transforms as transforms
+    from towerfeed.datasets.sources.any_path import from_path
+    from towerfeed.datasets.sources.arrow import from_arrow
     from towerfeed.datasets.sources.caffe import from_lmdb
+    from towerfeed.datasets.sources.csv import from_csv
     from towerfeed.datasets.sources.images import from_images
     from towerfeed.datasets.sources.nnef import from_nnef, write_nnef
+    from towerfeed.datasets.sources.parquet import from_parquet
     from towerfeed.datasets.sources.sparse import from_libsvm
     from towerfeed.datasets.sources.tfds import from_tfds
+    from towerfeed.datasets.sources.tfrecords import from_tfrecords
+    from towerfeed.datasets.sources.token_file import from_token_file
     from towerfeed.datasets.sources.token_windows import from_tokens
+    from towerfeed.datasets.sources.webdataset import from_webdataset
+    from towerfeed.inputs.sources.indexed import from_dataset
+    from towerfeed.inputs.sources.packing import pack
     from towerfeed.inputs.training.fit import fit
 
 __version__ = "0.1.0"
@@ -41,28 +54,49 @@ __all__ = [
     "GeneratorError",
     "MissingDataError",
     "Part",
+    "Ragged",
     "Recipe",
     "SparseRows",
+    "concat",
     "fit",
     "from_arrays",
+    "from_arrow",
+    "from_csv",
+    "from_dataset",
     "from_generator",
     "from_images",
     "from_libsvm",
     "from_lmdb",
     "from_nnef",
+    "from_parquet",
+    "from_path",
     "from_records",
     "from_tfds",
+    "from_tfrecords",
+    "from_token_file",
     "from_tokens",
+    "from_webdataset",
     "get_features",
     "load",
     "mix",
+    "pack",
     "register",
     "split",
+    "subset",
     "write_nnef",
     "write_records",
 ]
 
 _LAZY = {
+    "from_dataset": "inputs.sources.indexed",
+    "pack": "inputs.sources.packing",
+    "from_tfrecords": "datasets.sources.tfrecords",
+    "from_webdataset": "datasets.sources.webdataset",
+    "from_parquet": "datasets.sources.parquet",
+    "from_arrow": "datasets.sources.arrow",
+    "from_csv": "datasets.sources.csv",
+    "from_path": "datasets.sources.any_path",
+    "from_token_file": "datasets.sources.token_file",
     "fit": "inputs.training.fit",
     "from_images": "datasets.sources.images",
     "from_libsvm": "datasets.sources.sparse",
@@ -78,12 +112,12 @@ for _name in ("mnist", "norb", "cifar10", "affnist"):
 
 
 def __getattr__(name: str) -> Any:
-    if name == "flags":
-        return importlib.import_module("towerfeed.flags")
+    if name in ("flags", "transforms"):
+        return importlib.import_module(f"towerfeed.{name}")
     if name in _LAZY:
         return getattr(importlib.import_module(f"towerfeed.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'towerfeed' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "flags"]
+    return [*__all__, "flags", "transforms"]

@@ -18,7 +18,8 @@ from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.records import framing
-from towerfeed.inputs.sources.derived import Concat, Mapped
+from towerfeed.inputs.sources.concat import Concat
+from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.source import Source
 
 _REMEDY = "Restore it, or convert the raw download."

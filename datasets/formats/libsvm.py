@@ -10,7 +10,8 @@ import numpy as np
 
 from towerfeed.datasets.formats.text import line_error, line_runs, quoted
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.schema import Batch, SparseRows
+from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.sparse import SparseRows
 
 MAX_FEATURES = 10**15
 _NUMBER = r"[-+.0-9eEnNaAiIfF]++"  # NumPy then has the last word.

@@ -16,9 +16,11 @@ from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import existing, optional, sides
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.pictures import picture
-from towerfeed.inputs.columns.schema import Batch, Column, blank
+from towerfeed.inputs.columns.batches import blank
+from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.source import PartedSource, Read, Source
+from towerfeed.inputs.sources.parted import PartedSource
+from towerfeed.inputs.sources.source import Keys, Read, Source
 
 _databases: "weakref.WeakValueDictionary[object, _Database]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
@@ -105,7 +107,7 @@ class _Datums(PartedSource):
         return flat.reshape(shape), datum.label
 
     @contextlib.contextmanager
-    def open_part(self, part: int) -> Iterator[Read]:
+    def open_part(self, part: int, keys: Keys) -> Iterator[Read]:
         def read(rows: np.ndarray) -> Batch:
             batch, column = blank(self.schema, len(rows)), self.schema["image"]
             for at, row in enumerate(rows):

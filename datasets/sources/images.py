@@ -12,9 +12,10 @@ from towerfeed.inputs.base.checks import existing, sides
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.base.pictures import picture
-from towerfeed.inputs.columns.schema import Batch, Column, blank
-from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.source import Read, Source
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.batches import blank
+from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _IMAGE_NAME = re.compile(r".*\.(avif|bmp|gif|jfif|jpe?g|p[bgp]m|png|tiff?|webp)", re.IGNORECASE)
 _DESKTOP = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "icon\r")
@@ -56,14 +57,14 @@ class ImageFolder(Source):
         self._labels = np.array(labels, np.int32)
         super().__init__(folder, {"image": image, "label": Column((), np.int32)}, len(labels))
 
-    def reader(self) -> contextlib.AbstractContextManager[Read]:
+    def reader(self, keys: Keys) -> Reader:
         return contextlib.nullcontext(self._read)
 
     def _read(self, rows: np.ndarray) -> Batch:
         batch = blank(self.schema, len(rows)) | {"label": self._labels[rows]}
         height, width, channels = self.schema["image"].shape
         for at, path in enumerate(self.paths[row] for row in rows):
-            blocks.check_cancelled()
+            check_cancelled()
             with open(existing(path), "rb") as file:
                 batch["image"][at] = picture.decode(file.read(), path, (height, width), channels)
         return batch

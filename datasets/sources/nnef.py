@@ -9,10 +9,11 @@ import numpy as np
 
 from towerfeed.datasets.formats import nnef
 from towerfeed.datasets.sources.files import File
-from towerfeed.datasets.sources.row_file import RowFile, side_by_side
+from towerfeed.datasets.sources.row_file import RowFile
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.columns.schema import Column, check_schema
-from towerfeed.inputs.sources.derived import Concat
+from towerfeed.inputs.sources.concat import Concat
+from towerfeed.inputs.sources.derived import Beside
 from towerfeed.inputs.sources.source import Source
 
 _ITEMS_A_WRITE = 2**23  # A multiple of 8, so that packed bools join.
@@ -63,7 +64,7 @@ def from_nnef(
         parts = [_tensor(path, key, layout) for path in listed]
         more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
         columns.append(Concat(parts, parts[0].name + more))
-    return side_by_side(*columns)
+    return Beside(*columns)
 
 
 def write_nnef(array: Any, path: storage.PathLike) -> None:

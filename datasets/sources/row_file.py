@@ -12,10 +12,14 @@ from towerfeed.datasets.sources.files import File, drain
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.schema import MAX_ROW_BYTES, MAX_ROWS, Batch, Column
+from towerfeed.inputs.base.limits import MAX_ROW_BYTES, MAX_ROWS
+from towerfeed.inputs.columns.batches import pick
+from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.derived import Mapped
-from towerfeed.inputs.sources.source import Read, Source, pick, read_in_groups
+from towerfeed.inputs.sources.parted import read_in_groups
+from towerfeed.inputs.sources.source import Keys, Read, Source
 
 
 class RowFile(Source):
@@ -41,8 +45,9 @@ class RowFile(Source):
                 f"{file.name} has shape {header.shape}. Its first axis must be rows, each of "
                 f"1 byte to {MAX_ROW_BYTES >> 20} MiB. {file.remedy}"
             )
-        super().__init__(file.name, {key: self._column}, header.shape[0])
-        self._pool = Pool(spare=2 * self.threads)
+        access = Access(threads=1) if file.sequential else None
+        super().__init__(file.name, {key: self._column}, header.shape[0], access)
+        self._pool = Pool(spare=2 * self.access.threads)
 
     def file_size(self) -> int:
         return self._header.file_size
@@ -58,16 +63,12 @@ class RowFile(Source):
             raise EOFError
         return data
 
-    @property
-    def threads(self) -> int:
-        return 1 if self._file.sequential else super().threads
-
     @functools.cached_property
     def _starts(self) -> np.ndarray:
         return blocks.starts(len(self), self.row_bytes)
 
     @contextlib.contextmanager
-    def reader(self) -> Iterator[Read]:
+    def reader(self, keys: Keys) -> Iterator[Read]:
         def read(_: int, rows: np.ndarray) -> Batch:
             first = int(rows.min())
             with self._file.explaining():  # Here too, lest another open file take the blame.
@@ -125,13 +126,3 @@ def checked_labels(labels: np.ndarray, num_classes: int, file: File) -> np.ndarr
             f"damaged or of another data set (see towerfeed.register). {file.remedy}"
         )
     return labels.astype(np.int32)
-
-
-def side_by_side(*sources: Source) -> Source:
-    """The columns of equally long sources."""
-    schema = {name: column for source in sources for name, column in source.schema.items()}
-
-    def merge(*batches: Batch) -> Batch:
-        return {name: column for batch in batches for name, column in batch.items()}
-
-    return Mapped(sources[0].name, schema, merge, *sources)

@@ -12,8 +12,11 @@ from towerfeed.datasets.sources.files import File
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.schema import Batch, Column, Schema, join
-from towerfeed.inputs.sources.source import Read, Source, Table
+from towerfeed.inputs.columns.batches import join
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.source import Keys, Reader, Source
+from towerfeed.inputs.sources.table import Table
 
 MAX_ENTRIES = 2**32
 MAX_LABELS = 2**24
@@ -22,14 +25,13 @@ MAX_LABELS = 2**24
 class _MultiHot(Source):
     """Labels stay sparse until a batch needs them."""
 
-    resident = computed = True
-
     def __init__(self, table: Table) -> None:
         label = Column(table.schema["label"].shape, np.float32)
-        super().__init__(table.name, table.schema | {"label": label}, len(table))
+        access = Access(How.COMPUTED, table.row_bytes + label.nbytes)
+        super().__init__(table.name, table.schema | {"label": label}, len(table), access)
         self._table = table
 
-    def reader(self) -> contextlib.AbstractContextManager[Read]:
+    def reader(self, keys: Keys) -> Reader:
         return contextlib.nullcontext(self._read)
 
     def _read(self, rows: np.ndarray) -> Batch:
@@ -37,10 +39,6 @@ class _MultiHot(Source):
         hot = np.zeros((len(rows), *self.schema["label"].shape), np.float32)
         hot[batch["label"].rows, batch["label"].columns] = 1
         return batch | {"label": hot}
-
-    @property
-    def row_bytes(self) -> int:
-        return self._table.row_bytes + self.schema["label"].nbytes
 
 
 def from_libsvm(

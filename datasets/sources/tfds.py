@@ -13,11 +13,15 @@ from towerfeed.datasets.sources.files import File
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.columns.schema import Batch, Column, blank
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.batches import blank
+from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.columns.text import narrowest
 from towerfeed.inputs.records import framing
-from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.arrays import as_array
-from towerfeed.inputs.sources.source import PartedSource, Read, Source
+from towerfeed.inputs.sources.parted import PartedSource
+from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _REMEDY = "Prepare the data set again."
 
@@ -78,14 +82,19 @@ class _Shards(PartedSource):
         for part, length in enumerate(self._lengths if texts else ()):
             for row in self._examples(part, np.arange(length)):
                 for key in texts:
-                    dtype = np.promote_types(self.schema[key].dtype, as_array(key, row[key]).dtype)
+                    dtype = np.promote_types(
+                        self.schema[key].dtype, narrowest(as_array(key, row[key]))
+                    )
                     self.schema[key] = Column(schema[key].shape, dtype)
+        size = sum(column.nbytes for column in self.schema.values())
+        # Small rows are all Python.
+        self.access = Access(row_bytes=size, threads=1) if size < 2**14 else Access(row_bytes=size)
 
     def _examples(self, part: int, rows: np.ndarray) -> Iterator[dict[str, Any]]:
         file, offsets = self._files[part], self._offsets(part)
         with file.open() as stream:
             for row in rows.tolist():
-                blocks.check_cancelled()
+                check_cancelled()
                 stream.seek(int(offsets[row]))
                 try:
                     example = self._features.deserialize_example_np(
@@ -97,19 +106,15 @@ class _Shards(PartedSource):
                     ) from error
                 yield _flat(example)
 
-    def open_part(self, part: int) -> contextlib.AbstractContextManager[Read]:
+    def open_part(self, part: int, keys: Keys) -> Reader:
         def read(rows: np.ndarray) -> Batch:
             batch = blank(self.schema, len(rows))
             for at, example in enumerate(self._examples(part, rows)):
                 for key, column in batch.items():
-                    column[at] = as_array(key, example[key])
+                    column[at, ...] = as_array(key, example[key])
             return batch
 
         return contextlib.nullcontext(read)
-
-    @property
-    def threads(self) -> int:
-        return 1 if self.row_bytes < 2**14 else super().threads  # Small rows are all Python.
 
 
 def _offsets(files: list[File], lengths: list[int], part: int) -> np.ndarray:

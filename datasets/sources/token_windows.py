@@ -17,8 +17,9 @@ from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.columns.schema import Batch, Column, Take
+from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import Read, Source
+from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 MAX_CONTEXT = 1024
 MAX_TOKENS = 2**33
@@ -31,8 +32,6 @@ class TokenWindows(Source):
         classes: The label names; `label` indexes them.
         unknown_share: The share of tokens that have no vector.
     """
-
-    resident = computed = True
 
     def __init__(
         self,
@@ -65,7 +64,7 @@ class TokenWindows(Source):
         self.unknown_share = 1 - known / len(labels)
         width = (2 * context + 1) * table.shape[1]
         schema = {"features": Column((width,), np.float32), "label": Column((), np.int32)}
-        super().__init__(name, schema, len(labels))
+        super().__init__(name, schema, len(labels), Access(How.COMPUTED))
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         codes = self._windows[rows]
@@ -73,7 +72,7 @@ class TokenWindows(Source):
         ids = (codes >> 1) * (documents == documents[:, self._context, None])
         return {"features": Take(self._table, ids), "label": Take(self._labels, rows)}
 
-    def reader(self) -> contextlib.AbstractContextManager[Read]:
+    def reader(self, keys: Keys) -> Reader:
         def read(rows: np.ndarray) -> Batch:
             windows = self._table[self.take(rows)["features"].rows]
             return {

@@ -5,11 +5,14 @@ import contextlib
 import math
 import mmap
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 _SMALL = 2**16  # Below this, malloc reuses memory by itself.
+
+Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
 
 
 class Pool:
@@ -24,10 +27,17 @@ class Pool:
         self._spare = spare
         self._free: dict[int, collections.deque[mmap.mmap]] = {}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pool, (self._spare,)
+
+    def clear(self) -> None:
+        """Gives spare buffers back to the system, and those in use as they are dropped."""
+        self._free = {}
+
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         count = math.prod(shape)
         size = count * np.dtype(dtype).itemsize
-        if size < _SMALL:
+        if size < _SMALL or np.dtype(dtype).hasobject:
             return np.empty(shape, dtype)
         # Sizes are rounded so that nearly equal windows share buffers. Untouched pages are free.
         size = 1 << (size - 1).bit_length()

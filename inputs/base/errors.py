@@ -7,3 +7,7 @@ class DataError(ValueError):
 
 class MissingDataError(DataError, FileNotFoundError):
     """A file or folder is not there."""
+
+
+class GeneratorError(RuntimeError):
+    """The user's function raised. `__cause__` is its exception."""

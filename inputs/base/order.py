@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.jit import Compiled, Kernel, Value, Variable
+from towerfeed.inputs.base.jit import Compiled, Kernel, Value, Variable, once
 
 ORDER_VERSION = 1
 MAX_POSITION = 2**62
+_NARROW = 4096
 
 
 def derive_key(*parts: object) -> int:
@@ -35,13 +36,14 @@ def below(bits: Any, limit: Any) -> Any:
     return ((bits >> 32) * limit) >> 32
 
 
-def _permute_body(rounds: int, k: Kernel, *arguments: Value) -> None:
-    out, positions, count, size, epoch_length, key, side = arguments
+def _permute_body(rounds: int, each: bool, k: Kernel, *arguments: Value) -> None:
+    out, positions, count, *shuffle = arguments
     for i in k.range(count):
+        size, epoch_length, key, side = (k.load(a + i * 8) if each else a for a in shuffle)
         position = k.load(positions + i * 8)
         epoch_key = hash64(key, position // epoch_length)
 
-        def encipher(x: Value, epoch_key: Value = epoch_key) -> Value:
+        def encipher(x: Value, epoch_key: Value = epoch_key, side: Value = side) -> Value:
             left, right = x // side, x % side
             for number in range(rounds):
                 total = left + below(hash64(epoch_key, right + (number << 32)), side)
@@ -49,14 +51,15 @@ def _permute_body(rounds: int, k: Kernel, *arguments: Value) -> None:
             return left * side + right
 
         row = Variable(encipher(position % epoch_length))
-        with k.loop_while(lambda row=row: size - 1 < row.get()):  # type: ignore[misc]
+        with k.loop_while(lambda row=row, size=size: size - 1 < row.get()):  # type: ignore[misc]
             row.set(encipher(row.get()))
         k.store(out + i * 8, row.get())
 
 
-@functools.cache
-def _permute_kernel(rounds: int) -> Compiled:
-    return Compiled(functools.partial(_permute_body, rounds), 7)
+@once
+def _permute_kernel(wide: bool, each: bool) -> Compiled:
+    # A Feistel network with narrow halves needs more rounds before pairs of rows are uniform.
+    return Compiled(functools.partial(_permute_body, 6 if wide else 16, each), 7)
 
 
 def permute(positions: np.ndarray, size: int, key: int, epoch_length: int = 0) -> np.ndarray:
@@ -67,9 +70,21 @@ def permute(positions: np.ndarray, size: int, key: int, epoch_length: int = 0) -
     positions = np.ascontiguousarray(positions, np.int64)
     rows = np.empty_like(positions)
     side = max(4, math.isqrt(size - 1) + 1)
-    # A Feistel network with narrow halves needs more rounds before pairs of rows are uniform.
-    kernel = _permute_kernel(6 if size > 4096 else 16)
+    kernel = _permute_kernel(size > _NARROW, False)
     kernel(rows, positions, positions.size, size, epoch_length or size, key, side)
+    return rows
+
+
+def permute_each(positions: np.ndarray, sizes: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """`permute` with an int64 size, below 2**50, and a uint64 key for each position."""
+    rows = np.empty(len(positions), np.int64)
+    sides = np.maximum(4, np.sqrt(sizes - 1).astype(np.int64) + 1)
+    for wide in (False, True):
+        if len(at := np.flatnonzero((sizes > _NARROW) == wide)):
+            found, size = np.empty(len(at), np.int64), sizes[at]
+            kernel = _permute_kernel(wide, True)
+            kernel(found, positions[at], len(at), size, size, keys[at], sides[at])
+            rows[at] = found
     return rows
 
 

@@ -1,80 +1,102 @@
 """The keys of `get_features` and `load`: images, one-hot labels and reconstruction targets."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.order import derive_key
-from towerfeed.inputs.columns.schema import Batch, Column, Schema
-from towerfeed.inputs.runtime.render import Renderer
-from towerfeed.inputs.sampling.streams import Piece
-from towerfeed.inputs.transforms.paint import paint
+from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.transforms.paint import draws, paint
 from towerfeed.inputs.transforms.recipe import Recipe
+from towerfeed.inputs.transforms.rows import Rows
+from towerfeed.inputs.transforms.transform import Setting, Step, Transform
 
 _PAIR_KEY = derive_key("pairs", "draws")
 KEYS = ("images", "labels", "recons_image", "recons_label", "height", "depth")
 
 
-class CapsuleRenderer(Renderer):
-    """For a source with `image` and `label`, and for pairs `spare_image` and `spare_label`."""
+@dataclasses.dataclass(frozen=True)
+class CapsuleKeys(Step):
+    """For a source with `image` and `label`, and for pairs `spare_image` and `spare_label`.
 
-    def __init__(self, source: Schema, recipe: Recipe, evaluate: bool, num_classes: int) -> None:
-        self._paired = "spare_image" in source
+    `about` goes into states. The fingerprint decides; it makes a refusal easy to understand.
+    """
+
+    recipe: Recipe
+    num_classes: int
+    about: Mapping[str, Any]
+
+    def bind(self, setting: Setting) -> Transform:
+        if not isinstance(self.recipe, Recipe):
+            raise ValueError(
+                f"recipe must be a towerfeed.Recipe, not {self.recipe!r}. Steps from "
+                "towerfeed.transforms go to towerfeed.Feed."
+            )
+        return _Keys(self, setting)
+
+
+class _Keys(Transform):
+    ids = ("recons_label", "spare_label")
+
+    def __init__(self, step: CapsuleKeys, setting: Setting) -> None:
+        self._step, self._paired, recipe = step, "spare_image" in setting.schema, step.recipe
+        if self._paired and (recipe.normalize != "scale" or recipe.mean or recipe.std):
+            raise ValueError(
+                "num_targets=2 adds two images and clips them at 1, so its recipe needs "
+                "normalize='scale' and no mean or std. Rescale afterwards, with feed.map."
+            )
         # A pair's shifts are part of the data set, so evaluation keeps them.
-        super().__init__(source, recipe, evaluate and not self._paired)
-        assert self.plan is not None
-        self._num_classes = num_classes
-        self._labels = ("label", "spare_label") if self._paired else ("label",)
-        self._columns |= dict.fromkeys(self._labels, Column((), np.int32))
-        self._names = {"image": "images", "label": "recons_label"}
+        evaluate = setting.evaluate and not self._paired
+        self._painting = recipe.bind(dataclasses.replace(setting, evaluate=evaluate))
+        plan = self._painting.plan
+        self._labels = {"label": "recons_label"}
+        self.aliases, images = {"recons_image": "images"}, ["images"]
         if self._paired:
-            if recipe.normalize != "scale" or recipe.mean or recipe.std:
-                raise ValueError(
-                    "num_targets=2 adds two images and clips them at 1, so its recipe needs "
-                    "normalize='scale' and no mean or std. Rescale afterwards, with feed.map."
-                )
-            self._painted = ("image", "spare_image")
-            self._columns |= dict.fromkeys(("spare_image", "images"), self.plan.output)
-            self._names["image"] = "recons_image"
-        else:
-            self.aliases = {"recons_image": "images"}
-        self.schema = {self._names.get(name, name): c for name, c in self._columns.items()}
-        self.schema["labels"] = Column((num_classes,), np.float32)
+            self._labels["spare_label"] = "spare_label"
+            self.aliases, images = {}, ["images", "recons_image", "spare_image"]
+        self.schema = {n: c for n, c in setting.schema.items() if n not in ("image", "label")}
+        self.schema |= dict.fromkeys(images, plan.output)
+        self.schema |= dict.fromkeys(self._labels.values(), Column((), np.int32))
+        self.schema["labels"] = Column((step.num_classes,), np.float32)
         self.constants = {
-            "height": self.plan.out_height,
-            "depth": self.plan.channels,
+            "height": plan.out_height,
+            "depth": plan.channels,
             "num_targets": len(self._labels),
-            "num_classes": num_classes,
+            "num_classes": step.num_classes,
         }
 
-    def render(
-        self,
-        pieces: Iterable[Piece],
-        positions: np.ndarray,
-        padding: np.ndarray,
-        key: int,
-        pool: Pool,
-    ) -> Batch:
-        batch = super().render(pieces, positions, padding, key, pool)
-        hot = batch["labels"] = pool.empty((len(positions), self._num_classes), np.float32)
-        hot.fill(0)
-        real = np.flatnonzero(batch["mask"]) if len(padding) else slice(None)
-        firsts = np.arange(0, hot.size, self._num_classes)[real]
-        for name in self._labels:
-            labels = batch[name][real]
-            check_labels(labels, batch["index"][real], self._num_classes)
-            hot.ravel()[firsts + labels] = 1
-        return {self._names.get(name, name): column for name, column in batch.items()}
+    def identity(self) -> dict[str, Any]:
+        about = {name: value for name, value in self._step.about.items() if value}
+        return about | self._painting.identity()
 
-    def _paint(self, out: Batch, piece: Piece, positions: np.ndarray, key: int) -> None:
-        if not self._paired:
-            super()._paint(out, piece, positions, key)
-            return
-        assert self.plan is not None
-        layers = [(out[name], piece.takes[name]) for name in self._painted]
-        paint(self.plan, layers, piece.slots, piece.stored_rows, _PAIR_KEY, out["images"])
+    def __call__(self, rows: Rows) -> Rows:
+        out = self._pairs(rows) if self._paired else {"images": self._painting(rows)["image"]}
+        classes = self._step.num_classes
+        hot = out["labels"] = rows.work.empty((len(rows), classes), np.float32)
+        hot.fill(0)
+        firsts = np.arange(0, hot.size, classes)
+        for stored, name in self._labels.items():
+            check_labels(rows[stored], rows["index"], classes)
+            out[name] = rows.work.empty((len(rows),), np.int32)
+            out[name][:] = rows[stored]
+            hot.ravel()[firsts + out[name]] = 1
+        return rows.replace(out, without=("image", "label"))
+
+    def _pairs(self, rows: Rows) -> dict[str, np.ndarray]:
+        plan, index = self._painting.plan, rows["index"]
+        one, two, both = (
+            rows.work.empty((len(rows), *plan.output.shape), np.float32) for _ in "123"
+        )
+        parts = zip(rows.parts("image"), rows.parts("spare_image"), strict=True)
+        for (first, slots), (second, _) in parts:
+            paint(plan, [(one, first), (two, second)], slots, index[slots], _PAIR_KEY, both)
+        for layer, prefix in enumerate(("", "spare_")) if rows.notes is not None else ():
+            for name, values in draws(plan, index, _PAIR_KEY, layer).items():
+                rows.note(prefix + name, values)
+        return {"images": both, "recons_image": one, "spare_image": two}
 
 
 def check_labels(

@@ -6,7 +6,8 @@ from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.load import load_options
 from towerfeed.inputs.catalog.options import DEFAULT_SHIFT, Options
-from towerfeed.inputs.feed import Feed, check_batching
+from towerfeed.inputs.feed import Feed
+from towerfeed.inputs.planning import check_batching
 
 _eager_calls: set[str] = set()
 
@@ -72,8 +73,7 @@ def get_features(
     features = Features()
     features.feed = feed
     if not tf.executing_eagerly():
-        schedule = feed._schedule_from(start_step)
-        features += towers.graph_towers(schedule, towers.tower_devices(num_gpus))
+        features += towers.graph_towers(feed._outlet(start_step), towers.tower_devices(num_gpus))
         return features
     features += next(feed.towers(start_step), [])
     if not features:

@@ -8,14 +8,16 @@ import numpy as np
 
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.messages import log, warn
-from towerfeed.inputs.catalog import registry
-from towerfeed.inputs.catalog import stored as splits
-from towerfeed.inputs.catalog.capsule_keys import CapsuleRenderer, check_labels
+from towerfeed.inputs.catalog import registry, stored
+from towerfeed.inputs.catalog.capsule_keys import CapsuleKeys, check_labels
 from towerfeed.inputs.catalog.options import DEFAULT_SHIFT, NUM_PAIRS, Options
 from towerfeed.inputs.catalog.pairs import Pairs
 from towerfeed.inputs.feed import Feed
-from towerfeed.inputs.runtime.schedule import Shard
-from towerfeed.inputs.sources.derived import read_columns
+from towerfeed.inputs.sampling.span import Span
+from towerfeed.inputs.sources.memory import (
+    is_loaded,
+    read_columns,
+)
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.recipe import Recipe
 
@@ -41,6 +43,7 @@ def load(
     recipe: Recipe | None = None,
     where: Where | None = None,
     shuffle_bytes: int | None = None,
+    lanes: int | None = None,
 ) -> Feed:
     """A Feed of "mnist", "norb", "cifar10", "affnist" or a data set added by `register`.
 
@@ -68,20 +71,28 @@ def load_options(
     dataset = registry.get(options.dataset)
     _check_applicable(dataset, options, recipe)
     source, ready_made = _open(dataset, options)
-    splits.warn_if_shuffled(options)
-    num_classes = splits.count_classes(dataset, options.data_dir)
-    if source.is_loaded:
+    stored.warn_if_shuffled(options)
+    num_classes = stored.count_classes(dataset, options.data_dir)
+    if is_loaded(source):
         labels = read_columns(source, ["label"])["label"]
         check_labels(labels, source.index(np.arange(len(source))), num_classes, source.name)
     if where is not None:
-        source = splits.select(source, where)
+        source = stored.select(source, where)
     if options.paired and not ready_made:
         source = Pairs(source, options.num_pairs)
     if recipe is None:
         recipe = _recipe(dataset, options, ready_made)
     shard = options.eval_shard
     if options.evaluate:
-        shard = Shard.parse(shard, len(source), dataset.shard_rows)
+        shard = Span.parse(shard, len(source), dataset.shard_rows)
+    about = {
+        "dataset": dataset.name,
+        "split": options.split,
+        "validate": options.validate,
+        "shuffled": options.shuffled,
+        "num_targets": options.paired and 2,
+        "num_pairs": isinstance(source, Pairs) and options.num_pairs,
+    }
     return Feed(
         source,
         options.batch_size,
@@ -89,24 +100,16 @@ def load_options(
         options.seed,
         options.evaluate,
         shard,
+        CapsuleKeys(recipe, num_classes, about),
         shuffle_bytes=options.shuffle_bytes,
-        _renderer=CapsuleRenderer(source.schema, recipe, options.evaluate, num_classes),
-        # The fingerprint and the recipe decide; these make a refusal easy to understand.
-        _options={
-            "dataset": dataset.name,
-            "split": options.split,
-            "validate": options.validate,
-            "shuffled": options.shuffled,
-            "num_targets": options.paired and 2,
-            "num_pairs": isinstance(source, Pairs) and options.num_pairs,
-        },
+        lanes=options.lanes,
     )
 
 
 def _open(dataset: registry.Dataset, options: Options) -> tuple[Source, bool]:
     """The rows, and whether they already hold their shifts, padding and pairs."""
     try:
-        return splits.open_rows(dataset, options), False
+        return stored.open_rows(dataset, options), False
     except registry.SplitNotFoundError:
         source = dataset.open_ready_made(options) if dataset.open_ready_made else None
         if source is None:
@@ -115,7 +118,7 @@ def _open(dataset: registry.Dataset, options: Options) -> tuple[Source, bool]:
         "Reading %s %s from %s, as there are no converted records or raw files.",
         *(dataset.name, options.split, source.name),
     )
-    return splits.prepared(dataset, source, options), True
+    return stored.prepared(dataset, source, options), True
 
 
 def _check_applicable(dataset: registry.Dataset, options: Options, recipe: Recipe | None) -> None:

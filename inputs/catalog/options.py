@@ -6,7 +6,7 @@ from typing import Any
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.limits import MAX_SIDE
-from towerfeed.inputs.feed import check_batching
+from towerfeed.inputs.planning import check_batching
 
 DEFAULT_SHIFT = 2
 PAIR_SHIFT = 4
@@ -33,6 +33,7 @@ class Options:
     eval_shard: Any = None
     num_pairs: int = NUM_PAIRS
     shuffle_bytes: int | None = None
+    lanes: int | None = None
 
     def __post_init__(self) -> None:
         if self.split not in ("train", "test"):

@@ -8,9 +8,14 @@ import numpy as np
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.order import below, derive_key, hash64
 from towerfeed.inputs.columns.schema import Take
-from towerfeed.inputs.sources.derived import read_columns
+from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import Read, Source
+from towerfeed.inputs.sources.memory import (
+    fits_in_memory,
+    in_memory,
+    read_columns,
+)
+from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _PARTNER_KEY = derive_key("pairs", "partners")
 
@@ -18,15 +23,18 @@ _PARTNER_KEY = derive_key("pairs", "partners")
 class Pairs(Source):
     """Row `j * N + i` is image `i` and, as `spare_image`, its partner number `j`."""
 
-    resident = computed = True
-
     def __init__(self, singles: Source, num_pairs: int) -> None:
-        if not singles.fits_in_memory:
+        if not fits_in_memory(singles):
             raise DataError(f"Pairs are drawn in memory, and {singles.name} is over 2 GiB.")
         columns = {name: singles.schema[name] for name in ("image", "label")}
         spares = {f"spare_{name}": column for name, column in columns.items()}
-        super().__init__(f"pairs of {singles.name}", columns | spares, len(singles) * num_pairs)
-        self.singles = singles.in_memory()
+        super().__init__(
+            f"pairs of {singles.name}",
+            columns | spares,
+            len(singles) * num_pairs,
+            Access(How.COMPUTED),
+        )
+        self.singles = in_memory(singles)
         labels = read_columns(self.singles, ["label"])["label"]
         self._by_class = np.argsort(labels, kind="stable")
         self._before = labels[self._by_class].searchsorted(labels)
@@ -51,9 +59,9 @@ class Pairs(Source):
             "spare_label": two["label"],
         }
 
-    def reader(self) -> contextlib.AbstractContextManager[Read]:
+    def reader(self, keys: Keys) -> Reader:
         return contextlib.nullcontext(
-            lambda rows: {name: take.table[take.rows] for name, take in self.take(rows).items()}
+            lambda rows: {name: take.values() for name, take in self.take(rows).items()}
         )
 
     @functools.cached_property

@@ -15,8 +15,17 @@ from towerfeed.inputs.columns.layouts import image_key
 from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import open_table
-from towerfeed.inputs.sources.derived import Concat, Mapped, Subset, fixed_halves, read_columns
-from towerfeed.inputs.sources.source import Source, as_source
+from towerfeed.inputs.sources.access import How
+from towerfeed.inputs.sources.concat import Concat
+from towerfeed.inputs.sources.derived import Renamed
+from towerfeed.inputs.sources.memory import (
+    fits_in_memory,
+    in_memory,
+    read_columns,
+)
+from towerfeed.inputs.sources.outside import as_source
+from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.subset import Subset, fixed_halves
 
 _SMALL_COLUMN_BYTES = 256
 
@@ -46,13 +55,7 @@ def _with_standard_names(source: Source) -> Source:
     names = {name: name for name in schema} | {image_key(schema): "image", label: "label"}
     if clash := set(names.values()) & set(capsule_keys.KEYS):
         raise DataError(f"Batches have their own {clash.pop()!r}. Rename that column.")
-    if all(old == new for old, new in names.items()):
-        return source
-
-    def rename(columns: Mapping[str, Any]) -> dict[str, Any]:
-        return {names[name]: column for name, column in columns.items()}
-
-    return Mapped(source.name, rename(schema), rename, source)
+    return source if all(old == new for old, new in names.items()) else Renamed(source, names)
 
 
 def prepared(dataset: Dataset, source: Source, options: Options) -> Source:
@@ -61,9 +64,9 @@ def prepared(dataset: Dataset, source: Source, options: Options) -> Source:
         raise DataError(f"{source.name} has no rows. Replace it with a complete file.")
     if dataset.prepare:
         source = dataset.prepare(source)
-    whole = source.fits_in_memory and options.shuffle_bytes is None and not source.volatile
-    if whole:
-        source.in_memory()
+    plain = source.access.how is How.BLOCKS and not source.access.strands
+    if plain and fits_in_memory(source) and options.shuffle_bytes is None and not options.lanes:
+        in_memory(source)
     return source
 
 
@@ -99,7 +102,14 @@ def open_rows(dataset: Dataset, options: Options) -> Source:
             f"validate holds out a sixth of the training rows, and {source.name} has only "
             f"{len(source)}. Use at least 6, or turn validate off."
         )
-    return Subset(source, range(held_out) if testing else range(held_out, len(source)))
+    parts = [np.asarray(strand.rows) for strand in source.access.strands if len(strand.rows)]
+    if all(rows[-1] >= held_out for rows in parts):
+        return Subset(source, range(held_out) if testing else range(held_out, len(source)))
+    # The first sixth would take a whole part from a mixture, so each part gives its own.
+    chosen = np.zeros(len(source), bool)
+    for rows in parts:
+        chosen[rows[: len(rows) // 6]] = True
+    return Subset(source, np.flatnonzero(chosen == testing))
 
 
 def warn_if_shuffled(options: Options) -> None:

@@ -10,8 +10,10 @@ import math
 
 import numpy as np
 
+from towerfeed.inputs.columns.gather import ranges
 from towerfeed.inputs.columns.layouts import stored_layout
-from towerfeed.inputs.columns.schema import Batch, Column, Schema, SparseRows, ranges
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.records import framing
 
 _BYTES, _FLOATS, _INTEGERS = 1, 2, 3  # tf.train.Feature's fields

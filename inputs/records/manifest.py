@@ -12,12 +12,14 @@ import xxhash
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.schema import MAX_ROWS, Column, Schema, check_schema
+from towerfeed.inputs.base.limits import MAX_ROWS
+from towerfeed.inputs.columns.schema import Column, Schema, check_schema
 from towerfeed.inputs.sources import blocks
 
 FILE_NAME = "towerfeed-manifest.json"
 FORMAT_VERSION = 1
 MAX_MANIFEST_BYTES = 2**30
+MAX_BLOCKS = 2**24  # More would pass that.
 MAX_BLOCK_BYTES = 2**31
 SHARD_SUFFIX = r"-[0-9a-f]{12}\.tfrecord-\d+-of-\d+(\.gz)?"
 TABLE_NAME = re.compile(r"\w[\w.-]{0,99}")

@@ -12,13 +12,17 @@ from typing import IO
 import numpy as np
 
 from towerfeed.inputs.base import storage
-from towerfeed.inputs.base.buffers import Pool
+from towerfeed.inputs.base.buffers import Allocate, Pool
 from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.records import framing, manifest
 from towerfeed.inputs.records.codec import Codec
-from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.source import PartedSource, Read, Source, part_in_memory
+from towerfeed.inputs.sources.access import Access
+from towerfeed.inputs.sources.filling import Filling, window_filling
+from towerfeed.inputs.sources.memory import is_loaded, run_starts
+from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
+from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _REMEDY = "Restore the file, or convert again."
 
@@ -29,22 +33,17 @@ class Records(PartedSource):
     def __init__(self, folder: str, table: str, entry: manifest.Entry) -> None:
         self._blocks = [(s, number) for s in entry.shards for number in range(len(s.blocks))]
         rows = [shard.blocks[number].rows for shard, number in self._blocks]
-        super().__init__(f"the records {table} in {folder}", entry.schema, rows)
+        super().__init__(
+            f"the records {table} in {folder}",
+            entry.schema,
+            rows,
+            Access(row_bytes=entry.row_bytes),
+        )
         self._folder, self._entry, self._codec = folder, entry, Codec(entry.schema)
-        self.fingerprint, self._pool = entry.fingerprint, Pool(spare=self.threads)
+        self.fingerprint, self._pool = entry.fingerprint, Pool(spare=self.access.threads)
 
-    @property
-    def row_bytes(self) -> int:
-        return self._entry.row_bytes
-
-    def open_part(self, part: int) -> contextlib.AbstractContextManager[Read]:
+    def open_part(self, part: int, keys: Keys) -> Reader:
         return part_in_memory(self._read_block(*self._blocks[part]))
-
-    def load_window(
-        self, firsts: np.ndarray, lengths: np.ndarray, allocate: blocks.Allocate
-    ) -> blocks.Loading:
-        loading = _InPlace if self._in_place and not self.is_loaded else blocks.Loading
-        return loading(self, firsts, lengths, allocate)
 
     @functools.cached_property
     def _in_place(self) -> bool:
@@ -54,7 +53,7 @@ class Records(PartedSource):
             size is not None
             and size <= self.row_bytes * 9 // 8
             and self._entry.compression is None
-            and np.array_equal(self.part_starts, self.block_starts())
+            and np.array_equal(self.part_starts, run_starts(self))
             and all(b.size == b.rows * size for shard in self._entry.shards for b in shard.blocks)
         )
 
@@ -121,12 +120,12 @@ class Records(PartedSource):
             raise DataError(f"{path} does not fit the manifest's schema. {_REMEDY}") from error
 
 
-class _InPlace(blocks.Loading):
+class _InPlace(Filling):
     """Reads stored blocks straight into a window, whose columns are views of the records."""
 
     _source: Records
 
-    def _allocate(self, count: int, allocate: blocks.Allocate) -> Batch:
+    def _allocate(self, count: int, allocate: Allocate) -> Batch:
         return {"records": allocate((count, self._source._codec.record_bytes or 0), np.uint8)}
 
     def _fill(self, share: np.ndarray) -> None:
@@ -136,12 +135,23 @@ class _InPlace(blocks.Loading):
         for shard, group in itertools.groupby(jobs, lambda job: job[0]):
             with source._path(shard) as path, storage.open_file(path) as file:
                 for _, number, at in group:
-                    blocks.check_cancelled()
+                    check_cancelled()
                     source._checked(file, shard, number, records[at:].data.cast("B"))
 
-    def _finish(self) -> Batch:
+    def finish(self) -> Batch:
         records = self._columns["records"]
         return self._source._codec.decode(records.data.cast("B"), len(records))
+
+
+@window_filling.register
+def _window_filling(
+    source: Records, firsts: np.ndarray, lengths: np.ndarray, allocate: Allocate
+) -> Filling:
+    edges = np.concatenate([firsts, firsts + lengths])
+    in_place = (
+        source._in_place and not is_loaded(source) and np.isin(edges, source.part_starts).all()
+    )
+    return (_InPlace if in_place else Filling)(source, firsts, lengths, allocate)
 
 
 def _inflate(data: bytes | memoryview, intact: bool) -> bytes:

@@ -14,11 +14,13 @@ from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
+from towerfeed.inputs.columns.batches import declared, pick
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
-from towerfeed.inputs.sources.source import Source, as_source, pick
+from towerfeed.inputs.sources.outside import as_source
+from towerfeed.inputs.sources.source import Source
 
 _BLOCKS_PER_SHARD = 256
 
@@ -62,6 +64,11 @@ def write_tables(
             raise ValueError(f"name must be letters, digits, '.', '_' or '-', not {name!r}.")
         if not len(source):
             raise DataError(f"{source.name} has no rows, so there is nothing to write.")
+        if len(source) > blocks.rows_per_block(source.row_bytes) * manifest.MAX_BLOCKS:
+            raise DataError(
+                f"{source.name} has {len(source)} rows, which pass the limit of "
+                f"{manifest.MAX_BLOCKS} blocks in one table. Write it to several folders."
+            )
     renames: dict[str, str] = {}
     try:
         with storage.sole_writer(folder), contextlib.ExitStack() as cleanup:
@@ -114,21 +121,22 @@ class _Table:
     ) -> None:
         self._name, self._source, self._compression = name, source, compression
         self._digest = Digest(source.schema, len(source), source.row_bytes)
+        self._block_starts = blocks.starts(len(source), source.row_bytes)
         step = max_shard or blocks.rows_per_block(source.row_bytes) * _BLOCKS_PER_SHARD
         starts = np.append(np.arange(0, len(source), step), len(source))
-        self._shard_starts = np.union1d(starts, self._digest.starts) if compression else starts
+        self._shard_starts = np.union1d(starts, self._block_starts) if compression else starts
 
     def _encoded(self) -> Iterator[tuple[int, bytes]]:
         """(rows, bytes) for each block, cut where a shard ends."""
         codec, starts, hashed = (
             Codec(self._source.schema),
-            self._digest.starts,
+            self._block_starts,
             set(self._digest.blocks),
         )
         with self._source.open() as read:
             for number in range(len(starts) - 1):
                 first, stop = starts[number : number + 2]
-                batch = read(np.arange(first, stop))
+                batch = declared(read(np.arange(first, stop)), self._source.schema)
                 if number in hashed:
                     self._digest.add(batch)
                 low, high = self._shard_starts.searchsorted([first + 1, stop])

@@ -1,143 +1,134 @@
-"""Sources made from other sources, without copying them."""
+"""Sources made from another's rows, without copying them."""
 
 import contextlib
+import dataclasses
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from fractions import Fraction
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.order import derive_key, permute
-from towerfeed.inputs.columns.schema import Batch, Schema, Take, describe
+from towerfeed.inputs.columns.batches import declared
+from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import PartedSource, Read, Source, as_source, read_in_groups
+from towerfeed.inputs.sources.access import Access, How, rows_at
+from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
+from towerfeed.inputs.sources.parted import read_in_groups
+from towerfeed.inputs.sources.source import Keys, Read, Source
 
 
-class Subset(Source):
-    """Some rows of a source. They must ascend unless the source is in memory."""
+class Derived(Source):
+    """Some `rows` of `base`, perhaps with other columns. All that it inherits is passed on here."""
 
-    def __init__(self, base: Source, rows: np.ndarray | range, keep_index: bool = True) -> None:
-        super().__init__(base.name, base.schema, len(rows))
-        self._base, self._rows, self._keep_index = base, rows, keep_index
-        self.resident, self.computed = base.is_loaded, base.computed
-
-    def _in_base(self, rows: np.ndarray) -> np.ndarray:
-        return rows + self._rows.start if isinstance(self._rows, range) else self._rows[rows]
-
-    @contextlib.contextmanager
-    def reader(self) -> Iterator[Read]:
-        with self._base.open() as read:
-            yield lambda rows: read(self._in_base(rows))
-
-    def take(self, rows: np.ndarray) -> dict[str, Take]:
-        return self._base.in_memory().take(self._in_base(rows))
+    def __init__(
+        self, base: Source, rows: np.ndarray | range, schema: Schema, access: Access
+    ) -> None:
+        super().__init__(base.name, schema, len(rows), access)
+        self._base, self._rows, self.classes = base, rows, base.classes
 
     def index(self, rows: np.ndarray) -> np.ndarray:
-        return self._base.index(self._in_base(rows)) if self._keep_index else rows
+        return self._base.index(rows_at(self._rows, rows))
 
-    @property
-    def row_bytes(self) -> int:
-        return self._base.row_bytes
-
-    @property
-    def threads(self) -> int:
-        return self._base.threads
+    def origin(self, row: int) -> str | None:
+        return self._base.origin(int(self._rows[row]))
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        if not self.computed:
+        if self._base.access.hashed_whole and self.access.hashed_whole:
             return self.fingerprint
+        whole = isinstance(self._rows, range) and len(self) == len(self._base)
+        if whole and self.schema != self._base.schema:
+            return fingerprint_of(self._base.stream_fingerprint, schema_parts(self.schema))
         return fingerprint_of(self._base.stream_fingerprint, np.asarray(self._rows))
 
 
-class Concat(PartedSource):
-    """The rows of several sources with one schema, one source after another."""
-
-    def __init__(self, parts: Sequence[Source], name: str) -> None:
-        for part in parts:
-            if part.schema != parts[0].schema:
-                raise DataError(
-                    f"{part.name} ({describe(part.schema)}) cannot follow {parts[0].name} "
-                    f"({describe(parts[0].schema)}). Join only files whose rows are alike."
-                )
-        super().__init__(name, parts[0].schema, [len(part) for part in parts])
-        self._parts = parts
-
-    def open_part(self, part: int) -> contextlib.AbstractContextManager[Read]:
-        return self._parts[part].open()
-
-
-class Mapped(Source):
-    """`function(*batches)` over the same rows of equally long sources."""
+class Mapped(Derived):
+    """`function(batch)` of a source's rows. The function must pickle."""
 
     def __init__(
-        self, name: str, schema: Schema, function: Callable[..., Batch], *bases: Source
+        self, name: str, schema: Schema, function: Callable[[Batch], Batch], base: Source
     ) -> None:
-        super().__init__(name, schema, len(bases[0]))
-        self._function, self._bases = function, bases
-        for base in bases:
-            if len(base) != len(self):
-                raise DataError(
-                    f"{bases[0].name} has {len(self)} rows but {base.name} has {len(base)}, so "
-                    "they do not belong together. Replace the one that is from another set."
-                )
-        self._starts = blocks.starts(len(self), max(base.row_bytes for base in bases))
+        access, strands = base.access, []
+        for strand in access.strands:
+            part = Mapped(
+                name, schema, function, Completed(strand.source, base.schema, strand.constants)
+            )
+            strands.append(dataclasses.replace(strand, source=part, constants={}))
+        if access.how not in (How.ROWS, How.UNITS):
+            sized = all(column.nbytes or column.sparse for column in schema.values())
+            size = 0 if sized else access.row_bytes
+            access = dataclasses.replace(access, how=How.BLOCKS, row_bytes=size)
+        access = dataclasses.replace(access, strands=tuple(strands))
+        super().__init__(base, range(len(base)), schema, access)
+        self.name, self._function = name, function
+
+    def _needs(self, keys: Keys) -> Keys:
+        return None
 
     @contextlib.contextmanager
-    def reader(self) -> Iterator[Read]:
-        def apply(_: int, rows: np.ndarray) -> Batch:
-            return self._function(*[read(rows) for read in reads])
+    def reader(self, keys: Keys) -> Iterator[Read]:
+        # A block of the base at a time: the function may shrink rows a great deal.
+        starts = blocks.starts(len(self), self._base.row_bytes)
+        with self._base.open(self._needs(keys)) as read:
+            yield lambda rows: read_in_groups(starts, rows, lambda _, r: self._function(read(r)))
 
+
+def _rename(names: Mapping[str, str], columns: Batch) -> Batch:
+    return {names[name]: column for name, column in columns.items()}
+
+
+class Renamed(Mapped):
+    """A source whose columns have the new `names`, given as {old: new} for all of them."""
+
+    def __init__(self, base: Source, names: Mapping[str, str]) -> None:
+        rename = functools.partial(_rename, names)
+        super().__init__(base.name, rename(base.schema), rename, base)
+        self._names = names
+
+    def _needs(self, keys: Keys) -> Keys:
+        return keys and [old for old, new in self._names.items() if new in keys]
+
+
+class Completed(Derived):
+    """A source with a larger `schema`: wider types, and `constants`, which are one-row tables."""
+
+    def __init__(self, base: Source, schema: Schema, constants: Batch) -> None:
+        super().__init__(base, range(len(base)), schema, base.access)
+        self._constants = constants
+
+    @contextlib.contextmanager
+    def reader(self, keys: Keys) -> Iterator[Read]:
+        def complete(rows: np.ndarray) -> Batch:
+            batch = {name: table.repeat(len(rows), 0) for name, table in self._constants.items()}
+            batch |= read(rows) if own else {}
+            # Text is left as it is held: at the mixture's width it could be far larger.
+            numbers = {name: batch[name] for name in names if not self.schema[name].is_text}
+            return {name: batch[name] for name in names} | declared(numbers, self.schema)
+
+        names = [name for name in self.schema if keys is None or name in keys]
+        own = [name for name in names if name not in self._constants]
+        with self._base.open(None if keys is None else own) as read:
+            yield complete
+
+
+class Beside(Derived):
+    """The columns of equally long sources that are read in blocks."""
+
+    def __init__(self, *sources: Source) -> None:
+        first, self._sources = sources[0], sources
+        for source in sources:
+            if len(source) != len(first):
+                raise DataError(
+                    f"{first.name} has {len(first)} rows but {source.name} has {len(source)}, so "
+                    "they do not belong together. Replace the one that is from another set."
+                )
+        schema = {name: column for source in sources for name, column in source.schema.items()}
+        access = Access(threads=min(source.access.threads for source in sources))
+        super().__init__(first, range(len(first)), schema, access)
+
+    @contextlib.contextmanager
+    def reader(self, keys: Keys) -> Iterator[Read]:
+        wanted = [s for s in self._sources if keys is None or not s.schema.keys().isdisjoint(keys)]
         with contextlib.ExitStack() as stack:
-            reads = [stack.enter_context(base.open()) for base in self._bases]
-            # A block of the widest base at a time: the function may shrink rows a great deal.
-            yield lambda rows: read_in_groups(self._starts, rows, apply)
-
-    def index(self, rows: np.ndarray) -> np.ndarray:
-        return self._bases[0].index(rows)
-
-    @property
-    def threads(self) -> int:
-        return min(base.threads for base in self._bases)
-
-
-def read_columns(source: Source, names: Sequence[str]) -> Batch:
-    """Every row of a few small columns."""
-    if source.is_loaded:
-        takes = source.in_memory().take(np.arange(len(source)))
-        return {name: takes[name].table[takes[name].rows] for name in names}
-    schema = {name: source.schema[name] for name in names}
-    small = Mapped(source.name, schema, lambda batch: {n: batch[n] for n in names}, source)
-    starts = small.block_starts()
-    return blocks.load(small, starts[:-1], np.diff(starts))
-
-
-def share(count: int, fraction: float) -> int:
-    """floor(count * fraction), with the fraction read as written: 0.29 of 100 is 29."""
-    return math.floor(count * Fraction(fraction).limit_denominator(10**9))
-
-
-def fixed_halves(source: Source, second: int, purpose: str) -> tuple[Source, Source]:
-    """Two disjoint subsets that no seed affects, the second with `second` rows."""
-    chosen = np.zeros(len(source), bool)
-    chosen[permute(np.arange(second), len(source), derive_key(purpose))] = True
-    return Subset(source, np.flatnonzero(~chosen)), Subset(source, np.flatnonzero(chosen))
-
-
-def split(source: Any, fraction: float) -> tuple[Source, Source]:
-    """Two fixed, disjoint sources; the second has floor(len(source) * fraction) random rows."""
-    source = as_source(source)
-    if hasattr(source, "parts"):
-        raise ValueError("Splitting a mixture would lose its ratios. Split its parts, then mix.")
-    if not isinstance(fraction, (float, np.floating, Fraction)) or not 0 < fraction < 1:
-        raise ValueError(f"fraction must be between 0 and 1, not {fraction!r}.")
-    second = share(len(source), float(fraction))
-    if not 0 < second < len(source):
-        raise ValueError(
-            f"fraction={fraction} of {len(source)} rows leaves one side empty. Choose another."
-        )
-    return fixed_halves(source, second, "split")
+            reads = [stack.enter_context(source.open()) for source in wanted]
+            yield lambda rows: {n: v for read in reads for n, v in read(rows).items()}

@@ -1,23 +1,27 @@
-"""Mixtures of sources in exact ratios."""
+"""Mixtures of sources in exact ratios. sampling/turns.py interleaves them."""
 
-import contextlib
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer
-from towerfeed.inputs.columns.layouts import stored_layout
-from towerfeed.inputs.columns.schema import Batch, Column, Schema, SparseRows, Take
-from towerfeed.inputs.sampling.streams import Order, Piece, Stream, open_stream
-from towerfeed.inputs.sources.arrays import as_array
-from towerfeed.inputs.sources.derived import share
+from towerfeed.inputs.columns.batches import kind_of
+from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.sources.access import Access, Strand
+from towerfeed.inputs.sources.arrays import as_array, column_of
+from towerfeed.inputs.sources.concat import Joined, common_schema
+from towerfeed.inputs.sources.derived import Completed
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import PartedSource, Read, Source, as_source
+from towerfeed.inputs.sources.outside import as_source
+from towerfeed.inputs.sources.parted import read_in_groups
+from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.subset import share
 
 MAX_CYCLE = 2**22
 
@@ -73,76 +77,52 @@ def _constants(part: Part, number: int) -> Batch:
     return tables
 
 
-def _common_schema(schemas: Sequence[Schema]) -> Schema:
-    common = dict(schemas[0])
-    for number, schema in enumerate(schemas):
-        if schema.keys() != common.keys():
-            raise ValueError(
-                f"Part {number} has the keys {sorted(schema)} but part 0 has {sorted(common)}. "
-                "Give the parts the same keys; `constants` can supply a missing one."
-            )
-        for name, column in schema.items():
-            first = common[name]
-            forms = {(c.shape, c.sparse, stored_layout(c)) for c in (first, column)}
-            kinds = {first.dtype.kind, column.dtype.kind}
-            dtype = np.promote_types(first.dtype, column.dtype)
-            # Widening is safe. Bytes beside floats, say, are probably on different scales.
-            if len(forms) > 1 or (len(kinds) > 1 and not kinds | {dtype.kind} <= {"i", "u"}):
-                raise ValueError(
-                    f"{name!r} is {column} in part {number} but {first} before it. Give every "
-                    "part the same shape and kind of value."
-                )
-            common[name] = dataclasses.replace(first, dtype=dtype)
-    return common
-
-
-class Mixture(PartedSource):
+class Mixture(Joined):
     """As a source, each part's rows in turn. A training feed interleaves them instead."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = tuple(parts)
-        self.constants = [_constants(part, number) for number, part in enumerate(parts)]
-        schemas = [
-            part.source.schema | {n: Column(t.shape[1:], t.dtype) for n, t in constants.items()}
-            for part, constants in zip(parts, self.constants, strict=True)
-        ]
-        super().__init__("a mixture", _common_schema(schemas), [len(p.source) for p in parts])
         divisor = math.gcd(*(part.ratio for part in parts))
-        self.ratios = [part.ratio // divisor for part in parts]
-        if sum(self.ratios) > MAX_CYCLE:
+        if sum(part.ratio for part in parts) > MAX_CYCLE * divisor:
             raise ValueError(f"The ratios add up to more than {MAX_CYCLE}. Round them.")
+        starts = offsets_of([len(part.source) for part in parts]).tolist()
+        strands = tuple(
+            Strand(
+                part.source,
+                range(*starts[number : number + 2]),
+                _constants(part, number),
+                part.ratio // divisor,
+                part.main,
+                float(part.usage),
+            )
+            for number, part in enumerate(parts)
+        )
+        schema = common_schema(
+            [s.source.schema | {n: column_of(t) for n, t in s.constants.items()} for s in strands],
+            "part",
+        )
+        sizes = [sum(c.nbytes for c in schema.values()), *(s.source.row_bytes for s in strands)]
+        threads = min(strand.source.access.threads for strand in strands)
+        super().__init__(
+            [Completed(strand.source, schema, strand.constants) for strand in strands],
+            "a mixture",
+            Access(row_bytes=max(sizes), threads=threads, strands=strands),
+        )
 
-    @contextlib.contextmanager
-    def open_part(self, part: int) -> Iterator[Read]:
-        def complete(rows: np.ndarray) -> Batch:
-            batch = read(rows) | {
-                n: t.repeat(len(rows), 0) for n, t in self.constants[part].items()
-            }
-            return {
-                name: batch[name]
-                if isinstance(batch[name], SparseRows)
-                else batch[name].astype(column.dtype, copy=False)
-                for name, column in self.schema.items()
-            }
+    def index(self, rows: np.ndarray) -> np.ndarray:
+        def in_part(part: int, own: np.ndarray) -> Batch:
+            return {"index": self._parts[part].index(own - self.part_starts[part])}
 
-        with self.parts[part].source.open() as read:
-            yield complete
-
-    @property
-    def threads(self) -> int:
-        return min(part.source.threads for part in self.parts)
-
-    @property
-    def row_bytes(self) -> int:
-        return max(super().row_bytes, *(part.source.row_bytes for part in self.parts))
+        return read_in_groups(self.part_starts, rows, in_part)["index"]
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        constants = [
-            item for tables in self.constants for n in sorted(tables) for item in (n, tables[n])
-        ]
+        constants: list[Any] = []
+        for strand in self.access.strands:
+            for name, table in sorted(strand.constants.items()):
+                constants += [name, *kind_of(column := column_of(table)).hashed(table, column)]
         parts = [[p.source.stream_fingerprint, p.epoch_length] for p in self.parts]
-        return fingerprint_of(parts, self.ratios, *constants)
+        return fingerprint_of(parts, [strand.ratio for strand in self.access.strands], *constants)
 
 
 def mix(parts: Sequence[Part]) -> Source:
@@ -155,61 +135,3 @@ def mix(parts: Sequence[Part]) -> Source:
     if not any(part.main for part in parts):
         raise ValueError("No part is main, so an epoch would never end. Set main=True on one.")
     return Mixture(parts)
-
-
-class _MixedStream:
-    def __init__(self, mixture: Mixture, order: Order) -> None:
-        self._mixture, self._training = mixture, order.seed is not None
-        self._streams = [
-            open_stream(
-                part.source,
-                Order(f"{order.seed}/part/{number}", order.shuffle_bytes, part.epoch_length)
-                if self._training
-                else order,
-            )
-            for number, part in enumerate(mixture.parts)
-        ]
-        self.reach = min(stream.reach for stream in self._streams)
-        # Turn j of a part with ratio r falls at time (j + 1/2) / r; ties go to the earlier part.
-        times = np.concatenate([(np.arange(ratio) + 0.5) / ratio for ratio in mixture.ratios])
-        places = np.argsort(np.argsort(times, kind="stable"))
-        self._places = np.split(places, np.cumsum(mixture.ratios)[:-1])
-        self._owner, self._turn = np.empty_like(places), np.empty_like(places)
-        for number, own in enumerate(self._places):
-            self._owner[own], self._turn[own] = number, np.arange(len(own))
-        self.epoch_length = min(
-            self._position(number, part.epoch_length - 1) + 1
-            for number, part in enumerate(mixture.parts)
-            if part.main
-        )
-
-    def _position(self, number: int, row: int) -> int:
-        """Where in the mixture a part's position `row` falls."""
-        cycle, turn = divmod(row, self._mixture.ratios[number])
-        return cycle * len(self._owner) + int(self._places[number][turn])
-
-    def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
-        starts = self._mixture.part_starts
-        if self._training:
-            cycle = positions // len(self._owner)
-            place = positions - cycle * len(self._owner)
-            owner = self._owner[place]
-        else:
-            owner = starts.searchsorted(positions, "right") - 1
-        for number, stream in enumerate(self._streams):
-            own = np.flatnonzero(owner == number)
-            if not len(own):
-                continue
-            if self._training:
-                inner = cycle[own] * self._mixture.ratios[number] + self._turn[place[own]]
-            else:
-                inner = positions[own] - starts[number]
-            for piece in stream.pieces(inner, slots[own]):
-                first = np.zeros(len(piece.slots), np.int64)
-                constants = {n: Take(t, first) for n, t in self._mixture.constants[number].items()}
-                yield piece._replace(takes=piece.takes | constants)
-
-
-@open_stream.register
-def _open_mixed_stream(mixture: Mixture, order: Order) -> Stream:
-    return _MixedStream(mixture, order)

@@ -5,18 +5,28 @@ into the gain and offset, from one pass of sums. So each output value is written
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base import jit
-from towerfeed.inputs.base.jit import F32, F64, I32, I64, U8, Compiled, Kernel, Value, Variable
+from towerfeed.inputs.base.jit import (
+    F32,
+    F64,
+    I32,
+    I64,
+    U8,
+    Compiled,
+    Kernel,
+    Value,
+    Variable,
+    once,
+)
 from towerfeed.inputs.base.order import below, hash64
 from towerfeed.inputs.columns.gather import dense_rows
 from towerfeed.inputs.columns.schema import Take
-from towerfeed.inputs.transforms.recipe import Plan
+from towerfeed.inputs.transforms.plan import Plan
 
 # The number of each draw is part of the order: docs/order.md lists them.
 SHIFT_Y, SHIFT_X, CROP_Y, CROP_X, FLIP, BRIGHTNESS, CONTRAST, CUTOUT_Y, CUTOUT_X = range(9)
@@ -161,7 +171,7 @@ class _Painter:
         # LLVM drops the sums that a recipe does not use.
         moments = _moments(window, plan.out_height, plan.out_width)
         if recipe.contrast:
-            gain = self.uniform(CONTRAST, *recipe.contrast)  # type: ignore[misc]
+            gain = self.uniform(CONTRAST, *recipe.contrast)
             whole = recipe.contrast_about == "image"
             about = _moments(image, plan.height, plan.width) if whole else moments
             offsets = [mean - mean * gain for mean, _ in about]
@@ -223,7 +233,7 @@ def _needs_stage(plan: Plan) -> bool:
     return _border(plan) > 0 or plan.planar_in != plan.planar_out
 
 
-@functools.cache
+@once
 def compile_plan(plan: Plan, layers: int) -> Compiled:
     """The kernel for `layers` images a row; with two it also writes their clipped sum."""
     out_bytes = plan.output.nbytes
@@ -277,3 +287,32 @@ def paint(
         arguments += [out, table, len(table), table.strides[0], rows]
     kernel = compile_plan(plan, len(layers))
     kernel(len(slots), slots, counters, key, scratch, 0 if merged is None else merged, *arguments)
+
+
+def draws(plan: Plan, counters: np.ndarray, key: int, layer: int = 0) -> dict[str, np.ndarray]:
+    """What `paint` draws for each counter, by the name of the recipe's field."""
+    recipe, keys = plan.recipe, hash64(key, counters.astype(np.uint64))
+
+    def integer(draw: int, limit: int) -> np.ndarray:
+        counter = np.full(len(keys), layer * DRAWS_PER_IMAGE + draw, np.uint64)
+        return below(hash64(keys, counter), limit).astype(np.int64)
+
+    def uniform(draw: int, low: float, high: float) -> np.ndarray:
+        return integer(draw, 2**24) * ((high - low) / 2**24) + low
+
+    def pair(first: int, limits: Sequence[int]) -> np.ndarray:
+        return np.stack([integer(first + axis, limit) for axis, limit in enumerate(limits)], 1)
+
+    sides = np.array([plan.out_height, plan.out_width])
+    slack = np.array([plan.height, plan.width]) + 2 * recipe.pad - sides
+    found = {
+        "shift": pair(SHIFT_Y, [2 * recipe.shift + 1] * 2) - recipe.shift,
+        "crop": np.tile(slack // 2, (len(keys), 1))
+        if plan.centred
+        else pair(CROP_Y, (slack + 1).tolist()),
+        "flip": integer(FLIP, 2) == 1,
+        "brightness": uniform(BRIGHTNESS, -recipe.brightness, recipe.brightness),
+        "contrast": uniform(CONTRAST, *recipe.contrast or (1, 1)),
+        "cutout": pair(CUTOUT_Y, sides.tolist()),
+    }
+    return {name: values for name, values in found.items() if getattr(recipe, name)}

@@ -11,19 +11,27 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer, sides
-from towerfeed.inputs.base.limits import MAX_CHANNELS, MAX_SIDE
-from towerfeed.inputs.columns.layouts import stored_layout
-from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.base.limits import MAX_SIDE
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.columns.layouts import image_key
+from towerfeed.inputs.columns.schema import Schema
+from towerfeed.inputs.transforms.paint import draws, paint
+from towerfeed.inputs.transforms.plan import Plan
+from towerfeed.inputs.transforms.rows import Rows
+from towerfeed.inputs.transforms.transform import Setting, Step, Transform
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
-    """Turns a stored image into float32. The steps run in the order of the fields.
+class Recipe(Step):
+    """Turns a stored image into float32.
+
+    The steps run in this order: pad, shift, crop, flip, brightness, contrast, normalize, mean,
+    std, cutout, layout.
 
     Attributes:
         pad: Width of a zero border.
         crop: Side, or (height, width), of a random window; the centre when evaluating.
-        shift: A uniform shift in [-shift, shift] on each axis with zero fill, before the crop.
+        shift: A uniform shift in [-shift, shift] on each axis, with zero fill.
         flip: Whether to mirror half of the images, left to right.
         brightness: Adds a uniform value in [-brightness, brightness], on the 0-255 scale.
         contrast: (low, high) of a uniform factor about each channel's mean; c means (1-c, 1+c).
@@ -84,6 +92,40 @@ class Recipe:
         """This recipe without its random steps. The caller centres the crop."""
         return dataclasses.replace(self, shift=0, flip=False, brightness=0, contrast=None, cutout=0)
 
+    def bind(self, setting: Setting) -> Painting:
+        name = image_key(setting.schema)
+        plan = Plan.make(self, setting.schema[name], setting.evaluate)
+        if plan.dtype == np.float32 and self.normalize == "scale" and len(rows := setting.sample()):
+            low, high = rows[name].min(), rows[name].max()
+            if low < high and low >= -1 and high <= 1:
+                warn(
+                    f"{name!r} holds floats from {low:.3g} to {high:.3g}, and the recipe divides "
+                    "them by 255. If they are already scaled, pass Recipe(normalize=None)."
+                )
+        return Painting(plan, name, setting.schema, setting.place)
+
+
+class Painting(Transform):
+    """Runs a Recipe on the column `name`, straight from where its rows lie."""
+
+    def __init__(self, plan: Plan, name: str, schema: Schema, place: int = 0) -> None:
+        self.plan, self._name, self.schema = plan, name, schema | {name: plan.output}
+        self._purpose = ("draws", place) if place else ("draws",)
+
+    def __call__(self, rows: Rows) -> Rows:
+        out = rows.work.empty((len(rows), *self.plan.output.shape), np.float32)
+        key = rows.work.key(*self._purpose)
+        for take, slots in rows.parts(self._name):
+            paint(self.plan, [(out, take)], slots, rows.positions[slots], key)
+        if rows.notes is not None:
+            for name, values in draws(self.plan, rows.positions, key).items():
+                rows.note(name, values)
+        return rows.replace({self._name: out})
+
+    def identity(self) -> dict[str, Any]:
+        recipe, default = dataclasses.asdict(self.plan.recipe), dataclasses.asdict(Recipe())
+        return {name: value for name, value in recipe.items() if value != default[name]}
+
 
 _CHOICES = {
     "flip": (False, True),
@@ -100,72 +142,3 @@ def _numbers(name: str, value: Any) -> tuple[float, ...] | None:
     if not items or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in items):
         raise ValueError(f"{name} must be made of finite numbers, not {value!r}.")
     return tuple(map(float, items))
-
-
-@dataclasses.dataclass(frozen=True)
-class Plan:
-    """A recipe checked against the images that it will run on."""
-
-    recipe: Recipe
-    centred: bool
-    dtype: np.dtype
-    channels: int
-    height: int
-    width: int
-    planar_in: bool
-    planar_out: bool
-    out_height: int
-    out_width: int
-
-    @classmethod
-    def make(cls, recipe: Recipe, column: Column, evaluate: bool = False) -> Plan:
-        if not isinstance(recipe, Recipe):
-            raise ValueError(f"recipe must be a towerfeed.Recipe, not {recipe!r}.")
-        layout = stored_layout(column)
-        if layout is None or column.dtype not in (np.uint8, np.float32):
-            raise ValueError(
-                f"A recipe takes uint8 or float32 images of a known layout, not rows of {column}. "
-                "Convert them, or say where the channels are: from_arrays(..., layout='HWC')."
-            )
-        shape = column.shape if len(column.shape) == 3 else (*column.shape, 1)
-        height, width, channels = (*shape[1:], shape[0]) if layout == "CHW" else shape
-        framed = (height + 2 * recipe.pad, width + 2 * recipe.pad)
-        if max(framed) > MAX_SIDE or channels > MAX_CHANNELS:
-            raise ValueError(
-                f"A recipe takes images up to {MAX_SIDE} pixels a side, with pad, and "
-                f"{MAX_CHANNELS} channels; these are {framed} with {channels}. Make them smaller."
-            )
-        out = sides("crop", recipe.crop or framed)
-        if out[0] > framed[0] or out[1] > framed[1]:
-            raise ValueError(f"crop={out} is larger than the {framed} image. Lower it or add pad.")
-        if recipe.shift >= min(framed):
-            raise ValueError(
-                f"shift={recipe.shift} would move a {framed} image wholly out of its frame. "
-                f"Use less than {min(framed)}."
-            )
-        for name in ("mean", "std"):
-            if np.size(getattr(recipe, name)) not in (1, channels):
-                raise ValueError(
-                    f"{name} must hold 1 number or one for each of {channels} channels."
-                )
-        recipe = dataclasses.replace(recipe, layout=recipe.layout or layout)
-        return cls(
-            recipe.for_evaluation() if evaluate else recipe,
-            evaluate,
-            column.dtype,
-            channels,
-            height,
-            width,
-            layout == "CHW" or channels == 1,
-            recipe.layout == "CHW" or channels == 1,
-            *out,
-        )
-
-    @property
-    def output(self) -> Column:
-        shape: tuple[int, ...] = (self.out_height, self.out_width, self.channels)
-        if self.recipe.layout == "flat":
-            return Column((math.prod(shape),), np.float32)
-        if self.recipe.layout == "CHW":
-            shape = (shape[2], *shape[:2])
-        return Column(shape, np.float32, self.recipe.layout)

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -11,7 +9,6 @@ from tests import support, tensors
 from tests.support import assert_same, cut
 from tests.tensors import mirrored, take, take_replicas, take_towers
 from towerfeed import Feed
-from towerfeed.inputs.adapters.tensorflow import dataset as tfdata
 from towerfeed.inputs.adapters.tensorflow import towers
 
 
@@ -148,14 +145,6 @@ def test_map_refuses_a_value_that_towers_cannot_share():
         Feed(numbers(4), 4, seed=0).map(lambda b, _: b | {"step": tf.constant(1)}).dataset()
 
 
-def test_the_path_for_gpus_copies_ahead_in_order():
-    feed, devices = Feed(numbers(21), 4, evaluate=True), ["/cpu:2", "/cpu:5"]
-    halves = (tfdata.split_rows(batch, 2) for batch in feed.dataset())
-    steps = list(towers.run_ahead(towers.copy_to_devices(step, devices) for step in halves))
-    assert_same(tensors.joined(itertools.chain(*steps)), take(feed))
-    assert steps[3][1]["x"].device.endswith("CPU:5")
-
-
 def test_too_few_gpus_is_an_error_and_none_is_a_warning(monkeypatch):
     with pytest.warns(UserWarning, match="sees no GPU") as caught:
         Feed(numbers(8), 4, 4, seed=0).towers()
@@ -204,9 +193,8 @@ def test_distribute_refuses_a_batch_that_the_replicas_do_not_divide():
         ({"mask": [1]}, "Rename the column 'mask'"),
         ({"index": [1]}, "Rename the column 'index'"),
         ({"a": [1], "b": [1, 2]}, "same number of rows"),
-        ({"a": [[1], [1, 2]]}, "several shapes"),
+        ({"a": [[[1]], [[1, 2]]]}, "several shapes"),
         ({"a": [None]}, "holds object"),
-        ({"a": np.array([b"x\0"], object)}, "zero byte"),
         ({"a": np.zeros((0, 2))}, "has 0 rows"),
         ({}, "at least one column"),
     ],

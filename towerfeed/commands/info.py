@@ -14,7 +14,10 @@ from towerfeed.inputs.catalog.load import load_options
 from towerfeed.inputs.catalog.pairs import Pairs
 from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.sources.derived import read_columns
+from towerfeed.inputs.sources.memory import (
+    fits_in_memory,
+    read_columns,
+)
 
 
 def run(flags: FlagValues) -> int:
@@ -70,13 +73,13 @@ def _describe(flags: FlagValues, name: str, split: str) -> None:
     finally:
         log.removeFilter(listener)
         log.setLevel(level)
-    source, renderer = feed.source, feed._schedule.renderer
+    source, schedule = feed.source, feed._schedule
     singles = source.singles if isinstance(source, Pairs) else source
     labels = read_columns(singles, ["label"])["label"]
-    counts = np.bincount(labels, minlength=renderer.constants["num_classes"])
-    held = "in memory" if source.fits_in_memory and not flags.shuffle_bytes else "in windows"
+    counts = np.bincount(labels, minlength=schedule.chain.constants["num_classes"])
+    held = "in memory" if fits_in_memory(source) and not flags.shuffle_bytes else "in windows"
     print(f"{name} {split}: {feed.num_examples} rows, {held}")
     print("".join(f"  {reason}\n" for reason in dict.fromkeys(reasons)), end="")
     print(f"  stored   {describe(singles.schema)}")
-    print(f"  fed      {describe(renderer.schema)}")
+    print(f"  fed      {describe(schedule.schema)}")
     print("  classes  " + ", ".join(f"{label}: {count}" for label, count in enumerate(counts)))

@@ -8,8 +8,7 @@ from absl.flags import FlagValues
 from towerfeed.flags import feed_from_flags
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import optional
-from towerfeed.inputs.runtime.schedule import Producer
-from towerfeed.inputs.transforms.recipe import Plan
+from towerfeed.inputs.transforms.plan import Plan
 
 _MOST_ROWS = 12
 _MOST_TOWERS = 16
@@ -37,7 +36,11 @@ def run(flags: FlagValues) -> int:
         raise ValueError(
             f"--step={flags.step} is past this evaluation's {feed.steps_per_epoch} steps."
         )
-    batch, plan, rows = Producer(schedule)(0), schedule.renderer.plan, feed.batch_size // towers
+    batch, plan, rows = (
+        next(feed.numpy(flags.step)),
+        schedule.chain.transforms[0]._painting.plan,
+        feed.batch_size // towers,
+    )
     assert plan is not None
     lines, columns = min(towers, _MOST_TOWERS), min(rows, _MOST_ROWS)
     width = 1 if plan.channels == 3 else plan.channels

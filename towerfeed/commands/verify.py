@@ -15,7 +15,9 @@ from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import Records
-from towerfeed.inputs.sources.source import Source, as_source
+from towerfeed.inputs.sources.memory import run_starts
+from towerfeed.inputs.sources.outside import as_source
+from towerfeed.inputs.sources.source import Source
 
 
 def _others(folder: str, names: list[str]) -> Iterator[tuple[str, Callable[[], Source | None]]]:
@@ -30,7 +32,7 @@ def _others(folder: str, names: list[str]) -> Iterator[tuple[str, Callable[[], S
 
 def _read_all(source: Source) -> None:
     with source.open() as read:
-        for first, stop in itertools.pairwise(source.block_starts()):
+        for first, stop in itertools.pairwise(run_starts(source)):
             read(np.arange(first, stop))
 
 

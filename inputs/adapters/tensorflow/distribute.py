@@ -1,33 +1,30 @@
 """Feeding the replicas of a tf.distribute strategy, on one machine or several."""
 
 import json
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from towerfeed.inputs.adapters.tensorflow.dataset import MapFunction, replica_batches
-from towerfeed.inputs.runtime.schedule import Schedule
-from towerfeed.inputs.state import differences
+from towerfeed.inputs.adapters import agreement
+from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
+from towerfeed.inputs.runtime.schedule import Slices
 
 _DESCRIPTION_BYTES = 2048
 _BYTES_AHEAD = 2**23  # on each device
 
 
-def distribute(
-    schedule: Schedule,
-    maps: Sequence[MapFunction],
-    strategy: tf.distribute.Strategy,
-    describe: Callable[[], dict[str, Any]],
-) -> Any:
+def distribute(outlet: Outlet, strategy: tf.distribute.Strategy) -> Any:
     """A distributed dataset in which replica i gets slice i of each step."""
     if not isinstance(strategy, tf.distribute.Strategy):
         raise ValueError(f"strategy must be a tf.distribute.Strategy, not {strategy!r}.")
+    schedule = outlet.schedule
     replicas, local = strategy.num_replicas_in_sync, len(strategy.extended.worker_devices)
     # Comparing comes first: a worker that left on an error of its own would hang the others.
     if replicas > local:
-        _check_agreement(_exchange(strategy, describe() | {"replicas a worker": local}))
+        each = _exchange(strategy, outlet.describe() | {"replicas a worker": local})
+        agreement.check(each[:: each[0]["replicas a worker"]])
     if schedule.batch_size % replicas:
         raise ValueError(
             f"batch_size={schedule.batch_size} does not divide among the strategy's {replicas} "
@@ -37,7 +34,9 @@ def distribute(
     def own_slices(context: tf.distribute.InputContext) -> tf.data.Dataset:
         count = replicas // context.num_input_pipelines
         first = context.input_pipeline_id * count
-        return replica_batches(schedule, maps, replicas, range(first, first + count))
+        slices = Slices(replicas, tuple(range(first, first + count)))
+        outlet.monitor.note_slices(slices)
+        return Pipeline(outlet, slices).dataset()
 
     ahead = _BYTES_AHEAD * replicas // (schedule.batch_size * schedule.row_bytes)
     options = tf.distribute.InputOptions(experimental_per_replica_buffer_size=min(ahead + 1, 8))
@@ -51,17 +50,3 @@ def _exchange(strategy: tf.distribute.Strategy, mine: dict[str, Any]) -> list[di
     rows = strategy.experimental_distribute_values_from_function(lambda _: tf.constant(row))
     gathered = strategy.gather(rows, axis=0).numpy().astype(np.uint8)
     return [json.loads(row.tobytes()) for row in gathered]
-
-
-def _check_agreement(replicas: list[dict[str, Any]]) -> None:
-    if any(replica["seed"] is None for replica in replicas):
-        raise ValueError(
-            "With seed=None each worker would draw its own seed. Pass one seed on every worker."
-        )
-    for number, replica in enumerate(replicas):
-        worker = number // replicas[0]["replicas a worker"]
-        if found := differences(replicas[0], replica, "on worker 0", f"on worker {worker}"):
-            raise ValueError(
-                f"The workers' feeds differ: {found}. Give every worker the same data, options "
-                "and seed."
-            )

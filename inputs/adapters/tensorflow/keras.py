@@ -1,20 +1,15 @@
 """A feed as the tuples that Keras takes."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from towerfeed.inputs.adapters.tensorflow.dataset import (
-    MapFunction,
-    Tensors,
-    as_written,
-    global_batches,
-)
+from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
+from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.layouts import stored_layout
-from towerfeed.inputs.runtime.schedule import Schedule
 
 
 def _first_rows(tensor: Any, count: tf.Tensor) -> Any:
@@ -35,18 +30,19 @@ def _repeated(batch: Any, copies: int) -> Any:
 
 
 def keras_batches(
-    schedule: Schedule, maps: Sequence[MapFunction], x: Any, y: Any, num_gpus: int
+    outlet: Outlet, x: Any, y: Any, weight: Any, transpose: bool | None, num_gpus: int
 ) -> tf.data.Dataset:
     """(x, y, sample_weight) with images channels last, and without padding rows."""
-    dataset = global_batches(schedule, maps).dataset
+    schedule, dataset = outlet.schedule, Pipeline(outlet).dataset()
+    x, y = "images" if x is None else x, "labels" if y is None else y
     for name in tf.nest.flatten((x, y)):
         if name not in dataset.element_spec:
             raise ValueError(
                 f"This feed has no key {name!r}. Choose x and y from "
                 f"{sorted(dataset.element_spec)}."
             )
-    renderer, shard = schedule.renderer, schedule.shard
-    columns = renderer.schema | {a: renderer.schema[n] for a, n in renderer.aliases.items()}
+    shard, schema = schedule.order.span, schedule.schema
+    columns = schema | {alias: schema[name] for alias, name in schedule.chain.aliases.items()}
 
     def convert(count: Any, batch: Tensors) -> tuple[Any, ...]:
         def value(name: str) -> Any:

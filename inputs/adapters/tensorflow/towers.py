@@ -1,19 +1,18 @@
 """Puts each tower's rows on its device."""
 
-import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from towerfeed.inputs.adapters.tensorflow.dataset import (
-    MapFunction,
-    Pipeline,
-    Tensors,
-    global_batches,
-)
-from towerfeed.inputs.adapters.tensorflow.stepping import Stepper, on_a_thread
+from towerfeed.inputs.adapters.numpy import open_steps
+from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.tensorflow import private
+from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
+from towerfeed.inputs.adapters.tensorflow.stepping import StepIterator
+from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, flat_arrays, from_flat, split_rows
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.runtime.schedule import Schedule
 
 
 def tower_devices(num_gpus: int) -> list[str]:
@@ -42,51 +41,56 @@ def _devices(kind: str) -> list[str]:
     return [f"/device:{kind}:{i}" for i in range(count)]
 
 
-def graph_towers(schedule: Schedule, devices: list[str]) -> list[Tensors]:
+def graph_towers(outlet: Outlet, devices: list[str]) -> list[Tensors]:
     """Tower dicts in the current tf.compat.v1 graph, which advance together on every run."""
+    chain = outlet.schedule.chain
     with tf.device("/cpu:0"), tf.name_scope("towerfeed"):
-        pipeline = global_batches(schedule, (), len(devices))
-        towers = tf.compat.v1.data.make_one_shot_iterator(pipeline.dataset).get_next()
-    return _completed(copy_to_devices(towers, devices), pipeline, schedule)
+        step = tf.compat.v1.data.make_one_shot_iterator(Pipeline(outlet).dataset()).get_next()
+        own = {name: value for name, value in step.items() if name not in chain.aliases}
+        towers = copy_to_devices(split_rows(own, len(devices)), devices)
+    return [t | {a: t[name] for a, name in chain.aliases.items()} | chain.constants for t in towers]
 
 
-def eager_towers(
-    schedule: Schedule, maps: Sequence[MapFunction], devices: list[str]
-) -> Iterator[list[Tensors]]:
-    """One list of tower dicts a step."""
-    with tf.device("/cpu:0"):
-        pipeline = global_batches(schedule, maps, len(devices))
-        step = Stepper(iter(pipeline.dataset), pipeline)
-    placed = _placed(step, pipeline.dataset.element_spec, devices)
-    steps = (_completed(towers, pipeline, schedule) for towers in placed)
-    return steps if all("CPU" in device for device in devices) else run_ahead(steps)
+class Towers(Iterator[list[Tensors]]):
+    """One list of tower dicts a step. Threads may share it, and its first error is final."""
 
+    def __init__(self, outlet: Outlet, devices: list[str]) -> None:
+        schedule, self._devices, self._mapped = outlet.schedule, devices, bool(outlet.maps)
+        self._schema, self._constants = schedule.schema, schedule.chain.constants
+        self._aliases = {} if outlet.maps else schedule.chain.aliases
+        rows = schedule.batch_size // len(devices)
+        self._cuts = [slice(n * rows, (n + 1) * rows) for n in range(len(devices))]
+        self._steps: Iterator[Any]
+        if outlet.maps:
+            with tf.device("/cpu:0"):
+                self._steps = StepIterator(Pipeline(outlet), outlet.monitor.new_meter())
+        else:
+            self._steps = open_steps(outlet)
 
-def _completed(towers: list[Tensors], pipeline: Pipeline, schedule: Schedule) -> list[Tensors]:
-    for tower in towers:
-        for alias, name in pipeline.aliases.items():
-            tower[alias] = tower[name]
-        tower.update(schedule.renderer.constants)
-    return towers
+    def __next__(self) -> list[Tensors]:
+        step, devices = next(self._steps), self._devices
+        if self._mapped:
+            with tf.device("/cpu:0"):
+                towers = copy_to_devices(split_rows(step, len(devices)), devices)
+        else:
+            towers = [self._tower(step, *each) for each in zip(self._cuts, devices, strict=True)]
+        for tower in towers:
+            for alias, name in self._aliases.items():
+                tower[alias] = tower[name]
+            tower.update(self._constants)
+        return towers
 
-
-def _placed(step: Stepper, spec: Sequence[Tensors], devices: list[str]) -> Iterator[list[Tensors]]:
-    names, shared = sorted(spec[0]), step.dense and all("CPU" in device for device in devices)
-    while True:
-        try:
-            flat = step()
-        except tf.errors.OutOfRangeError:
-            return
-        if not shared:
-            yield copy_to_devices(tf.nest.pack_sequence_as(spec, flat), devices)
-            continue
-        # With dozens of tensors a step, tf.nest and tf.identity would cost more than the batch.
-        # Between CPU devices this copy shares the buffer. The first tower is already in place.
-        tensors = iter(flat)
-        yield [dict(zip(names, tensors, strict=False))] + [
-            {name: next(tensors)._copy_to_device(device) for name in names}
-            for device in devices[1:]
-        ]
+    def _tower(self, step: dict[str, Any], rows: slice, device: str) -> Tensors:
+        tower = {}
+        for name, column in self._schema.items():
+            values = step[name][rows]
+            if isinstance(values, np.ndarray):
+                tower[name] = private.shared_tensor(values, device)
+            else:
+                flat = (private.shared_tensor(array, device) for array in flat_arrays(values))
+                with tf.device(device):
+                    tower[name] = from_flat(flat, column, len(values))
+        return tower
 
 
 def copy_to_devices(towers: Sequence[Tensors], devices: list[str]) -> list[Tensors]:
@@ -96,12 +100,3 @@ def copy_to_devices(towers: Sequence[Tensors], devices: list[str]) -> list[Tenso
             flat = tf.identity_n(tf.nest.flatten(tower, expand_composites=True))
         placed.append(tf.nest.pack_sequence_as(tower, flat, expand_composites=True))
     return placed
-
-
-def run_ahead(steps: Iterator[list[Tensors]]) -> Iterator[list[Tensors]]:
-    """Takes the next step on another thread, so that copies to GPUs overlap with training."""
-    take = functools.partial(next, steps, None)
-    ahead = on_a_thread(take)
-    while (step := ahead.result()) is not None:
-        ahead = on_a_thread(take)
-        yield step

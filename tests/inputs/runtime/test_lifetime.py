@@ -54,16 +54,14 @@ def fn(chunk):
         time.sleep(float(sys.argv[1]))
         yield {"x": numpy.ones(100)}
 feed = towerfeed.Feed(towerfeed.from_generator(fn, range(32), 20_000), 64, seed=0)
-steps = iter(feed.dataset()) if sys.argv[2] == "dataset" else feed.towers()
-if sys.argv[2] == "gpus":
-    steps = towerfeed.inputs.adapters.tensorflow.towers.run_ahead(steps)
+steps = iter(getattr(feed, sys.argv[2])())
 print("running", flush=True)
 for _ in zip(range(int(sys.argv[3])), steps):
     pass
 """
 
 
-@pytest.mark.parametrize("view", ["towers", "dataset", "gpus"])
+@pytest.mark.parametrize("view", ["towers", "dataset", "numpy"])
 def test_ctrl_c_ends_a_run_that_waits_for_slow_data(view):
     # A chunk would take over half an hour, so only an interrupted wait can pass.
     process = support.start(
@@ -75,7 +73,7 @@ def test_ctrl_c_ends_a_run_that_waits_for_slow_data(view):
     assert "KeyboardInterrupt" in support.finish(process, -signal.SIGINT)[1]
 
 
-@pytest.mark.parametrize("view", ["dataset", "gpus"])
+@pytest.mark.parametrize("view", ["dataset", "numpy"])
 def test_a_program_may_exit_while_its_feed_reads_ahead(view):
     assert "Traceback" not in support.python("-c", PROGRAM, 0, view, 1)[1]
 

@@ -102,11 +102,10 @@ def test_a_fault_reaches_the_user_with_the_chunk(rows, error, message):
         next(Feed(source, 2, seed=0).towers())
 
 
-def test_longer_text_is_refused_unless_the_schema_allows_it():
-    def fn(chunk):
-        yield {"word": chunk}
-
-    with pytest.raises(towerfeed.DataError, match="schema="):
-        from_generator(fn, ["a", "long"], 1).read([1])
-    source = from_generator(fn, ["a", "long"], 1, schema={"word": ((), "S8")})
-    assert take(Feed(source, 2, evaluate=True))["word"].tolist() == [b"a", b"long"]
+@pytest.mark.parametrize("schema", [None, {"word": ((), "S3")}, {"word": ((), bytes)}])
+@pytest.mark.parametrize("plain_rows", [1, 40])
+def test_text_keeps_its_length_and_its_last_zero_wherever_it_comes(schema, plain_rows):
+    words = [b"a"] * plain_rows + [b"abcd", b"b\0", b""]
+    source = from_generator(lambda _: ({"word": w} for w in words), [0], len(words), schema=schema)
+    assert source.read(np.arange(len(words)))["word"].tolist() == words
+    assert take(Feed(source, len(words), evaluate=True))["word"].tolist() == words

@@ -12,7 +12,7 @@ from tests import reference
 from tests.tensors import take
 from towerfeed import Column, Feed, Recipe
 from towerfeed.inputs.transforms import paint
-from towerfeed.inputs.transforms.recipe import Plan
+from towerfeed.inputs.transforms.plan import Plan
 
 
 @st.composite

@@ -7,16 +7,16 @@ import sys
 import tensorflow as tf
 
 import towerfeed
-from towerfeed.inputs.runtime.render import Renderer
+from towerfeed.inputs.runtime.workshop import Workshop
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 me = strategy.cluster_resolver.task_id
-painted, render = set(), Renderer.render
+painted, render = set(), Workshop.compute
 
 
-def spy(self, pieces, positions, *rest):
+def spy(self, positions, *rest):
     painted.update((positions % 12).tolist())
-    return render(self, pieces, positions, *rest)
+    return render(self, positions, *rest)
 
 
 def load(split="train", **options):
@@ -36,7 +36,7 @@ def refusal(**options):
         return str(error)
 
 
-Renderer.render = spy
+Workshop.compute = spy
 seen = {"train": gathered(load(), 7), "painted": sorted(painted)}
 seen["restored"] = gathered(load(seed=None).restore(load(batch_size=5).state(3)), 2)
 seen["windows"] = gathered(load(shuffle_bytes=10_000), 7)

@@ -1,0 +1,56 @@
+"""All that an adapter needs of a feed."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from towerfeed.inputs.base.messages import log, warn
+from towerfeed.inputs.runtime.meter import Meter
+from towerfeed.inputs.runtime.schedule import Schedule, Slices
+
+MapFunction = Callable[[dict[str, Any], Any], dict[str, Any]]
+
+
+class Monitor:
+    """What a feed remembers of its iterators: the latest one's meter, and what it has said."""
+
+    def __init__(self, windows_without_lanes: bool = False) -> None:
+        self.meter, self._needs_lanes, self._complained = Meter(), windows_without_lanes, [False]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Monitor, (self._needs_lanes,)
+
+    def new_meter(self) -> Meter:
+        complained = self._complained
+
+        def complain(message: str) -> None:
+            if not complained[0]:
+                complained[0] = True
+                log.warning("%s", message)
+
+        self.meter = Meter(complain)
+        return self.meter
+
+    def note_slices(self, slices: Slices) -> None:
+        if self._needs_lanes and len(slices.mine) < slices.count:
+            self._needs_lanes = False
+            warn(
+                "This feed is read in windows, so each worker reads all of the data to get its "
+                "own slices. Pass `lanes`, a multiple of the number of workers such as "
+                f"Feed(..., lanes={slices.count}), and each reads only its share."
+            )
+
+
+@dataclasses.dataclass(frozen=True)
+class Outlet:
+    """A feed from some step on.
+
+    Attributes:
+        maps: The `feed.map` functions that apply.
+        describe: Gives what workers must agree on, for `agreement.check`.
+    """
+
+    schedule: Schedule
+    maps: tuple[MapFunction, ...]
+    monitor: Monitor
+    describe: Callable[[], dict[str, Any]]

@@ -1,0 +1,128 @@
+"""Hands a Producer's calls to tf.data, without a copy.
+
+TensorFlow's threads never compute here. They only wait, and never for long, so that an iterator
+can be dropped, and the program can end, at any moment.
+"""
+
+import atexit
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from towerfeed.inputs.adapters.tensorflow.tensors import (
+    Tensors,
+    as_written,
+    flat_arrays,
+    flat_types,
+    from_flat,
+)
+from towerfeed.inputs.base import threads
+from towerfeed.inputs.base.buffers import Pool
+from towerfeed.inputs.columns.schema import Schema
+from towerfeed.inputs.runtime.meter import Meter
+from towerfeed.inputs.runtime.producer import Producer
+
+_PATIENCE = 0.1  # seconds between looks at whether TensorFlow still wants the call
+
+Opener = Callable[[], tuple[Producer, Meter | None]]
+
+
+class _Visitors:
+    """Counts TensorFlow's threads that are in our Python, so that exit can wait for them.
+
+    One that asks for the GIL while the interpreter shuts down would abort the process.
+    """
+
+    def __init__(self) -> None:
+        self._active: set[int] = set()
+        self._last, self._exiting = 0.0, False
+        atexit.register(self._drain)
+
+    def call(self, function: Callable[..., Any], arguments: list[Any], types: Any) -> Any:
+        def visit(*values: Any) -> Any:
+            self._active.add(threading.get_ident())
+            try:
+                if self._exiting:
+                    raise StopIteration  # tf.data takes this as the end, and logs nothing.
+                return function(*values)
+            finally:
+                self._last = time.monotonic()
+                self._active.discard(threading.get_ident())
+
+        return tf.numpy_function(visit, arguments, types)
+
+    def _drain(self) -> None:
+        self._exiting = True
+        threads.close_all()
+        deadline = time.monotonic() + 2
+        while (now := time.monotonic()) < deadline and (self._active or now < self._last + 0.05):
+            time.sleep(0.01)
+
+
+class _Tap:
+    """One TensorFlow iterator's Producer. With a `meter`, its waits are the consumer's."""
+
+    def __init__(self, producer: Producer, meter: Meter | None) -> None:
+        self.producer, self.meter, self.waited = producer, meter, 0.0
+
+
+_visitors, _numbers = _Visitors(), itertools.count()
+_taps: dict[int, _Tap] = {}
+
+
+def _open(opener: Opener) -> tuple[np.ndarray, np.int64]:
+    """A ticket for a new Producer, and its number of calls, where -1 is endless.
+
+    TensorFlow shares the ticket's memory, and the Producer ends when it lets go of that.
+    """
+    ticket, number = Pool(spare=0).empty((2**13,), np.int64), next(_numbers)
+    ticket[0], _taps[number] = number, _Tap(*opener())
+    weakref.finalize(ticket.base, _taps.pop, number).atexit = False
+    count = _taps[number].producer.calls
+    return ticket[:1], np.int64(-1 if count is None else count)
+
+
+def _is_late(ticket: np.ndarray) -> bool:
+    tap, start = _taps[ticket[0]], time.perf_counter()
+    ready = tap.producer.wait(_PATIENCE)
+    tap.waited += time.perf_counter() - start
+    return not ready
+
+
+def _take(names: list[str], ticket: np.ndarray) -> list[np.ndarray]:
+    tap = _taps[ticket[0]]
+    batch = tap.producer.take()
+    assert batch is not None
+    if tap.meter:
+        tap.meter.count(tap.waited, len(batch["mask"]) // tap.producer.rows)
+        tap.waited = 0
+    return [array for name in names for array in flat_arrays(batch[name])]
+
+
+def calls(opener: Opener, schema: Schema, rows: int | None) -> tf.data.Dataset:
+    """Dicts of calls, from a Producer that `opener` gives for each iterator.
+
+    `rows` is the rows in each call, if they are the same in all.
+    """
+    types = [dtype for column in schema.values() for dtype in flat_types(column)]
+
+    def take(ticket: tf.Tensor) -> Tensors:
+        def is_late(_: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(_visitors.call(_is_late, [ticket], tf.bool), [])
+
+        # A loop is where TensorFlow notices that an iterator has been dropped.
+        (ticket,) = tf.while_loop(is_late, lambda same: [same], [ticket])
+        flat = iter(_visitors.call(lambda t: _take(list(schema), t), [ticket], types))
+        return {name: from_flat(flat, column, rows) for name, column in schema.items()}
+
+    def one_pass(_: tf.Tensor) -> tf.data.Dataset:
+        ticket, count = _visitors.call(lambda: _open(opener), [], [tf.int64, tf.int64])
+        return tf.data.Dataset.from_tensors(ticket).repeat(tf.reshape(count, []))
+
+    return tf.data.Dataset.range(1).flat_map(as_written(one_pass)).map(as_written(take))

@@ -1,0 +1,37 @@
+"""All that we use of TensorFlow's private API."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+OwnedIterator: Any = tf.data.IteratorSpec(()).value_type
+
+# tf.constant would copy the array first. This shares it, if it is aligned and the device a CPU.
+shared_tensor: Callable[[np.ndarray, str], tf.Tensor] = tf.__internal__.EagerTensor
+
+
+def on_device(tensor: Any, device: str) -> tf.Tensor:
+    """tf.identity at a tenth of the cost. Between CPU devices it shares the buffer."""
+    return tensor._copy_to_device(device)
+
+
+def resource_of(iterator: Any) -> tf.Tensor:
+    """The tensor whose end is also that of TensorFlow's iterator."""
+    return iterator._iterator_resource
+
+
+class WrappedDataset(tf.data.Dataset):
+    """The same dataset, under a class of our own."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self._wrapped = dataset
+        super().__init__(tf.data.experimental.to_variant(dataset))
+
+    def _inputs(self) -> list[tf.data.Dataset]:
+        return [self._wrapped]
+
+    @property
+    def element_spec(self) -> Any:
+        return self._wrapped.element_spec

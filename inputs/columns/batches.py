@@ -1,0 +1,66 @@
+"""Work on whole batches, whatever kinds of column they hold."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.columns.dense import DENSE
+from towerfeed.inputs.columns.kind import Kind
+from towerfeed.inputs.columns.ragged import RAGGED
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.columns.sparse import SPARSE
+from towerfeed.inputs.columns.text import TEXT
+
+_KINDS = (SPARSE, RAGGED, TEXT, DENSE)  # The first that fits is the one.
+
+
+def kind_of(column: Column) -> Kind:
+    return next(kind for kind in _KINDS if kind.has(column))
+
+
+def _holder(values: Any) -> Kind:
+    return next(kind for kind in _KINDS if kind.holds(values))
+
+
+def count_rows(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def blank(schema: Schema, count: int) -> Batch:
+    """`count` rows of zeros, or empty ones."""
+    return {name: kind_of(column).blank(column, count) for name, column in schema.items()}
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    """The rows of `batches`, one after another."""
+    if len(batches) == 1:
+        return batches[0]
+    return {
+        name: _holder(first).join([batch[name] for batch in batches])
+        for name, first in batches[0].items()
+    }
+
+
+def cut(batch: Batch, start: int, stop: int) -> Batch:
+    """A run of rows, without a copy."""
+    return {name: values[start:stop] for name, values in batch.items()}
+
+
+def pick(batch: Batch, rows: np.ndarray) -> Batch:
+    """The given rows of a batch, with no copy when they are all of it."""
+    if len(rows) == count_rows(batch) and np.array_equal(rows, np.arange(len(rows))):
+        return batch
+    return {name: values[rows] for name, values in batch.items()}
+
+
+def declared(batch: Batch, schema: Schema) -> Batch:
+    """The columns with exactly the dtypes in `schema`, wherever that changes no value."""
+    return {n: kind_of(schema[n]).declared(values, schema[n]) for n, values in batch.items()}
+
+
+def mean_row_bytes(batch: Batch, schema: Schema) -> int:
+    """The decoded size of a row, with the mean of `batch` for columns in which it varies."""
+    fixed = sum(column.nbytes for column in schema.values())
+    varying = [kind_of(c).size(batch[name]) for name, c in schema.items() if not c.nbytes]
+    return max(1, fixed) + sum(varying) // max(1, count_rows(batch))

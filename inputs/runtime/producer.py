@@ -1,0 +1,142 @@
+"""The Producer: NumPy arrays for some slices of each step, computed ahead on threads."""
+
+import collections
+import contextlib
+import threading
+import weakref
+from concurrent.futures import CancelledError, Future
+
+import numpy as np
+
+from towerfeed.inputs.base.order import row_seeds
+from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.columns.schema import Batch, Padded
+from towerfeed.inputs.runtime.meter import Meter
+from towerfeed.inputs.runtime.padding import lend_bytes
+from towerfeed.inputs.runtime.schedule import WHOLE, Schedule, Slices
+from towerfeed.inputs.runtime.workshop import Workshop
+
+SEEDS = "towerfeed/seeds"
+
+_BYTES_AHEAD = 150 * 10**6  # over all the calls that run at once, unless single steps are larger
+_MOST_BYTES_AHEAD = 2**30
+_CALL_ROWS = 2**14
+_CALL_STEPS = 64  # A batch that someone holds keeps its whole call in memory.
+_MOST_CALLS = 16
+
+
+class Producer:
+    """Gives calls in order. A call is several steps, joined, which spreads the cost of Python.
+
+    Threads may share it. After an error every later call raises it again, so no step is ever
+    skipped. Dropping it, or `close`, stops its threads without waiting for them.
+
+    Args:
+        for_maps: Adds SEEDS, and lends padding a real row's bytes, as `feed.map` sees them.
+        single_steps: Makes each call one step.
+
+    Attributes:
+        rows: The rows that it gives of each step.
+        per_call: The steps in each call but the last.
+        calls: Calls in all, or None for an endless stream.
+    """
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        slices: Slices = WHOLE,
+        meter: Meter | None = None,
+        *,
+        for_maps: bool = False,
+        single_steps: bool = False,
+    ) -> None:
+        places = slices.places(schedule.batch_size)
+        workshop = Workshop(schedule, meter, spare=4 * (min(cores() + 1, _MOST_CALLS) + 2))
+        self.schedule, self.rows = schedule, len(places)
+        self.per_call, self._parallel = _sizes(workshop, self.rows, single_steps)
+        self.calls = None if schedule.steps is None else -(-schedule.steps // self.per_call)
+        self._job = workshop, places, self.per_call, for_maps
+        self._threads, self._lock = Threads(self._parallel, "call"), threading.Lock()
+        self._ahead: collections.deque[Future[Batch]] = collections.deque()
+        self._given = 0
+        self.close = weakref.finalize(self, _close, self._threads, workshop, self._ahead)
+        self.close.atexit = False
+
+    def _upcoming(self) -> Future[Batch] | None:
+        """The next call, with more started behind it."""
+        # The first call has the machine to itself, and one that is only looked at costs little.
+        stop = self._given + (self._parallel if self._given else 1)
+        for call in range(
+            self._given + len(self._ahead), stop if self.calls is None else min(stop, self.calls)
+        ):
+            ahead = call > self._parallel
+            self._ahead.append(self._threads.submit(_call, *self._job, call, ahead))
+        return None if self._given == self.calls else self._ahead[0]
+
+    def wait(self, seconds: float | None = None, call: int | None = None) -> bool:
+        """Whether `take` would now return or raise at once. Ctrl-C interrupts this safely.
+
+        With `call`, it waits only if that call is the next.
+        """
+        with self._lock:
+            future = self._upcoming() if call in (None, self._given) else None
+        if future is not None:
+            with contextlib.suppress(CancelledError, TimeoutError):
+                future.exception(seconds)
+        return future is None or future.done()
+
+    def failure(self, call: int) -> Exception | None:
+        """The error of the next call, if it has failed and is not later than `call`."""
+        with self._lock:
+            future = self._upcoming() if self._given <= call else None
+        failed = future is not None and future.done() and not future.cancelled()
+        return future.exception() if failed else None  # type: ignore[return-value, union-attr]
+
+    def take(self) -> Batch | None:
+        """The next call, or None after the last."""
+        while True:
+            with self._lock:
+                if (future := self._upcoming()) is None:
+                    return None
+                if future.done():
+                    batch = future.result()
+                    self._given += 1
+                    self._ahead.popleft()
+                    self._upcoming()
+                    return batch
+            future.exception()
+
+
+def _close(threads: Threads, workshop: Workshop, ahead: collections.deque[Future[Batch]]) -> None:
+    threads.close()
+    workshop.close()
+    ahead.clear()
+
+
+def _sizes(workshop: Workshop, rows: int, single_steps: bool) -> tuple[int, int]:
+    """Steps in a call, and how many calls to run at once."""
+    schedule, stream = workshop.schedule, workshop.stream
+    calls = min(cores() + 1, _MOST_CALLS)  # One is usually waiting for the GIL.
+    reach = stream.reach // schedule.batch_size
+    steps = min(_BYTES_AHEAD // calls // schedule.row_bytes, _CALL_ROWS) // rows
+    if schedule.chain.heavy or stream.singly:  # Each step is itself spread over threads.
+        steps, calls = 1, min(max(3, 4 * cores() // rows), _MOST_CALLS)
+    if single_steps or any(isinstance(column, Padded) for column in schedule.schema.values()):
+        steps = 1
+    steps = max(1, min(steps, _CALL_STEPS, reach))
+    fit = max(2, _MOST_BYTES_AHEAD // (steps * rows * schedule.row_bytes))
+    return steps, max(1, min(calls, fit, reach // steps))
+
+
+def _call(
+    workshop: Workshop, places: np.ndarray, steps: int, for_maps: bool, call: int, ahead: bool
+) -> Batch:
+    schedule, first = workshop.schedule, call * steps
+    count = steps if schedule.steps is None else min(steps, schedule.steps - first)
+    positions = schedule.positions(first, count, places)
+    batch = workshop.compute(positions, ahead)
+    if for_maps:
+        if names := [n for n, c in schedule.schema.items() if c.is_text and not c.ragged]:
+            lend_bytes(batch, len(places), names, workshop.sample)
+        batch[SEEDS] = row_seeds(positions, workshop.key("map"))
+    return batch

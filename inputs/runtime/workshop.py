@@ -1,0 +1,144 @@
+"""Computes the rows at given positions: fetches them, transforms them and pads them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from towerfeed.inputs.base.buffers import Pool
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.base.order import derive_key
+from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.columns.schema import Batch, Take
+from towerfeed.inputs.runtime.fetching import Fetched, Fetcher
+from towerfeed.inputs.runtime.meter import Meter
+from towerfeed.inputs.runtime.padding import padded
+from towerfeed.inputs.runtime.schedule import Schedule
+from towerfeed.inputs.sampling.opening import open_stream
+from towerfeed.inputs.sampling.stream import Piece
+from towerfeed.inputs.transforms.rows import Rows, Unread, partner_positions
+
+T = TypeVar("T")
+Notes = dict[int, dict[str, Any]]
+
+_SAMPLED_ROWS = 8
+
+
+class Workshop:
+    """The `Work` that transforms are lent. Threads share it. It closes as a context manager."""
+
+    def __init__(self, schedule: Schedule, meter: Meter | None = None, spare: int = 16) -> None:
+        self.schedule, self.stream = schedule, open_stream(schedule.source, schedule.order)
+        self.lanes, self.threads = schedule.order.lanes or 1, cores()
+        self._fetcher, self._pool = Fetcher(self.stream.windows_kept), Pool(spare)
+        self._compute, self._busy = Threads(self.threads, "compute"), (meter or Meter()).busy
+        self._keeping, self._stack = threading.Lock(), contextlib.ExitStack()
+        self._kept: dict[object, Any] = {}
+        self._rejected: set[str] = set()
+        self.empty, self.spread = self._pool.empty, self._compute.spread
+
+    def __enter__(self) -> "Workshop":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._compute.close()
+        self._fetcher.close()
+        self._pool.clear()
+        self._stack.close()
+
+    def key(self, *purpose: object) -> int:
+        return derive_key(self.schedule.order.seed, *purpose)
+
+    def keep(self, owner: object, open_it: Callable[[], contextlib.AbstractContextManager[T]]) -> T:
+        with self._keeping:
+            if id(owner) not in self._kept:
+                self._kept[id(owner)] = self._stack.enter_context(open_it())
+        if self._compute.closed:
+            self._stack.close()
+        return self._kept[id(owner)]
+
+    def describe(self, stored: int) -> str:
+        source = self.schedule.source
+        row, origin = f"row {source.index(np.array([stored]))[0]}", source.origin(int(stored))
+        return f"{origin} ({row})" if origin else f"{row} of {source.name}"
+
+    def reject(self, error: Exception) -> None:
+        if not self.schedule.mask_errors:
+            raise error
+        if str(error) not in self._rejected:
+            self._rejected.add(str(error))
+            warn(f"{error} With on_error='mask', its row has mask 0.")
+
+    def longest(self, name: str, position: int) -> int:
+        schedule = self.schedule
+        step = (position - schedule.position) // schedule.batch_size
+        positions = self.real(schedule.positions(step, 1, np.arange(schedule.batch_size)))
+        pieces = self.stream.pieces(positions, positions) if len(positions) else ()
+        takes = [takes[name] for takes, _ in self._fetcher.fetch(pieces, False, [name])]
+        return max(map(_longest, takes), default=0)
+
+    def real(self, positions: np.ndarray) -> np.ndarray:
+        """`positions` without those of padding."""
+        span = self.schedule.order.span
+        return positions if span is None else positions[positions < span.rows]
+
+    def compute(
+        self, positions: np.ndarray, ahead: bool = False, notes: Notes | None = None
+    ) -> Batch:
+        """A row for each position, with `mask`. With `ahead`, the next windows start to load."""
+        chain, real = self.schedule.chain, self.real(positions)
+        if chain.mixes:
+            real = np.union1d(real, self.real(partner_positions(real, self.lanes)))
+        start = time.perf_counter()
+        pieces = self.stream.pieces(real, np.arange(len(real))) if len(real) else ()
+        given = self._rows(self._fetcher.fetch(pieces, ahead), real, notes)
+        read, known = time.perf_counter(), (real, given.columns["index"].copy())
+        rows = chain(given)
+        if np.array_equal(rows.positions, positions):
+            batch = rows.batch() | {"mask": self.empty((len(rows),), np.float32)}
+            batch["mask"].fill(1)
+        else:
+            batch = padded(rows, positions, known, chain, lambda: self._stand_in(positions[0]))
+        self._busy["reading"] += read - start
+        self._busy["transforming"] += time.perf_counter() - read
+        return batch
+
+    def sample(self, position: int = 0, count: int = _SAMPLED_ROWS) -> Rows:
+        """The source's first rows through the chain, as if they stood at `position` onwards."""
+        source = self.schedule.source
+        rows = np.arange(min(count, len(source)))
+        with source.open() as read:
+            takes = {name: Take(values, rows) for name, values in read(rows).items()}
+        given = self._rows([(takes, Piece(rows, rows, source, rows))], rows + position, None)
+        return self.schedule.chain(given)
+
+    def _stand_in(self, position: int) -> Rows:
+        """One row with the shapes of the step that has `position`, the same on every rank."""
+        first = position - (position - self.schedule.position) % self.schedule.batch_size
+        if not len(real := self.real(np.array([first]))):
+            return self.sample(first, 1)
+        fetched = self._fetcher.fetch(self.stream.pieces(real, np.arange(1)), False)
+        return self.schedule.chain(self._rows(fetched, real, None))
+
+    def _rows(self, fetched: list[Fetched], positions: np.ndarray, notes: Notes | None) -> Rows:
+        source, stored = self.schedule.source, np.empty(len(positions), np.int64)
+        index = self.empty((len(positions),), np.int64)
+        for _, piece in fetched:
+            stored[piece.slots], index[piece.slots] = piece.stored, source.index(piece.stored)
+        columns = {
+            name: Unread(column, [(takes[name], piece.slots) for takes, piece in fetched])
+            for name, column in source.schema.items()
+        }
+        return Rows(columns | {"index": index}, positions, stored, self, notes)
+
+
+def _longest(take: Take) -> int:
+    offsets = take.table.offsets
+    rows = np.arange(len(take.table)) if take.rows is None else take.rows
+    return int((offsets[rows + 1] - offsets[rows]).max(initial=0))

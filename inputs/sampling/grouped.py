@@ -1,0 +1,92 @@
+"""Steps of rows of like length."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.order import derive_key, permute
+from towerfeed.inputs.base.threads import Threads
+from towerfeed.inputs.columns import text
+from towerfeed.inputs.columns.schema import describe
+from towerfeed.inputs.sampling.opening import open_stream
+from towerfeed.inputs.sampling.recent import Recent
+from towerfeed.inputs.sampling.stream import Order, Piece, Stream
+from towerfeed.inputs.sources.memory import check_listable, run_starts
+from towerfeed.inputs.sources.source import Source
+
+POOL_STEPS = 64  # Part of the order.
+
+
+def _lengths(source: Source, key: str) -> np.ndarray:
+    """Every row's length, from one pass that keeps nothing else."""
+    starts, lengths = run_starts(source), np.empty(len(source), np.uint32)
+
+    def measure(first: int, stop: int) -> None:
+        with source.open([key]) as read:
+            for run in range(first, stop):
+                rows = np.arange(starts[run], starts[run + 1])
+                values = read(rows)[key]
+                lengths[rows] = (
+                    values.lengths if source.schema[key].ragged else text.lengths(values)
+                )
+
+    with Threads(source.access.threads, "read") as threads:
+        threads.spread(measure, len(starts) - 1, -(-(len(starts) - 1) // threads.count))
+    return lengths
+
+
+class Grouping:
+    """Opens streams that sort each pool of steps of another stream, `inner`, by length."""
+
+    def __init__(self, source: Source, order: Order, key: Any, batch_size: int) -> None:
+        column = source.schema.get(key) if isinstance(key, str) else None
+        if column is None or not (column.ragged or (column.is_text and not column.shape)):
+            raise ValueError(
+                f"group_by_length must name a column whose rows vary in length, not {key!r}. The "
+                f"source has {describe(source.schema)}."
+            )
+        check_listable(source, "group_by_length")
+        self.inner: Callable[[Source, Order], Stream] | None = order.sampler
+        open_stream(source, order)  # If that holds the source, the lengths come from memory.
+        self.key, self.batch_size, self.lengths = key, batch_size, _lengths(source, key)
+
+    def __call__(self, source: Source, order: Order) -> Stream:
+        inner = open_stream(source, dataclasses.replace(order, sampler=self.inner))
+        return _Grouped(inner, order, self)
+
+
+class _Grouped(Stream):
+    def __init__(self, inner: Stream, order: Order, grouping: Grouping) -> None:
+        self._inner, self._span, self._lengths = inner, order.span, grouping.lengths
+        self._key = derive_key(order.seed, "pools")
+        self._size = POOL_STEPS * grouping.batch_size
+        self._pools: Recent[np.ndarray] = Recent(8)
+        self.epoch_length, self.reach, self.singly = inner.epoch_length, inner.reach, inner.singly
+        self.windows_kept = inner.windows_kept + self._size // inner.reach  # two pools' windows
+        self.advice = inner.advice
+        grouped = {"group_by_length": grouping.key, "batch_size": grouping.batch_size}
+        self.identity = inner.identity | grouped
+
+    def _pool(self, number: int) -> np.ndarray:
+        """The inner stream's position for each of a pool's own."""
+        first = number * self._size
+        count = self._size if self._span is None else min(self._size, self._span.rows - first)
+        slots, lengths = np.arange(count), np.empty(count, np.uint32)
+        for piece in self._inner.pieces(slots + first, slots):
+            lengths[piece.slots] = self._lengths[piece.stored]
+        by_length = np.argsort(lengths, kind="stable") + first
+        if self._span is not None:
+            return by_length
+        steps = permute(np.arange(POOL_STEPS) + number * POOL_STEPS, POOL_STEPS, self._key)
+        return by_length.reshape(POOL_STEPS, -1)[steps].ravel()
+
+    def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
+        pools, places = np.divmod(positions, self._size)
+        numbers = np.unique(pools).tolist()
+        inner = np.concatenate(
+            [self._pools.get(n, self._pool)[places[pools == n]] for n in numbers]
+        )
+        ascending = np.argsort(inner)
+        return self._inner.pieces(inner[ascending], slots[ascending])

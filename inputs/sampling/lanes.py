@@ -1,0 +1,118 @@
+"""Lanes: each epoch's shuffled units are cut into runs, so that workers can read apart."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from towerfeed.inputs.base.order import derive_key, permute
+from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.sampling.recent import Recent
+from towerfeed.inputs.sampling.stream import Order, Piece, Stream
+from towerfeed.inputs.sampling.tracks import (
+    Stretch,
+    Track,
+    before_lane,
+    by_lane,
+    runs_between,
+    window_cuts,
+)
+from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.access import How
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.generator import CHUNKS_PER_WINDOW
+from towerfeed.inputs.sources.memory import in_memory, run_starts
+from towerfeed.inputs.sources.source import Source
+
+_ENOUGH_UNITS = 8  # a lane; then the two that it shares with its neighbours add at most a quarter
+
+
+def window_size(source: Source, size: int) -> tuple[int, int]:
+    """The most rows and units in a window of `size` bytes."""
+    units = CHUNKS_PER_WINDOW if source.access.how is How.CHUNKS else len(source)
+    return max(1, size // source.row_bytes), units
+
+
+class _Epochs:
+    """Each epoch's order of units. The latest few are kept."""
+
+    def __init__(self, units: np.ndarray, seed: int | str) -> None:
+        self._firsts, self._lengths = units[:-1], np.diff(units)
+        self._key = derive_key(seed, "units")
+        self._known: Recent[tuple[np.ndarray, np.ndarray]] = Recent()
+
+    def __getitem__(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each unit's first row, and where it starts in the epoch's sequence of rows."""
+        return self._known.get(epoch, self._shuffled)
+
+    def _shuffled(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
+        count = len(self._firsts)
+        order = permute(np.arange(count) + epoch * count, count, self._key)
+        return self._firsts[order], offsets_of(self._lengths[order])
+
+
+class _Lane(Track):
+    """Place q of this track is position `q * lanes + lane`."""
+
+    def __init__(
+        self, source: Source, table: Source | None, order: Order, epochs: _Epochs, lane: int
+    ) -> None:
+        super().__init__(source, table)
+        self._seed, self._epochs, self._lane = order.seed, epochs, lane
+        self._lanes, self._length = order.lanes or 1, order.epoch_length or len(source)
+        self._size = window_size(
+            source, (order.shuffle_bytes or blocks.SHUFFLE_BYTES) // self._lanes
+        )
+        self._cuts: Recent[np.ndarray] = Recent()
+
+    def _cut(self, epoch: int) -> np.ndarray:
+        """Where this lane's windows start in an epoch's sequence of rows."""
+        edges, first = self._lane + np.arange(2), epoch * self._length
+        before, after = (before_lane(n, self._lanes, edges) for n in (first, first + self._length))
+        low, high = (after - before).tolist()
+        return window_cuts(self._epochs[epoch][1], low, high, *self._size)
+
+    def stretch(self, place: int) -> Stretch:
+        lanes, lane = self._lanes, self._lane
+        epoch = (place * lanes + lane) // self._length
+        (firsts, starts), cuts = self._epochs[epoch], self._cuts.get(epoch, self._cut)
+        shift = -((lane - epoch * self._length) // lanes) - int(cuts[0])  # from offsets to places
+        number = int(cuts.searchsorted(place - shift, "right")) - 1
+        low, high = cuts[number : number + 2].tolist()
+        units, skipped, lengths = runs_between(starts, low, high)
+        ascending = np.argsort(firsts[units])
+        key = derive_key(self._seed, "lane", epoch, lane, number)
+        return Stretch(
+            low + shift, high + shift, (firsts[units] + skipped)[ascending], lengths[ascending], key
+        )
+
+
+class Lanes(Stream):
+    def __init__(self, source: Source, order: Order) -> None:
+        access, self._lanes = source.access, order.lanes or 1
+        units = run_starts(source)
+        self.epoch_length = order.epoch_length or len(source)
+        self.identity = {"units": fingerprint_of(np.diff(units), source.row_bytes)[:16]}
+        rows, most = window_size(
+            source, (order.shuffle_bytes or blocks.SHUFFLE_BYTES) // self._lanes
+        )
+        one_window = self._lanes == 1 and rows >= len(source) and access.how is not How.CHUNKS
+        table = in_memory(source) if one_window or access.resident else None
+        self._parts = source, table, order, _Epochs(units, order.seed)
+        self._tracks: dict[int, _Lane] = {}
+        if table is None:
+            mean = len(source) // (len(units) - 1)
+            window = min(max(rows, mean), most * mean) * self._lanes
+            self.reach = max(1, min(window, self.epoch_length) // 2)
+        if table is None and len(units) - 1 < _ENOUGH_UNITS * self._lanes and self._lanes > 1:
+            self.advice = (
+                f"{source.name} has {len(units) - 1} units that must be read whole, for "
+                f"lanes={self._lanes}. A lane reads up to two more than its share, so workers "
+                f"will read much of the same data. Use fewer lanes, or smaller shards or row "
+                f"groups: {_ENOUGH_UNITS} or more a lane.",
+            )
+
+    def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
+        for lane, own in by_lane(positions, self._lanes):
+            if lane not in self._tracks:
+                self._tracks.setdefault(lane, _Lane(*self._parts, lane))
+            yield from self._tracks[lane].pieces(positions[own] // self._lanes, slots[own])

@@ -1,0 +1,141 @@
+"""Several sources as one, one after another."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.columns.layouts import stored_layout
+from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.columns.schema import Schema, describe
+from towerfeed.inputs.sources.access import Access, How, Strand
+from towerfeed.inputs.sources.derived import Completed
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.memory import run_starts
+from towerfeed.inputs.sources.outside import as_source
+from towerfeed.inputs.sources.parted import PartedSource
+from towerfeed.inputs.sources.source import Keys, Reader, Source
+
+
+def common_schema(schemas: Sequence[Schema], noun: str) -> Schema:
+    """The schema that holds the rows of all. Messages call each of them a `noun`."""
+    common = dict(schemas[0])
+    for number, schema in enumerate(schemas):
+        if schema.keys() != common.keys():
+            hint = "; `constants` can supply a missing one" * (noun == "part")
+            raise ValueError(
+                f"{noun.title()} {number} has the keys {sorted(schema)} but {noun} 0 has "
+                f"{sorted(common)}. Give the {noun}s the same keys{hint}."
+            )
+        for name, column in schema.items():
+            first = common[name]
+            forms = {(c.shape, c.sparse, stored_layout(c)) for c in (first, column)}
+            dtype = np.promote_types(first.dtype, column.dtype)
+            kinds = {first.dtype.kind, column.dtype.kind}
+            # Widening is safe. Bytes beside floats, say, are probably on different scales.
+            alike = len(kinds) == 1 or kinds | {dtype.kind} in ({"i", "u"}, {"S", "O"})
+            if len(forms) > 1 or not alike:
+                raise ValueError(
+                    f"{name!r} is {column} in {noun} {number} but {first} before it. Give every "
+                    f"{noun} the same shape and kind of value."
+                )
+            common[name] = dataclasses.replace(first, dtype=dtype)
+    return common
+
+
+class Joined(PartedSource):
+    """The rows of `parts`, which have one schema."""
+
+    def __init__(self, parts: Sequence[Source], name: str, access: Access) -> None:
+        super().__init__(name, parts[0].schema, [len(part) for part in parts], access)
+        self._parts = parts
+        if all(part.classes == parts[0].classes for part in parts):
+            self.classes = parts[0].classes
+
+    def open_part(self, part: int, keys: Keys) -> Reader:
+        return self._parts[part].open(keys)
+
+    def origin(self, row: int) -> str | None:
+        part, row = self.part_of(row)
+        return self._parts[part].origin(row)
+
+
+class Concat(Joined):
+    """Parts that are in memory or make chunks are shuffled as blocks, unless `in_place`."""
+
+    def __init__(self, parts: Sequence[Source], name: str, in_place: bool = False) -> None:
+        for part in parts:
+            if part.schema != parts[0].schema:
+                raise DataError(
+                    f"{part.name} ({describe(part.schema)}) cannot follow {parts[0].name} "
+                    f"({describe(parts[0].schema)}). Join only files whose rows are alike."
+                )
+        super().__init__(parts, name, _access(parts, name, in_place))
+
+    @functools.cached_property
+    def stream_fingerprint(self) -> str:
+        if self.access.hashed_whole:
+            return self.fingerprint
+        return fingerprint_of("concat", [part.stream_fingerprint for part in self._parts])
+
+
+def _access(parts: Sequence[Source], name: str, in_place: bool) -> Access:
+    hows, starts = {part.access.how for part in parts}, offsets_of([len(part) for part in parts])
+    resident = {How.COMPUTED, How.MEMORY}
+    if hows <= resident | {How.ROWS} and How.ROWS in hows:
+        how = How.ROWS
+    elif hows & {How.UNITS, How.ROWS} or (in_place and How.CHUNKS in hows):
+        how = How.UNITS
+    elif in_place and hows <= resident:
+        how = How.COMPUTED if How.COMPUTED in hows else How.MEMORY
+    else:
+        how = How.BLOCKS
+    units, size = None, 0
+    if how is How.UNITS or How.CHUNKS in hows:
+        units = np.unique(np.concatenate(list(map(np.add, map(run_starts, parts), starts))))
+    if not all(column.nbytes or column.sparse for column in parts[0].schema.values()) or in_place:
+        size = sum(len(part) * part.row_bytes for part in parts) // max(1, int(starts[-1]))
+    threads = min(part.access.threads for part in parts)
+    return Access(how, size, units, threads, _strands(parts, starts, name, in_place))
+
+
+def _strands(
+    parts: Sequence[Source], starts: np.ndarray, name: str, in_place: bool
+) -> tuple[Strand, ...]:
+    """Mixtures with the same ratios join part by part."""
+    cycles = {tuple((s.ratio, s.main, s.usage) for s in part.access.strands) for part in parts}
+    if len(cycles) > 1:
+        raise ValueError(
+            f"Joining {name} would lose a mixture's ratios. Join only mixtures of the same "
+            "ratios, or join their parts and then mix."
+        )
+    strands = []
+    for alike in zip(*[part.access.strands for part in parts], strict=True):
+        whole = [Completed(s.source, parts[0].schema, s.constants) for s in alike]
+        source = Concat(whole, name, in_place)
+        rows = [np.asarray(s.rows, np.int64) + at for s, at in zip(alike, starts, strict=False)]
+        strands.append(
+            dataclasses.replace(alike[0], source=source, rows=np.concatenate(rows), constants={})
+        )
+    return tuple(strands)
+
+
+def concat(sources: Sequence[Any]) -> Source:
+    """The rows of `sources`, which have the same keys, in turn. `index` counts through them all."""
+    if not isinstance(sources, (list, tuple)) or not sources:
+        raise ValueError("concat takes a list of sources, such as concat([a, b]).")
+    parts = [as_source(source) for source in sources]
+    named = [part for part in parts if part.classes is not None]
+    for part in named:
+        if part.classes != named[0].classes:
+            raise ValueError(
+                f"{named[0].name} and {part.name} have different classes, so their labels mean "
+                "different things. Open both with the same `classes`."
+            )
+    schema = common_schema([part.schema for part in parts], "source")
+    parts = [part if part.schema == schema else Completed(part, schema, {}) for part in parts]
+    more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
+    return Concat(parts, parts[0].name + more, in_place=True)

@@ -1,0 +1,93 @@
+"""Reading runs of a source's rows into one table, in shares that threads can take at once."""
+
+import functools
+from collections.abc import Callable
+
+import numpy as np
+
+from towerfeed.inputs.base.buffers import Allocate
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.batches import join, kind_of
+from towerfeed.inputs.columns.dense import DENSE
+from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.sources.source import Keys, Source
+
+
+class Filling:
+    """The rows of ascending runs, given by their `firsts` and `lengths`, end to end.
+
+    Attributes:
+        shares: Functions to call, on any threads, before `finish`.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        firsts: np.ndarray,
+        lengths: np.ndarray,
+        allocate: Allocate = np.empty,
+        keys: Keys = None,
+    ) -> None:
+        self._source, self._keys = source, keys
+        self._firsts, self._lengths, groups = _by_unit(firsts, lengths, source.access.units)
+        self._offsets = offsets_of(self._lengths)
+        self._names = [name for name in source.schema if keys is None or name in keys]
+        self._columns = self._allocate(int(self._offsets[-1]), allocate)
+        self._others: list[Batch] = [{}] * len(self._firsts)
+        # Each thread takes one stretch, so that a gzip file is only ever read forwards.
+        stretches = np.array_split(groups, min(source.access.threads, len(groups)))
+        self._shares = np.split(np.arange(len(self._firsts)), [s[0] for s in stretches[1:]])
+
+    @property
+    def shares(self) -> list[Callable[[], None]]:
+        return [functools.partial(self._fill, share) for share in self._shares]
+
+    def _allocate(self, count: int, allocate: Allocate) -> Batch:
+        columns = {name: self._source.schema[name] for name in self._names}
+        return {
+            name: allocate((count, *column.shape), column.dtype)
+            for name, column in columns.items()
+            if kind_of(column) is DENSE
+        }
+
+    def _fill(self, share: np.ndarray) -> None:
+        with self._source.open(self._keys) as read:
+            for run in share:
+                check_cancelled()
+                first, count, at = self._firsts[run], self._lengths[run], self._offsets[run]
+                batch = read(np.arange(first, first + count))
+                for name, column in self._columns.items():
+                    column[at : at + count] = batch[name]
+                # A view would keep the whole of what it was read from.
+                self._others[run] = {
+                    name: batch[name].copy() if isinstance(batch[name], np.ndarray) else batch[name]
+                    for name in self._names
+                    if name not in self._columns
+                }
+
+    def finish(self) -> Batch:
+        columns = self._columns | join(self._others)
+        return {name: columns[name] for name in self._names}
+
+
+@functools.singledispatch
+def window_filling(
+    source: Source, firsts: np.ndarray, lengths: np.ndarray, allocate: Allocate
+) -> Filling:
+    """How a window is read. A source that has a quicker way registers it here."""
+    return Filling(source, firsts, lengths, allocate)
+
+
+def _by_unit(
+    firsts: np.ndarray, lengths: np.ndarray, units: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The runs cut where units meet, and the first run in each unit: none is opened twice."""
+    if units is None:
+        return firsts, lengths, np.arange(len(firsts))
+    stops = firsts + lengths
+    inner = units[units.searchsorted(firsts[0], "right") : units.searchsorted(stops[-1])]
+    inner = inner[inner < stops[firsts.searchsorted(inner, "right") - 1]]
+    firsts, stops = np.union1d(firsts, inner), np.union1d(stops, inner[~np.isin(inner, firsts)])
+    groups = np.unique(units.searchsorted(firsts, "right"), return_index=True)[1]
+    return firsts, stops - firsts, groups

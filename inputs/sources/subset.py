@@ -1,0 +1,134 @@
+"""Some of a source's rows."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.order import derive_key, permute
+from towerfeed.inputs.columns.kind import in_order
+from towerfeed.inputs.columns.schema import Take
+from towerfeed.inputs.sources.access import Access, How, find_rows, rows_at, rows_below
+from towerfeed.inputs.sources.derived import Derived
+from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_memory, is_loaded
+from towerfeed.inputs.sources.outside import as_source
+from towerfeed.inputs.sources.source import Keys, Read, Source
+
+
+class Subset(Derived):
+    """The given rows of a source. They should ascend, unless any row is quick to read.
+
+    A generator's rows are shuffled as blocks are, unless `by_chunk` keeps its chunks as units.
+    """
+
+    def __init__(
+        self,
+        base: Source,
+        rows: np.ndarray | range,
+        keep_index: bool = True,
+        by_chunk: bool = False,
+    ) -> None:
+        super().__init__(base, rows, base.schema, _access(base, rows, by_chunk))
+        self._keep_index = keep_index
+
+    @contextlib.contextmanager
+    def reader(self, keys: Keys) -> Iterator[Read]:
+        base = in_memory(self._base) if self.access.resident else self._base
+        with base.open(keys) as read:
+            yield lambda rows: read(rows_at(self._rows, rows))
+
+    def take(self, rows: np.ndarray) -> dict[str, Take]:
+        return in_memory(self._base).take(rows_at(self._rows, rows))
+
+    def index(self, rows: np.ndarray) -> np.ndarray:
+        return super().index(rows) if self._keep_index else rows
+
+
+def _access(base: Source, rows: np.ndarray | range, by_chunk: bool) -> Access:
+    how, units, strands = base.access.how, base.access.units, []
+    for strand in base.access.strands:
+        places, own = find_rows(strand.rows, np.asarray(rows, np.int64))
+        part = _in_any_order(strand.source, own) if by_chunk else Subset(strand.source, own)
+        strands.append(dataclasses.replace(strand, source=part, rows=places))
+    if how is How.CHUNKS:
+        how = How.UNITS if by_chunk else How.BLOCKS
+    if units is not None and (isinstance(rows, range) or in_order(rows)):
+        units = np.unique(rows_below(rows, units))
+    else:
+        how, units = How.BLOCKS if how is How.UNITS else how, None
+    if how is How.BLOCKS and is_loaded(base):
+        how = How.MEMORY
+    return dataclasses.replace(base.access, how=how, units=units, strands=tuple(strands))
+
+
+def _in_any_order(source: Source, rows: np.ndarray) -> Source:
+    quick = source.access.resident or source.access.how is How.ROWS or source.access.strands
+    if quick or in_order(rows):
+        return Subset(source, rows, by_chunk=True)
+    wanted, places = np.unique(rows, return_inverse=True)
+    ascending = Subset(source, wanted, by_chunk=True)
+    if not fits_in_memory(ascending):
+        raise ValueError(
+            f"{source.name} is read {source.access.how.value}, and these rows of it are too many "
+            "to hold, so they must ascend without repeats. Pass np.unique(rows): a feed shuffles "
+            "them anyway."
+        )
+    in_memory(ascending)
+    return Subset(ascending, places)
+
+
+def subset(source: Any, rows: Any) -> Source:
+    """The rows with the given numbers, in that order, or those where a mask of bools is true.
+
+    `index` stays what it is in `source`. A mixture keeps its ratios.
+    """
+    source = as_source(source)
+    check_listable(source, "subset")
+    rows = np.asarray(rows)
+    if rows.dtype == bool and rows.shape == (len(source),):
+        rows = np.flatnonzero(rows)
+    if not rows.size:
+        raise ValueError(f"subset would keep none of the rows of {source.name}. Choose some.")
+    if rows.ndim != 1 or rows.dtype.kind not in "iu":
+        raise ValueError(
+            f"rows must be row numbers, or one bool for each of the {len(source)} rows, not "
+            f"{rows.dtype} {list(rows.shape)}."
+        )
+    if len(wrong := rows[(rows < 0) | (rows >= len(source))]):
+        raise ValueError(f"{source.name} has rows 0 to {len(source) - 1}, not {wrong[0]}.")
+    return _in_any_order(source, rows.astype(np.int64))
+
+
+def share(count: int, fraction: float) -> int:
+    """floor(count * fraction), with the fraction read as written: 0.29 of 100 is 29."""
+    return math.floor(count * Fraction(fraction).limit_denominator(10**9))
+
+
+def fixed_halves(source: Source, second: int, purpose: str) -> tuple[Source, Source]:
+    """Two disjoint subsets that no seed affects, the second with `second` rows."""
+    check_listable(source, purpose)
+    chosen = np.zeros(len(source), bool)
+    chosen[permute(np.arange(second), len(source), derive_key(purpose))] = True
+    return Subset(source, np.flatnonzero(~chosen)), Subset(source, np.flatnonzero(chosen))
+
+
+def split(source: Any, fraction: float) -> tuple[Source, Source]:
+    """Two fixed, disjoint sources; the second has floor(len(source) * fraction) random rows."""
+    source = as_source(source)
+    if source.access.strands:
+        raise ValueError(
+            "Splitting a mixture could leave a side without a part, and lose its ratios. Split "
+            "its parts, then mix."
+        )
+    if not isinstance(fraction, (float, np.floating, Fraction)) or not 0 < fraction < 1:
+        raise ValueError(f"fraction must be between 0 and 1, not {fraction!r}.")
+    second = share(len(source), float(fraction))
+    if not 0 < second < len(source):
+        raise ValueError(
+            f"fraction={fraction} of {len(source)} rows leaves one side empty. Choose another."
+        )
+    return fixed_halves(source, second, "split")

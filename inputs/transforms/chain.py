@@ -1,0 +1,94 @@
+"""A whole recipe, bound to a source's columns."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.columns.schema import Column, Schema
+from towerfeed.inputs.transforms.rows import Rows
+from towerfeed.inputs.transforms.transform import Setting, Step, Transform, described
+
+_IDS = ("index", "label", "spare_label", "part")
+
+
+@dataclasses.dataclass(frozen=True)
+class Chain:
+    """Transforms in turn.
+
+    Attributes:
+        schema: The output columns, with `index`.
+        identity: What a saved state holds of the recipe.
+    """
+
+    schema: Schema
+    transforms: tuple[Transform, ...] = ()
+    identity: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, rows: Rows) -> Rows:
+        for transform in self.transforms:
+            rows = transform(rows) if len(rows) else rows
+        return rows
+
+    @property
+    def heavy(self) -> bool:
+        return any(transform.heavy for transform in self.transforms)
+
+    @property
+    def mixes(self) -> bool:
+        return any(transform.mixes for transform in self.transforms)
+
+    @property
+    def ids(self) -> list[str]:
+        """The columns that are -1 in padding."""
+        names = {*_IDS, *(name for transform in self.transforms for name in transform.ids)}
+        columns = self.schema.items()
+        return [n for n, c in columns if n in names and not c.shape and c.dtype.kind == "i"]
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {a: name for transform in self.transforms for a, name in transform.aliases.items()}
+
+    @property
+    def constants(self) -> dict[str, int]:
+        return {n: v for transform in self.transforms for n, v in transform.constants.items()}
+
+
+def steps_of(recipe: Any) -> tuple[Step, ...]:
+    """From None, a step or a list of them."""
+    steps = () if recipe is None else recipe if isinstance(recipe, (list, tuple)) else [recipe]
+    for step in steps:
+        if not isinstance(step, Step):
+            raise ValueError(
+                "recipe must be a towerfeed.Recipe, a step from towerfeed.transforms or a list of "
+                f"them, not {step!r}. For a function of your own, use transforms.MapRows."
+            )
+    return tuple(steps)
+
+
+def bind(
+    steps: Sequence[Step], schema: Schema, evaluate: bool, sample: Callable[[Chain], Rows]
+) -> Chain:
+    """`sample(chain)` runs a chain on a few of the source's rows."""
+    groups: list[tuple[int, Step]] = []
+    for place, step in enumerate(steps):
+        if groups and (both := groups[-1][1].joined(step)) is not None:
+            groups[-1] = groups[-1][0], both
+        else:
+            groups.append((place, step))
+    chain = Chain(schema | {"index": Column((), np.int64)})
+    for place, step in groups:
+        rows = functools.partial(sample, chain)
+        transform = step.bind(Setting(chain.schema, evaluate, place, rows, chain.transforms))
+        if transform is not None:
+            chain = Chain(transform.schema, (*chain.transforms, transform))
+    if not chain.transforms:
+        return chain
+    named = chain.transforms[0].identity() if len(steps) == 1 else None
+    return dataclasses.replace(
+        chain, identity={"recipe": described(steps)} if named is None else named
+    )

@@ -1,0 +1,131 @@
+"""The rows that transforms work on, and what the runtime lends them."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+
+from towerfeed.inputs.columns.batches import kind_of
+from towerfeed.inputs.columns.schema import Batch, Column, Placed, Take
+
+T = TypeVar("T")
+
+
+class Work(Protocol):
+    """One iterator's threads, buffers and seed.
+
+    Attributes:
+        lanes: Position p is in lane `p % lanes`. It is 1 for a feed without lanes.
+        threads: How many threads `spread` uses.
+    """
+
+    lanes: int
+    threads: int
+
+    def key(self, *purpose: object) -> int:
+        """A 64-bit key for `order.hash64`, from the feed's seed and a purpose."""
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """An aligned array with stale content, from buffers that are used again."""
+
+    def spread(self, function: Callable[[int, int], object], count: int, grain: int = 1) -> None:
+        """Calls `function(start, stop)` on runs that cover range(count), on all cores."""
+
+    def keep(self, owner: object, open_it: Callable[[], contextlib.AbstractContextManager[T]]) -> T:
+        """A resource that is entered once for `owner`, and left when the iterator ends.
+
+        Leaving must be quick, and may happen on any thread.
+        """
+
+    def describe(self, stored: int) -> str:
+        """What messages call a row of the source: its file, where it has one."""
+
+    def reject(self, error: Exception) -> None:
+        """Raises `error`, or with on_error="mask" warns and returns."""
+
+    def longest(self, name: str, position: int) -> int:
+        """The longest row of a source's ragged column in the whole step that has `position`."""
+
+
+class Unread(NamedTuple):
+    """A column whose rows still lie in their tables."""
+
+    column: Column
+    parts: Sequence[Placed]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """Real rows, at least one, in no particular order. Padding is added after all transforms.
+
+    Attributes:
+        positions: Each row's int64 position in the stream. Every draw follows from it.
+        stored: Each row's number in the feed's source.
+        notes: For `feed.explain`, {position: {name: draw}}; otherwise None.
+    """
+
+    columns: dict[str, Any]
+    positions: np.ndarray
+    stored: np.ndarray
+    work: Work
+    notes: dict[int, dict[str, Any]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, name: str) -> Any:
+        """A column's values, which the caller may change in place. Bytes are objects."""
+        values = self.columns[name]
+        if isinstance(values, Unread):
+            values = kind_of(values.column).assemble(*values, self.work.empty)
+            self.columns[name] = values
+        return values
+
+    def parts(self, name: str) -> Sequence[Placed]:
+        """A column where it lies, for a kernel that can spare the copy. It must not be changed."""
+        values, slots = self.columns[name], np.arange(len(self))
+        return values.parts if isinstance(values, Unread) else [(Take(values, slots), slots)]
+
+    def batch(self) -> Batch:
+        return {name: self[name] for name in self.columns}
+
+    def replace(self, columns: Mapping[str, Any], without: Sequence[str] = ()) -> Rows:
+        """These rows without some columns, and with others added or replaced."""
+        kept = {name: values for name, values in self.columns.items() if name not in without}
+        return dataclasses.replace(self, columns=kept | dict(columns))
+
+    def select(self, rows: np.ndarray) -> Rows:
+        columns = {name: values[rows] for name, values in self.batch().items()}
+        return Rows(columns, self.positions[rows], self.stored[rows], self.work, self.notes)
+
+    def without_failed(self, errors: Mapping[int, Exception]) -> Rows:
+        """Raises the first row's error or, with on_error="mask", leaves those rows out.
+
+        A transform may return no rows; then none that follows it runs.
+        """
+        for row in sorted(errors):
+            self.work.reject(errors[row])
+        return self.select(np.delete(np.arange(len(self)), list(errors))) if errors else self
+
+    def partners(self) -> np.ndarray:
+        """For each row, the row that it mixes with, or itself if that one is masked."""
+        wanted, order = partner_positions(self.positions, self.work.lanes), self.positions.argsort()
+        found = order[self.positions.searchsorted(wanted, sorter=order).clip(0, len(self) - 1)]
+        return np.where(self.positions[found] == wanted, found, np.arange(len(self)))
+
+    def note(self, name: str, draws: Any) -> None:
+        """Records a draw of each row for `feed.explain`. Rows whose draw is None are left out."""
+        if self.notes is not None:
+            values = draws.tolist() if isinstance(draws, np.ndarray) else draws
+            for position, value in zip(self.positions.tolist(), values, strict=True):
+                if value is not None:
+                    self.notes.setdefault(position, {})[name] = value
+
+
+def partner_positions(positions: np.ndarray, lanes: int) -> np.ndarray:
+    """Positions 2k and 2k + 1 of a lane are partners."""
+    return (positions // lanes ^ 1) * lanes + positions % lanes

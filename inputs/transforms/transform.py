@@ -1,0 +1,90 @@
+"""The interface of a recipe's steps. A Step is what users write; bound, it is a Transform."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.columns.schema import Schema
+from towerfeed.inputs.transforms.rows import Rows
+
+
+class Transform:
+    """Gives output rows from rows and their positions. Threads share it, and it must pickle.
+
+    Attributes:
+        schema: The output columns, `index` among them.
+        heavy: It takes long enough to spread each step over all cores, with `rows.work.spread`.
+        mixes: It needs each row's partner, which the runtime then adds to the rows.
+        ids: Further integer columns that are -1, not 0, in padding.
+        aliases: {further key: the column that it repeats}.
+        constants: Python values for tower dicts.
+    """
+
+    schema: Schema
+    heavy = False
+    mixes = False
+    ids: tuple[str, ...] = ()
+    aliases: Mapping[str, str] = {}
+    constants: Mapping[str, int] = {}
+
+    def __call__(self, rows: Rows) -> Rows:
+        raise NotImplementedError
+
+    def identity(self) -> dict[str, Any] | None:
+        """Named options for a saved state, in place of the text of a recipe of this one step."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What a step is bound to. A Transform must not keep it.
+
+    Attributes:
+        schema: The input columns, with `index`.
+        place: Numbers the steps of a recipe, from 0, so that each can have draws of its own.
+        sample: Gives a few input rows (none, if all failed), at the cost of computing them.
+        earlier: The transforms before this one.
+    """
+
+    schema: Schema
+    evaluate: bool
+    place: int
+    sample: Callable[[], Rows]
+    earlier: tuple[Transform, ...] = ()
+
+
+class Step:
+    """One step of a recipe, as a frozen dataclass whose fields decide the stream."""
+
+    def bind(self, setting: Setting) -> Transform | None:
+        """Checks the step against its input. None skips it."""
+        raise NotImplementedError
+
+    def joined(self, following: Step) -> Step | None:
+        """One step that does this and then `following`, if that is quicker than one by one."""
+        return None
+
+
+def described(value: Any) -> Any:
+    """Steps as JSON, the same in every process. Functions are not compared.
+
+    Fields at their defaults are left out, so a later release can add one, as are those marked
+    `compare=False`.
+    """
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [(f, getattr(value, f.name)) for f in dataclasses.fields(value) if f.compare]
+        given = {f.name: described(v) for f, v in fields if described(v) != described(f.default)}
+        return {type(value).__name__: given}
+    if isinstance(value, Mapping):
+        return {str(name): described(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return [described(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.dtype) or value is dataclasses.MISSING:
+        return str(value)
+    return value if isinstance(value, (str, int, float, type(None))) else "a function"
