@@ -1,92 +1,270 @@
-"""Image files in one folder a class."""
+"""Image files, in folders or in a list."""
 
 import contextlib
+import functools
+import io
 import os
-import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from towerfeed.datasets.sources import image_files, image_labels
 from towerfeed.inputs.base import storage
-from towerfeed.inputs.base.checks import existing, sides
-from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.messages import log
+from towerfeed.inputs.base.checks import existing, integer, sides
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.limits import MAX_ROW_BYTES
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.pictures import picture
 from towerfeed.inputs.base.threads import check_cancelled
-from towerfeed.inputs.columns.batches import blank
 from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.columns.text import objects
+from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
-_IMAGE_NAME = re.compile(r".*\.(avif|bmp|gif|jfif|jpe?g|p[bgp]m|png|tiff?|webp)", re.IGNORECASE)
-_DESKTOP = ("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "icon\r")
+_SAMPLED_FILES = 64
+_SAMPLED_BYTES = 2**21  # of files that are decoded to look at their alpha
+_JPEG = b"\xff\xd8\xff"
+
+Files = storage.PathLike | Iterable[storage.PathLike | bytes]
 
 
-def _visible(folder: str) -> list[str]:
-    return [n for n in sorted(os.listdir(folder)) if n[0] != "." and n.lower() not in _DESKTOP]
+def read_file(path: str) -> bytes:
+    """A whole file, in the fewest system calls: each one hands the GIL over and back."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            size = os.lseek(descriptor, 0, os.SEEK_END)
+            if size > MAX_ROW_BYTES:
+                raise DataError(
+                    f"{path} passes the limit of {MAX_ROW_BYTES >> 20} MiB a file. Shrink it."
+                )
+            data = os.pread(descriptor, size, 0)
+            while len(data) < size and (rest := os.pread(descriptor, size, len(data))):
+                data += rest
+            return data
+        finally:
+            os.close(descriptor)
+    except FileNotFoundError as error:
+        cause = "is a link to nothing" if os.path.islink(path) else "does not exist any more"
+        raise MissingDataError(f"{path} {cause}. Restore the file, or remove it.") from error
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from error
 
 
-def _files(folder: str) -> Iterator[str]:
-    for path in (os.path.join(folder, name) for name in _visible(folder)):
-        yield from _files(path) if os.path.isdir(path) else [path]
+def _spread(paths: list[str]) -> list[str]:
+    return paths[:: -(-len(paths) // _SAMPLED_FILES) or 1]
 
 
-class ImageFolder(Source):
-    """`classes[label]` is a class's folder, and `paths[row]` a row's file."""
+def _size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:  # It is named when its row is read.
+        return 0
 
-    def __init__(self, folder: str, classes: list[str], image: Column) -> None:
-        self.classes = classes
-        self.paths: list[str] = []
-        labels: list[int] = []
-        others: list[str] = []
-        for label, name in enumerate(classes):
-            own = os.path.join(folder, name)
-            for path in _files(own) if os.path.isdir(own) else ():
-                (self.paths if _IMAGE_NAME.fullmatch(path) else others).append(path)
-            labels += [label] * (len(self.paths) - len(labels))
-        if not self.paths:
-            raise DataError(
-                f"{folder} has no images in sub-folders. Put each class's images in a folder of "
-                f"its own, such as {os.path.join(folder, 'cat', '1.jpg')}."
-            )
-        if others:
-            log.warning(
-                "Ignoring %d files that are not named as images, such as %s.",
-                len(others),
-                others[0],
-            )
-        self._labels = np.array(labels, np.int32)
-        super().__init__(folder, {"image": image, "label": Column((), np.int32)}, len(labels))
+
+class Images(Source):
+    """`paths[row]` is a row's file, `mask_paths[row]` its mask's, and `classes[label]` a name."""
+
+    def __init__(
+        self,
+        folder: str | None,
+        files: image_labels.Labelled,
+        masks: list[str] | None,
+        background: picture.Colour | None,
+        image: Column,
+        mask: Column,
+        access: Access | None = None,
+    ) -> None:
+        self.paths, self._labels, self.classes = files
+        self.mask_paths, self._folder, self._background = masks, folder, background
+        schema = {"image": image}
+        if self._labels is not None:
+            schema["label"] = Column(self._labels.shape[1:], self._labels.dtype)
+        if masks is not None:
+            schema["segmentation"] = mask
+        name = folder or f"the list of {len(self.paths)} images from {self.paths[0]}"
+        super().__init__(name, schema, len(self.paths), access)
+        self._minds_alpha = background is None
+        if self._minds_alpha:
+            self._sample_alpha()
+
+    def origin(self, row: int) -> str:
+        return self.paths[row]
 
     def reader(self, keys: Keys) -> Reader:
-        return contextlib.nullcontext(self._read)
+        return contextlib.nullcontext(functools.partial(self._read, keys or self.schema))
 
-    def _read(self, rows: np.ndarray) -> Batch:
-        batch = blank(self.schema, len(rows)) | {"label": self._labels[rows]}
-        height, width, channels = self.schema["image"].shape
-        for at, path in enumerate(self.paths[row] for row in rows):
-            check_cancelled()
-            with open(existing(path), "rb") as file:
-                batch["image"][at] = picture.decode(file.read(), path, (height, width), channels)
+    def _read(self, keys: Any, rows: np.ndarray) -> Batch:
+        batch, numbers = {}, rows.tolist()
+        if "image" in keys:
+            batch["image"] = self._images([self.paths[row] for row in numbers])
+        if self._labels is not None:
+            batch["label"] = self._labels[rows]
+        if self.mask_paths and "segmentation" in keys:
+            batch["segmentation"] = self._masks([self.mask_paths[row] for row in numbers])
         return batch
+
+    def _images(self, paths: list[str]) -> np.ndarray:
+        raise NotImplementedError
+
+    def _masks(self, paths: list[str]) -> np.ndarray:
+        raise NotImplementedError
+
+    def _sample_alpha(self) -> None:
+        room = _SAMPLED_BYTES
+        others = [path for path in self.paths if not path[-5:].lower().endswith((".jpg", ".jpeg"))]
+        for path in _spread(others):
+            if (size := _size(path)) <= room:
+                room -= size
+                with contextlib.suppress(DataError, OSError):
+                    self._check_alpha(read_file(path), path)
+
+    def _check_alpha(self, data: bytes, path: str) -> None:
+        if self._minds_alpha and picture.blank_without_alpha(data, path):
+            self._minds_alpha = False
+            warn(
+                f"{path} is blank without its transparency, which is dropped. Pass a colour to lay "
+                "such images over, such as background=(255, 255, 255)."
+            )
+
+
+class EncodedImages(Images):
+    """Each file's bytes, for a recipe to decode."""
+
+    def __init__(
+        self,
+        folder: str | None,
+        files: image_labels.Labelled,
+        masks: list[str] | None,
+        background: picture.Colour | None,
+    ) -> None:
+        self._sizes = [_size(path) for path in _spread(files.paths) + _spread(masks or [])]
+        mean = sum(self._sizes) // len(_spread(files.paths))
+        column = Column((), object)
+        super().__init__(folder, files, masks, background, column, column, Access(How.ROWS, mean))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """From the names below the folder, the labels, and the sizes of a few files."""
+        names = "\0".join(image_files.relative(self.paths, self._folder))
+        return fingerprint_of(list(self.schema), names, self._labels, self._sizes, self._background)
+
+    def _images(self, paths: list[str]) -> np.ndarray:
+        files = self._masks(paths)
+        if self._background is None:
+            return files
+        return objects([_flattened(data, self._background) for data in files])
+
+    def _masks(self, paths: list[str]) -> np.ndarray:
+        files = []
+        for start in range(0, len(paths), 16):
+            check_cancelled()
+            files += map(read_file, paths[start : start + 16])
+        return objects(files)
+
+
+def _flattened(data: bytes, background: picture.Colour) -> bytes:
+    """A file with alpha as a PNG without. Any other, even a damaged one, stays as it is."""
+    if not data.startswith(_JPEG):
+        with contextlib.suppress(picture.Unreadable), picture.opened(data, "") as stored:
+            if stored.has_transparency_data:
+                image, flat = picture.eight_bit(stored, background, 3), io.BytesIO()
+                image.info.clear()  # It is upright now, whatever its tags said.
+                image.save(flat, "PNG", compress_level=1)
+                return flat.getvalue()
+    return data
+
+
+class SizedImages(Images):
+    """Pixels, stretched to one size."""
+
+    def _images(self, paths: list[str]) -> np.ndarray:
+        height, width, channels = self.schema["image"].shape
+        images = np.empty((len(paths), height, width, channels), np.uint8)
+        for image, path in zip(images, paths, strict=True):
+            check_cancelled()
+            data = read_file(path)
+            image[:] = picture.decode(data, path, (height, width), channels, self._background)
+            if not data.startswith(_JPEG) and (image == image[0, 0]).all():
+                self._check_alpha(data, path)
+        return images
+
+    def _masks(self, paths: list[str]) -> np.ndarray:
+        height, width = self.schema["segmentation"].shape
+        masks = np.empty((len(paths), height, width), np.uint8)
+        for mask, path in zip(masks, paths, strict=True):
+            check_cancelled()
+            classes = picture.decode_mask(read_file(path), path)
+            if not 0 <= classes.min() <= classes.max() <= 255:
+                raise DataError(f"{path} has classes past 255. Leave out `size`, and use a recipe.")
+            mask[:] = Image.fromarray(classes).resize((width, height), Image.Resampling.NEAREST)
+        return masks
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, (str, bytes, os.PathLike))
+
+
+def _colour(background: Any) -> picture.Colour:
+    if not isinstance(background, (tuple, list, np.ndarray)) or len(background) != 3:
+        raise ValueError(f"background must be (red, green, blue), not {background!r}.")
+    red, green, blue = (integer("background", level, 0, 255) for level in background)
+    return red, green, blue
 
 
 def from_images(
-    folder: storage.PathLike,
-    size: int | tuple[int, int],
+    folder: Files,
+    size: int | tuple[int, int] | None = None,
     *,
     channels: int = 3,
     classes: Sequence[str] | None = None,
-) -> ImageFolder:
-    """`image` (uint8 HWC, stretched to `size`) and `label`, from one sub-folder a class.
+    labels: Any = None,
+    masks: Files | None = None,
+    background: tuple[int, int, int] | None = None,
+) -> Images:
+    """`image` and `label` from one sub-folder a class, or from a flat folder or a list of files.
 
-    Labels number the sorted folder names, or `classes`: pass the training set's `classes` to a
-    test set that may lack one. `channels` is 3 for RGB or 1 for grey.
+    The source has `.paths`, and `.classes` where labels have names. A flat folder has no `label`.
+
+    Args:
+        size: Without it, `image` is each file's bytes, which a recipe decodes. With it, `image` is
+            uint8 HWC, stretched to that side or (height, width).
+        channels: With `size`, 3 for RGB or 1 for grey.
+        classes: The names that labels number; by default, those found, sorted. Pass the training
+            set's `classes` to a test set that may lack one.
+        labels: For a list of files, a name or number for each.
+        masks: Adds `segmentation`, from a folder of files named as the images, or from a list.
+        background: The colour to lay transparent images over. Without it, alpha is dropped.
     """
-    folder = existing(folder, "folder")
     if channels not in (1, 3):
         raise ValueError(f"channels must be 1 or 3, not {channels!r}.")
-    found = [name for name in _visible(folder) if os.path.isdir(os.path.join(folder, name))]
-    if classes is not None and (unknown := set(found) - set(classes)):
-        raise DataError(f"{folder} has {sorted(unknown)}, which `classes` lacks. Add them to it.")
-    image = Column((*sides("size", size), channels), np.uint8, "HWC")
-    return ImageFolder(folder, list(found if classes is None else classes), image)
+    if channels == 1 and size is None:
+        raise ValueError("channels=1 needs `size`: without it, a recipe decodes images as RGB.")
+    shape = None if size is None else sides("size", size)
+    colour = None if background is None else _colour(background)
+    classes, root, mask_root = image_labels.class_names(classes), None, None
+    if _is_path(masks):
+        mask_root = existing(image_files.local(masks, "masks"), "folder")
+    if _is_path(folder):
+        if labels is not None or (masks is not None and mask_root is None):
+            raise ValueError(
+                "`labels` and a list of `masks` go with a list of files, not a folder."
+            )
+        root = existing(image_files.local(folder, "folder"), "folder")
+        walk = image_files.Walk(size is not None, mask_root and os.path.realpath(mask_root))
+        files = image_labels.by_folder(root, classes, walk)
+    else:
+        files = image_labels.by_list(image_files.listed(folder, "folder"), labels, classes)
+    if mask_root is not None:
+        paired = image_files.paired(files.paths, root, mask_root)
+    else:
+        paired = None if masks is None else image_files.listed(masks, "masks")
+    if paired and len(paired) != len(files.paths):
+        raise ValueError(f"There are {len(files.paths)} images but {len(paired)} masks.")
+    if shape is None:
+        return EncodedImages(root, files, paired, colour)
+    image, mask = Column((*shape, channels), np.uint8, "HWC"), Column(shape, np.uint8)
+    return SizedImages(root, files, paired, colour, image, mask)

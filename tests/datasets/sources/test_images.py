@@ -40,4 +40,4 @@ def test_a_broken_picture_or_a_folder_without_classes_is_named(tmp_path):
     with pytest.raises(DataError, match=r"cat/a\.png is not a readable image"):
         towerfeed.Feed(towerfeed.from_images(tmp_path, 4), seed=0)
     with pytest.raises(DataError, match="cat has no images in sub-folders"):
-        towerfeed.from_images(tmp_path / "cat", 4)
+        towerfeed.from_images(tmp_path / "cat", 4, classes=["cat"])
