@@ -1,10 +1,12 @@
 """Every source and option gives what release 4badb16 gave. If one fails, mend the code."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 from tests import tensors  # noqa: F401 (from_tfds imports TensorFlow)
-from tests.release import observe
+from tests.release import feeds, observe
 from tests.release.cases import CASES
 from tests.release.files import recorded
 
@@ -18,7 +20,19 @@ def test_every_recorded_case_is_still_run():
 
 @pytest.mark.parametrize("name", CASES)
 def test_rows_records_streams_and_states_are_as_released(files, name):
-    observe.assert_as_recorded(CASES[name](files, RECORDED[name]), RECORDED[name])
+    found = CASES[name](files, RECORDED[name])
+    # A source may gain an attribute, as a split has gained `classes`.
+    observe.assert_as_recorded({key: found.get(key) for key in RECORDED[name]}, RECORDED[name])
+
+
+@pytest.mark.parametrize("name", feeds.CORRECTED)
+def test_a_filtered_mixtures_old_state_warns_and_goes_on_with_the_right_ratios(files, name):
+    feed, state = feeds.CORRECTED[name](files), recorded("corrected")[name]
+    with pytest.warns(UserWarning, match="mixture lost its ratios"):
+        resumed = feed.restore(state)
+    assert observe.steps(resumed, 5) == observe.steps(feed, 5, start_step=3)
+    parts = [step["part"] for step in itertools.islice(resumed.numpy(), 5)]
+    assert np.bincount(np.concatenate(parts)).tolist() == [72, 8]
 
 
 def test_the_comparison_allows_rounding_but_not_one_level_of_one_pixel():

@@ -9,8 +9,16 @@ from tests.release.views import VIEWS
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RECORDED = recorded("views")
+_AVERAGED = "checkpoint of fit, with seeds and EMA"
 
 
-@pytest.mark.parametrize("name", RECORDED)
+@pytest.mark.parametrize("name", [name for name in RECORDED if name != _AVERAGED])
 def test_views_and_checkpoints_are_as_released(files, name):
     observe.assert_as_recorded(VIEWS[name](files), RECORDED[name])
+
+
+def test_a_finished_run_with_ema_restores_its_variables_and_ends_on_their_averages(files):
+    """The release left the raw weights in place here, unlike the unbroken run that it resumed."""
+    optimizer = RECORDED[_AVERAGED]["variables"][2:]  # step, rate, two averages, moments
+    corrected = RECORDED[_AVERAGED] | {"variables": optimizer[2:4] + optimizer}
+    observe.assert_as_recorded(VIEWS[_AVERAGED](files), corrected)
