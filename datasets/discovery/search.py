@@ -21,9 +21,9 @@ T = TypeVar("T")
 
 
 def canonical(path: str) -> str:
-    """A path without what browsers and unpackers vary: case, punctuation, "(1)" and ".gz"."""
+    """A path without what browsers and unpackers vary: case, punctuation, "(1)", compression."""
     path = re.sub(r" ?\(\d+\)", "", path.lower().replace("\\", "/"))
-    return re.sub(r"[._ -]+", "-", re.sub(r"\.gz(?=/|$)", "", path))
+    return re.sub(r"[._ -]+", "-", re.sub(r"\.(gz|bz2|xz)(?=/|$)", "", path))
 
 
 def _ignored(name: str) -> bool:

@@ -35,8 +35,8 @@ class Parser:
     def batches(self, stream: IO[bytes]) -> Iterator[tuple[Batch, list[int]]]:
         """Runs of rows, each with its line numbers.
 
-        A run has `features`, `label` (SparseRows if multilabel) and `qid`, a list with None where
-        a row has none.
+        A run has `features`, `label` (float64, or SparseRows if multilabel) and `qid`, a list with
+        None where a row has none.
         """
         for first, lines in line_runs(stream, self.name):
             numbers, rows = [], []
@@ -134,8 +134,23 @@ class Parser:
             if (huge := np.abs(flat) > _LARGEST).any():
                 cause = "the label is too large for float32"
                 raise line_error(self.name, numbers[huge.argmax()], cause, "Scale it down.")
-            return flat.astype(np.float32)
+            for at in np.flatnonzero(np.abs(flat) >= 2**53):
+                digits = texts[at].lstrip("+-0")
+                if digits.isdigit() and int(digits) != abs(int(flat[at])):
+                    cause = f"the label {texts[at]} has more digits than float64 holds"
+                    raise line_error(self.name, numbers[at], cause, "Number the labels from 0.")
+            return flat
         lengths = [len(text.split()) for text in texts]
         return SparseRows.from_lengths(
             lengths, flat.astype(np.int64), np.ones(len(flat), np.float32)
         )
+
+
+def narrowed(labels: np.ndarray) -> np.ndarray:
+    """Labels as float32, unless that would do more to one than round its fraction.
+
+    20240101 would become another whole number, and 1e-50 would become 0.
+    """
+    single, size = labels.astype(np.float32), np.abs(labels)
+    at_risk = ((size > 2**24) & (size < 2**64)) | (size < np.finfo(np.float32).tiny)
+    return labels if (at_risk & (single != labels)).any() else single

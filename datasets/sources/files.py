@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bz2
 import contextlib
 import dataclasses
 import functools
@@ -9,9 +10,10 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from towerfeed.datasets.formats.header import REPLACE
@@ -22,6 +24,13 @@ from towerfeed.inputs.records import framing
 
 MAX_DEFLATE_RATIO = 1032
 _WEB_PAGE = (b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")
+_MAGIC = {"gzip": rb"\x1f\x8b", "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", "xz": rb"\xfd7zXZ\0"}
+_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gzip": gzip.open,
+    "bzip2": bz2.open,
+    "xz": lzma.open,
+    "zlib": lambda stream: io.BufferedReader(_Zlib(stream)),
+}
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,14 +72,17 @@ class File:
                 f"{self.name} is cut short (an interrupted download?). {self.remedy}"
             ) from error
         except (zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile) as error:
-            raise DataError(
-                f"{self.name} is damaged or cut short ({error}). {self.remedy}"
-            ) from error
+            raise self._damaged(error) from error
         except OSError as error:
+            if error.args == ("Invalid data stream",):  # bz2 has no exception of its own.
+                raise self._damaged(error) from error
             raise DataError(
                 f"{self.name} cannot be read ({error.strerror or error}). Restore it, or check "
                 "its permissions."
             ) from error
+
+    def _damaged(self, error: Exception) -> DataError:
+        return DataError(f"{self.name} is damaged or cut short ({error}). {self.remedy}")
 
     @contextlib.contextmanager
     def _stored(self) -> Iterator[IO[bytes]]:
@@ -95,7 +107,7 @@ class File:
 
     @functools.cached_property
     def compression(self) -> str | None:
-        """Is "gzip", "zlib" or None. Refuses what is plainly not data."""
+        """Is "gzip", "bzip2", "xz", "zlib" or None. Refuses what is plainly not data."""
         with self.explaining(), self._stored() as stream:
             head = stream.read(256)
         text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
@@ -112,8 +124,9 @@ class File:
             )
         if framing.payload_length(head) is not None:  # A plain TFRecord may start like either.
             return None
-        if head.startswith(b"\x1f\x8b"):
-            return "gzip"
+        for compression, magic in _MAGIC.items():
+            if re.match(magic, head):
+                return compression
         with contextlib.suppress(zlib.error):
             if framing.payload_length(zlib.decompressobj().decompress(self._start())) is not None:
                 return "zlib"
@@ -136,17 +149,14 @@ class File:
             if compression is None:
                 yield stream
                 return
-            plain: Any = (
-                gzip.GzipFile(fileobj=stream, mode="rb")
-                if compression == "gzip"
-                else io.BufferedReader(_Zlib(stream))
-            )
-            with plain:
+            with _UNPACKERS[compression](stream) as plain:
                 yield plain
 
     @property
     def most_bytes(self) -> int:
-        """A bound on the decompressed size, found without reading; exact if not `sequential`."""
+        """A bound on the decompressed size; exact if not `sequential`."""
+        if self.compression in ("bzip2", "xz"):  # Their highest ratios would bound nothing.
+            return self.size()
         size = self._stat[0] if self.content is None else len(self.content)
         layers = (self.compression is not None) + (self.member is not None and self.content is None)
         return size * MAX_DEFLATE_RATIO**layers

@@ -53,6 +53,7 @@ def from_libsvm(
 
     Indices count from 1 in the file unless `zero_based`, and always from 0 in a batch. With
     `multilabel`, `label` is multi-hot over `num_labels`: by default, up to the highest one seen.
+    `label` is float64 if float32 would change one by more than rounding a fraction.
     """
     num_features = integer("num_features", num_features, 1, libsvm.MAX_FEATURES)
     if not isinstance(zero_based, (bool, np.bool_)):
@@ -95,9 +96,11 @@ def from_libsvm(
     if not runs:
         raise ValueError("paths is empty. Pass at least one file.")
     columns = join(runs)
+    if not multilabel:
+        columns["label"] = libsvm.narrowed(columns["label"])
     schema: Schema = {
         "features": Column((num_features,), np.float32, sparse=True),
-        "label": Column((), np.float32),
+        "label": Column((), np.float32 if multilabel else columns["label"].dtype),
     }
     if ranked:
         schema["qid"] = Column((), np.int64)

@@ -1,3 +1,5 @@
+import bz2
+import lzma
 import tracemalloc
 
 import numpy as np
@@ -31,6 +33,31 @@ def fed(path, *arguments, batch_size=64, **options):
 @pytest.mark.parametrize("form", TEXT_FORMS)
 def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, form):
     assert_same(fed(save(tmp_path / "a.txt", TEXT_FORMS[form](CLEAN)), 4), RIGHT)
+
+
+@pytest.mark.parametrize("pack", [bz2.compress, lzma.compress], ids=["bzip2", "xz"])
+def test_compression_is_known_by_content_and_its_damage_is_named(tmp_path, pack):
+    path = tmp_path / "a.txt"
+    assert_same(fed(save(path, pack(CLEAN[:9]) + pack(CLEAN[9:])), 4), RIGHT)
+    whole = pack(CLEAN * 50)
+    for broken in (whole[:-9], whole[:40] + bytes([whole[40] ^ 1]) + whole[41:]):
+        with pytest.raises(DataError, match=f"{path} is (damaged or )?cut short"):
+            towerfeed.from_libsvm(save(path, broken), 4)
+
+
+@pytest.mark.parametrize(
+    ("label", "dtype"),
+    [
+        *(
+            (x, np.float64)
+            for x in ("20240101", "-16777217", "2.0240101e7", "1e-50", str(2**53 - 1))
+        ),
+        *((x, np.float32) for x in ("20240100", "16777216", "0.1", "0.1234567890123", "1e30")),
+    ],
+)
+def test_labels_are_float32_unless_one_would_change(tmp_path, label, dtype):
+    paths = [save(tmp_path / "a", b"0.3 1:1\n"), save(tmp_path / "b", f"{label} 1:1".encode())]
+    np.testing.assert_array_equal(fed(paths, 1)["label"], dtype([0.3, float(label)]), strict=True)
 
 
 @pytest.mark.parametrize(
@@ -106,6 +133,7 @@ def test_a_width_that_no_memory_could_hold_costs_nothing(tmp_path):
         ("1 2:1.2.3", "1.2.3"),
         ("1 2:1e40", "too large for float32"),
         ("1e40 2:1", "too large for float32"),
+        (f"{2**53 + 1} 2:1", "more digits than float64 holds"),
         ("1,2 2:1", "multilabel=True"),
         ("2:1", "no label"),
         ("label features", "'label' is out of place"),
