@@ -10,9 +10,11 @@ MAX_LINE_CHARACTERS = 2**28
 _CHUNK = 2**16  # Larger runs parse more slowly: their arrays leave the cache.
 
 
-def line_runs(stream: IO[bytes], name: str) -> Iterator[tuple[int, list[str]]]:
+def line_runs(
+    stream: IO[bytes], name: str, errors: str = "strict"
+) -> Iterator[tuple[int, list[str]]]:
     """Runs of lines, without their ends, each with the number of its first line."""
-    text = io.TextIOWrapper(stream, "utf-8-sig")
+    text = io.TextIOWrapper(stream, "utf-8-sig", errors)
     number = 1
     try:
         while chunk := text.read(_CHUNK):

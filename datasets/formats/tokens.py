@@ -30,7 +30,8 @@ class _Codes(dict[str, int]):
     """line -> id * MAX_CLASSES + label. Most lines recur, so each is parsed only once."""
 
     def __init__(self, words: Mapping[str, int], classes: Sequence[str]) -> None:
-        self._words = {_composed(word): row for word, row in reversed(list(words.items()))}
+        self._words = words
+        self._composed = {_composed(word): row for word, row in reversed(list(words.items()))}
         self._classes = {name: number for number, name in enumerate(classes)}
         self._folded = {name.casefold(): name for name in classes}
         if len(self._folded) < len(classes):  # Case tells two of them apart.
@@ -57,7 +58,9 @@ class _Codes(dict[str, int]):
         ):
             code = _WRONG
         else:
-            code = self._words.get(_composed(token), 0) * MAX_CLASSES + self._classes[label]
+            # The very spelling comes first: the angstrom sign composes to the letter Å.
+            row = self._words.get(token) or self._composed.get(_composed(token), 0)
+            code = row * MAX_CLASSES + self._classes[label]
         if len(self) >= _REMEMBERED_LINES:
             self.clear()
         self[line] = code

@@ -1,6 +1,7 @@
 """Word vectors in GloVe's or word2vec's text form: a word, then its numbers."""
 
 import array
+import codecs
 import re
 from typing import IO
 
@@ -8,9 +9,12 @@ import numpy as np
 
 from towerfeed.datasets.formats.text import line_error, line_runs
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
 
 MAX_TABLE_BYTES = 2**35
 _FORM = "Each line must be a word and then its numbers, separated by spaces."
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_LATIN_1_WORD = re.compile(rb"[ -~]{0,31}[\xdf-\xff]")
 
 
 def _numbers(fields: list[str]) -> list[float] | None:
@@ -28,16 +32,35 @@ def _width(fields: list[str]) -> int:
     return width
 
 
+def _is_cut_word(fields: list[str]) -> bool:
+    """Whether a line's only fault is a word that stops inside its last character.
+
+    word2vec's trainer cuts long words at a number of bytes.
+    """
+    word = fields[0].encode(errors="surrogateescape")
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(word)  # It waits for a last one's rest.
+    except UnicodeDecodeError:
+        return False
+    return not _LATIN_1_WORD.fullmatch(word) and all(map(str.isascii, fields[1:]))
+
+
 def read(stream: IO[bytes], name: str) -> tuple[dict[str, int], np.ndarray]:
     """{word: row}, and a float32 table whose row 0 is zeros. A repeated word keeps its first."""
     words: dict[str, int] = {}
     values, width, count, claimed = array.array("f"), 0, 0, None
-    for first, lines in line_runs(stream, name):
+    cut_lines = []
+    for first, lines in line_runs(stream, name, "surrogateescape"):
         for number, line in enumerate(lines, first):
             # Not str.split(): words may hold non-breaking spaces.
             fields = list(filter(None, line.replace("\t", " ").split(" ")))
             if not fields:
                 continue
+            if not line.isascii() and _UNDECODED.search(line):
+                if not _is_cut_word(fields):
+                    remedy = "Save it as UTF-8, and word2vec's binary form as text."
+                    raise line_error(name, number, "it is not UTF-8 text", remedy)
+                cut_lines.append(number)
             if not width and re.fullmatch(r"[0-9]{1,12} [1-9][0-9]{0,5}", " ".join(fields)):
                 claimed, width = map(int, fields)  # word2vec's header
                 continue
@@ -62,4 +85,9 @@ def read(stream: IO[bytes], name: str) -> tuple[dict[str, int], np.ndarray]:
     if not count or claimed not in (None, count):
         promise = "" if claimed is None else f", but its first line says {claimed}"
         raise DataError(f"{name} holds {count} vectors{promise}. Replace it with a whole file.")
+    if cut_lines:
+        warn(
+            f"{name} has {len(cut_lines)} words that are cut inside a UTF-8 character, the first "
+            f"in line {cut_lines[0]}. No token will match them."
+        )
     return words, np.frombuffer(values, np.float32).reshape(-1, width)

@@ -82,6 +82,10 @@ def test_the_empty_tokens_of_a_real_file_are_rows(shared):
         (b"a\tO\n", GLOVE + b"b 1\n", "/v, line 5: it ends in 1 numbers, not 2"),
         (b"a\tO\n", GLOVE + b"b 1 2 3\n", "/v, line 5: it ends in 3 numbers, not 2"),
         (b"a\tO\n", GLOVE + b"b 1 nan\n", "/v, line 5: a number is not finite"),
+        (b"a\tO\n", GLOVE + "café 1 2\n".encode("latin1"), "/v, line 5: it is not UTF-8"),
+        (b"a\tO\n", GLOVE + "über 1 2\n".encode("latin1"), "/v, line 5: it is not UTF-8"),
+        (b"a\tO\n", GLOVE.decode().encode("utf-16"), "/v, line 1: it is not UTF-8"),
+        (b"a\tO\n", b"1 2\na " + np.float32([1, 2]).tobytes(), "/v, line 2: .* binary form"),
         (b"a\tO\n", b"5 2\n" + GLOVE, "/v holds 4 vectors, but its first line says 5"),
     ],
 )
@@ -104,3 +108,25 @@ def test_a_file_far_longer_than_one_read_keeps_its_documents_and_line_numbers(tm
     assert_same(everything(source), windows(DOCUMENTS * 20_000, VECTORS, 3))
     with pytest.raises(DataError, match="line 140000: 'oops'"):
         towerfeed.from_tokens(save(path, path.read_bytes() + b"oops"), VECTORS, CLASSES)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_spellings_that_compose_alike_each_keep_their_own_vector(tmp_path, order):
+    words = ["\u212b", "\xc5", "A\u030a", "\u2126", "\u03a9", "\uf900", "\u8c48"]
+    vectors = {word: [n, 1] for n, word in list(enumerate(words))[::order]}
+    glove = "".join(f"{word} {x} {y}\n" for word, (x, y) in vectors.items()).encode()
+    tokens = save(tmp_path / "t", text([[(word, "O") for word in words]]))
+    for given_as in (vectors, save(tmp_path / "v", glove)):
+        found = everything(towerfeed.from_tokens(tokens, given_as, CLASSES, 0))
+        assert found["features"][:, 0].tolist() == list(range(7))
+
+
+@pytest.mark.parametrize(
+    ("word", "lost"), [("café", 1), ("語" * 33, 1), ("語" * 33, 2), ("x" * 97 + "語", 2), ("🙂", 1)]
+)
+def test_a_word_cut_inside_a_character_costs_only_that_word(tmp_path, word, lost):
+    vectors = save(tmp_path / "v", b"5 2\n" + word.encode()[:-lost] + b" 8 9 \n" + GLOVE)
+    documents = [*DOCUMENTS, [(word, "O"), (word[:-1], "O")]]
+    with pytest.warns(UserWarning, match="/v has 1 words that are cut .* line 2"):
+        source = towerfeed.from_tokens(save(tmp_path / "t", text(documents)), vectors, CLASSES)
+    assert_same(everything(source), windows(documents, VECTORS, 3))
