@@ -1,3 +1,4 @@
+import pickle
 import shutil
 
 import lmdb
@@ -59,3 +60,38 @@ def test_a_cut_database_is_an_error_and_no_crash(tmp_path, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(DataError, match=r"data\.mdb .*whole copy"):
         towerfeed.from_lmdb(tmp_path)
+
+
+def test_a_whole_database_that_ends_before_its_freed_last_pages_is_read(tmp_path):
+    images, labels = rows(9, (3, 40, 40))
+    with lmdb.open(str(tmp_path), map_size=2**26) as env:
+        for number, value in enumerate(map(datum, images, labels)):
+            with env.begin(write=True) as txn:
+                txn.put(b"%d" % number, value)
+        with env.begin(write=True) as txn:
+            txn.put(b"scratch", bytes(10**6))
+            txn.delete(b"scratch")
+        claimed = env.info()["last_pgno"] * env.stat()["psize"]
+    content = (tmp_path / "data.mdb").read_bytes()
+    assert len(content) < claimed
+    assert_same(everything(towerfeed.from_lmdb(tmp_path)), {"image": images, "label": labels})
+    last = max(content.index(image.tobytes()) for image in images)
+    for keep in range(8192, last + images[0].size, 2048):
+        (tmp_path / str(keep)).write_bytes(content[:keep])
+        with pytest.raises(DataError, match="whole copy"):
+            towerfeed.from_lmdb(tmp_path / str(keep))
+
+
+def test_a_pickled_source_opens_its_database_again_unless_that_has_changed(tmp_path):
+    images, labels = rows(5, (1, 2, 2))
+    saved = pickle.dumps(towerfeed.from_lmdb(database(tmp_path, map(datum, images, labels))))
+    assert_same(everything(pickle.loads(saved)), {"image": images, "label": labels})
+    database(tmp_path, map(datum, *rows(900, (1, 2, 2))))
+    with pytest.raises(DataError, match="has changed"):
+        pickle.loads(saved)
+
+
+def test_labels_are_read_without_decoding_images(tmp_path):
+    database(tmp_path, map(datum, [png(np.zeros((2, 2), np.uint8)), b"no picture"], [4, 7]))
+    with towerfeed.from_lmdb(tmp_path).open(["label"]) as read:
+        assert read(np.arange(2))["label"].tolist() == [4, 7]
