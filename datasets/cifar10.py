@@ -3,6 +3,7 @@
 To convert: python -m towerfeed.datasets.cifar10 --data_dir=D [--download]
 """
 
+import functools
 import re
 
 import numpy as np
@@ -81,14 +82,14 @@ def _batch(file: File) -> Source:
         raise DataError(
             f"{file.name} is cut short: it ends {rest} bytes into record {count}. {file.remedy}"
         )
+    records = RowFile(file, Header((count, _RECORD_BYTES), np.dtype(np.uint8), 0), "record")
+    return Mapped(file.name, _SCHEMA, functools.partial(_unpack, file), records)
 
-    def unpack(batch: Batch) -> Batch:
-        records = batch["record"]
-        labels = checked_labels(records[:, 0], 10, file)
-        return {"image": records[:, 1:].reshape(-1, 3, 32, 32), "label": labels}
 
-    header = Header((count, _RECORD_BYTES), np.dtype(np.uint8), 0)
-    return Mapped(file.name, _SCHEMA, unpack, RowFile(file, header, "record"))
+def _unpack(file: File, batch: Batch) -> Batch:
+    records = batch["record"]
+    labels = checked_labels(records[:, 0], 10, file)
+    return {"image": records[:, 1:].reshape(-1, 3, 32, 32), "label": labels}
 
 
 def _from_tfds(batch: Batch) -> Batch:

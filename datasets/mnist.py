@@ -4,6 +4,7 @@ To convert: python -m towerfeed.datasets.mnist --data_dir=D [--download]
 """
 
 import functools
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,10 +13,11 @@ from towerfeed.datasets.conversion import convert
 from towerfeed.datasets.conversion.download import Download
 from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.prepared import find_prepared
-from towerfeed.datasets.discovery.search import Search, the_one
+from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats import idx, npy
 from towerfeed.datasets.sources.row_file import header_of, image_rows, label_rows
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.sources.derived import Beside
@@ -76,6 +78,11 @@ def open_split(data_dir: str, split: str) -> Source:
             [label_rows(*found, 10) for found in labels],
         )
         sources.insert(0, Beside(*map(the_one, pair)))
+        if any(re.search(r"(^|[/-])emnist-[^/]*$", canonical(f.unpacked_path)) for f, _ in images):
+            warn(
+                f"{sources[0].name} is EMNIST, whose images are stored transposed, and are served "
+                "so. To stand them upright as MNIST's are, swap their height and width axes."
+            )
     if not sources:
         raise search.not_found(split, f"{' and '.join(files)} (.gz or not), or mnist.npz")
     return the_one(sources)

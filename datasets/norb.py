@@ -104,14 +104,14 @@ def _open_2017(options: Options) -> Source | None:
 
 def _halve(source: Source) -> Source:
     """96 to 48 pixels by taking every second one, as TensorFlow 1's bilinear resize did."""
-
-    def halve(batch: Batch) -> Batch:
-        return batch | {"image": batch["image"][:, :, ::2, ::2]}
-
     if source.schema["image"] != _SCHEMA["image"]:
         raise DataError(f"{source.name} do not hold 96 x 96 stereo pairs. Use the raw download.")
     image = dataclasses.replace(_SCHEMA["image"], shape=(2, 48, 48))
-    return Mapped(source.name, source.schema | {"image": image}, halve, source)
+    return Mapped(source.name, source.schema | {"image": image}, _every_second_pixel, source)
+
+
+def _every_second_pixel(batch: Batch) -> Batch:
+    return batch | {"image": batch["image"][:, :, ::2, ::2]}
 
 
 DATASET = Dataset(

@@ -1,5 +1,6 @@
 """The records of the 2017 capsule-network code, which hold their shifts, padding and pairs."""
 
+import functools
 import io
 import math
 import os
@@ -60,9 +61,8 @@ def open_file(file: File, num_classes: int) -> Source:
     framed = _Numbered(file, header, "record")
     with file.open() as stream:
         keys, schema = _layout(file, framed.read_run(stream, 0, 1))
-    return Mapped(
-        file.name, schema, lambda b: _decode(file, b["record"], keys, schema, num_classes), framed
-    )
+    decode = functools.partial(_decode, file, keys, schema, num_classes)
+    return Mapped(file.name, schema, decode, framed)
 
 
 def _payload(record: np.ndarray) -> bytes:
@@ -94,7 +94,7 @@ def _layout(file: File, record: np.ndarray) -> tuple[dict[bytes, str], Schema]:
 
 
 def _decode(
-    file: File, records: np.ndarray, keys: dict[bytes, str], schema: Schema, num_classes: int
+    file: File, keys: dict[bytes, str], schema: Schema, num_classes: int, framed: Batch
 ) -> Batch:
     def pixels(key: bytes, shape: tuple[int, ...]) -> np.ndarray:
         data = b"".join([row[key].bytes.value[0] for row in rows])
@@ -102,7 +102,7 @@ def _decode(
 
     batch = {}
     try:
-        rows = [example_features(_payload(record)) for record in records]
+        rows = [example_features(_payload(record)) for record in framed["record"]]
         for key, name in keys.items():
             shape = schema[name].shape
             if "image" in name:

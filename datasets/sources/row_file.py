@@ -111,11 +111,12 @@ def label_rows(file: File, header: Header, num_classes: int) -> Source:
             f"misnamed?). {file.remedy}"
         )
     stored = RowFile(file, header._replace(shape=header.shape[:1]), "label")
-
-    def convert(batch: Batch) -> Batch:
-        return {"label": checked_labels(batch["label"], num_classes, file)}
-
+    convert = functools.partial(_labels, num_classes, file)
     return Mapped(file.name, {"label": Column((), np.int32)}, convert, stored)
+
+
+def _labels(num_classes: int, file: File, batch: Batch) -> Batch:
+    return {"label": checked_labels(batch["label"], num_classes, file)}
 
 
 def checked_labels(labels: np.ndarray, num_classes: int, file: File) -> np.ndarray:

@@ -59,7 +59,6 @@ class TokenWindows(Source):
         self._codes = np.frombuffer(codes, codes.typecode)
         self._labels = np.frombuffer(labels, labels.typecode)
         self._table, self._context = table, context
-        self._windows = sliding_window_view(self._codes, 2 * context + 1)
         self.classes = classes
         self.unknown_share = 1 - known / len(labels)
         width = (2 * context + 1) * table.shape[1]
@@ -67,7 +66,7 @@ class TokenWindows(Source):
         super().__init__(name, schema, len(labels), Access(How.COMPUTED))
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
-        codes = self._windows[rows]
+        codes = sliding_window_view(self._codes, 2 * self._context + 1)[rows]
         documents = np.cumsum(codes & 1, 1, np.uint32)
         ids = (codes >> 1) * (documents == documents[:, self._context, None])
         return {"features": Take(self._table, ids), "label": Take(self._labels, rows)}

@@ -1,5 +1,7 @@
+import bz2
 import gzip
 import io
+import lzma
 import shutil
 import struct
 import tarfile
@@ -148,3 +150,22 @@ def test_what_is_missing_is_named(tmp_path):
     shutil.rmtree(tmp_path / "d")
     with pytest.raises(FileNotFoundError, match=f"{tmp_path}/d does not exist"):
         load(tmp_path / "d")
+
+
+def test_emnist_is_served_as_stored_with_a_word_on_its_transposition(tmp_path, recwarn):
+    write(tmp_path / "emnist-folder")
+    load(tmp_path / "emnist-folder")
+    assert not recwarn
+    write(tmp_path / "gzip", lambda name: name.replace("t10k", "emnist-digits-test"))
+    with pytest.warns(UserWarning, match="emnist-digits-test.* images are stored transposed"):
+        source = load(tmp_path / "gzip").source
+    assert_same(everything(source), {"image": IMAGES[..., None], "label": LABELS})
+
+
+@pytest.mark.parametrize(("name", "pack"), [("{}.bz2", bz2.compress), ("{}.xz", lzma.compress)])
+def test_other_compressions_are_read_and_bound_a_header(tmp_path, name, pack):
+    images, _ = write(tmp_path, name.format, pack)
+    assert_same(everything(load(tmp_path).source), {"image": IMAGES[..., None], "label": LABELS})
+    save(images, pack(b"\0\0\x08\x03" + struct.pack(">3I", 2**31, 28, 28) + bytes(99)))
+    with pytest.raises(DataError, match="cut short, or its header is damaged"):
+        load(tmp_path)
