@@ -1,0 +1,185 @@
+"""The `keys`, `schema` and `fill` arguments, which mean the same for every kind of shard."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.columns import text
+from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.schema import RESERVED, Column
+
+Names = str | Sequence[str] | Mapping[str, str] | None
+
+
+class Misfit(DataError):
+    """Row number `row` of those given does not fit its column. The caller names the file."""
+
+    def __init__(self, row: int, cause: str) -> None:
+        super().__init__(row, cause)
+        self.row, self.cause = int(row), cause
+
+
+class Selection:
+    """A user's choices among the `stored` column names of the files that `where` names.
+
+    `keys` is a list of stored names, or {new name: stored name}; None takes them all. `schema`
+    and `fill` are dicts by new or stored name. A `schema` value is a dtype, a (shape, dtype)
+    pair, a Column or a tf.TensorSpec. A `fill` value stands in where a row has none. It pickles.
+
+    Attributes:
+        names: {new name: stored name}, in the order of the source's schema.
+        fill: {new name: value}.
+    """
+
+    def __init__(
+        self,
+        stored: Collection[str],
+        where: str,
+        keys: Names = None,
+        schema: Mapping[str, Any] | None = None,
+        fill: Mapping[str, Any] | None = None,
+    ) -> None:
+        listed = stored if keys is None else [keys] if isinstance(keys, str) else keys
+        self.names = dict(keys) if isinstance(keys, Mapping) else {name: name for name in listed}
+        if not self.names:
+            raise ValueError("keys is empty. Name at least one column, or leave it out for all.")
+        for new, name in self.names.items():
+            if name not in stored:
+                raise DataError(f"{where} has no column {name!r}. {_choices(name, stored)}")
+            if new in RESERVED or new == "":
+                raise DataError(
+                    f"{where} has a column {new!r}, a name that batches cannot take. Rename it, "
+                    f"as in keys={{'stored_{new}': {name!r}, ...}}, or leave it out of keys."
+                )
+        self._schema, self.fill = self._by_name("schema", schema), self._by_name("fill", fill)
+
+    def _by_name(self, argument: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+        if not isinstance(given, Mapping | None):
+            raise ValueError(f"{argument} must be a dict by column name, not {given!r}.")
+        found = {}
+        for name, value in (given or {}).items():
+            renamed = [new for new, stored in self.names.items() if stored == name]
+            if name not in self.names and not renamed:
+                choices = _choices(name, self.names)
+                raise ValueError(f"{argument} names {name!r}, which is not a column. {choices}")
+            found |= dict.fromkeys([name] if name in self.names else renamed, value)
+        return found
+
+    def is_overridden(self, name: str) -> bool:
+        return name in self._schema
+
+    def column(self, name: str, found: Column) -> Column:
+        """The column under a new name: `found`, unless `schema` overrides it. See `convert`."""
+        if name not in self._schema:
+            return found
+        given = self._schema[name]
+        try:
+            if isinstance(given, (tuple, list)):
+                given = Column(*given)
+            elif isinstance(given, (str, type, np.dtype)) or not hasattr(given, "shape"):
+                given = dataclasses.replace(found, dtype=given)
+            elif not isinstance(given, Column):
+                given = Column(given.shape, given.dtype)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"schema gives {given!r} for {name!r}. Give a dtype or a (shape, dtype) pair."
+            ) from error
+        if given.sparse or (given.is_text and not found.is_text):
+            raise ValueError(f"{name!r} is stored as {found}, and cannot be read as {given}.")
+        return dataclasses.replace(given, dtype=object) if given.is_text else given
+
+    def filler(self, name: str, dtype: Any) -> np.ndarray | None:
+        """`fill`'s value for a new name, as a flat array of `dtype`. None if there is none."""
+        if name not in self.fill:
+            return None
+        value, dtype = self.fill[name], np.dtype(dtype)
+        words = text.encoded(value)
+        try:
+            if (words is not None) != dtype.hasobject or value is None:
+                raise Misfit(0, "")
+            return _cast(np.ravel(value), dtype) if words is None else words.ravel()
+        except Misfit:
+            kind = "bytes" if dtype.hasobject else dtype
+            raise ValueError(f"fill gives {value!r} for {name!r}, which holds {kind}.") from None
+
+    def parts(self) -> list[Any]:
+        """What a fingerprint needs besides the source's schema, as JSON."""
+        fill = {name: repr(np.asarray(value).tolist()) for name, value in self.fill.items()}
+        return [sorted(self.names.items()), sorted(fill.items())]
+
+
+def _choices(name: Any, names: Collection[str]) -> str:
+    close = difflib.get_close_matches(str(name), list(names), 1)
+    listed = ", ".join(list(names)[:40]) + (", ..." if len(names) > 40 else "")
+    return (f"Did you mean {close[0]!r}? " if close else "") + f"The columns are: {listed}."
+
+
+def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Floats may round, but no other change of a value passes. A Misfit's row is the item's."""
+    if values.dtype == dtype:
+        return values
+    if values.dtype.hasobject:
+        parse = float if dtype.kind in "fc" else int
+        numbers = np.empty(len(values), dtype if dtype.kind != "b" else np.int64)
+        for item, value in enumerate(values.tolist()):
+            try:
+                numbers[item] = parse(value.removeprefix(b"\xef\xbb\xbf"))
+            except (ValueError, OverflowError):
+                cause = f"holds {value[:40]!r}, not text for {dtype} (raw numbers need a shape)"
+                raise Misfit(item, cause) from None
+        return _cast(numbers, dtype)
+    with np.errstate(all="ignore"):
+        cast = values.astype(dtype)
+    lost = np.isinf(cast) & np.isfinite(values) if dtype.kind in "fc" else cast != values
+    if lost.any():
+        raise Misfit(lost.argmax(), f"holds {values[lost.argmax()]}, which {dtype} cannot")
+    return cast
+
+
+def convert(values: Any, column: Column) -> Any:
+    """An array or Ragged of rows, as `column` describes them. Raises Misfit.
+
+    A row is reshaped, so it must have the right number of items. Bytes become a single number
+    by being read as text, and an array of numbers by being taken as raw little-endian items.
+    """
+    is_ragged = isinstance(values, Ragged)
+    items = values.values if is_ragged else values
+    if (items.dtype, is_ragged) == (column.dtype, column.ragged) and (
+        items.shape[1:] == column.shape[is_ragged:]
+    ):
+        return values
+    rows = values.lengths if is_ragged else np.ones(len(values), np.int64)
+    counts, flat = rows * math.prod(items.shape[1:]), items.reshape(-1)
+    if flat.dtype.hasobject and not column.is_text and column.shape and not is_ragged:
+        sizes = text.lengths(flat).reshape(len(values), -1).sum(1)
+        counts, rest = np.divmod(sizes, column.dtype.itemsize)
+        if rest.any():
+            raise Misfit(rest.argmax(), f"has {sizes[rest.argmax()]} bytes, not items of {column}")
+        flat = np.frombuffer(bytearray().join(flat.tolist()), column.dtype.newbyteorder("<"))
+    try:
+        flat = _cast(flat, column.dtype)
+    except Misfit as error:
+        raise Misfit(counts.cumsum().searchsorted(error.row, "right"), error.cause) from None
+    inner = column.shape[column.ragged :]
+    size = math.prod(inner)
+    wrong = counts % size != 0 if column.ragged else counts != size
+    if wrong.any():
+        remedy = " (fill= gives a value for such rows)" if not counts[wrong.argmax()] else ""
+        raise Misfit(wrong.argmax(), f"has {counts[wrong.argmax()]} values, not {column}{remedy}")
+    shaped = flat.reshape(-1, *inner)
+    return Ragged.from_lengths(counts // size, shaped) if column.ragged else shaped
+
+
+def fill_empty(rows: Ragged, filler: np.ndarray) -> Ragged:
+    """One-dimensional `rows`, with `filler` in place of each empty one."""
+    empty = rows.lengths == 0
+    if not empty.any():
+        return rows
+    places = np.repeat(rows.offsets[:-1][empty], len(filler))
+    values = np.insert(rows.values, places, np.tile(filler, empty.sum()))
+    return Ragged.from_lengths(np.where(empty, len(filler), rows.lengths), values)
