@@ -12,11 +12,16 @@ from towerfeed.inputs.runtime.schedule import WHOLE, Slices
 
 
 class Steps(Iterator[Batch]):
-    """Dicts of arrays. Threads may share it; each step goes to one of them."""
+    """Dicts of arrays. Threads may share it; each step goes to one of them.
+
+    Attributes:
+        widths: The width of each sparse column.
+    """
 
     def __init__(self, producer: Producer, meter: Meter) -> None:
         self._producer, self._meter, self._lock = producer, meter, threading.Lock()
         self._aliases = tuple(producer.schedule.chain.aliases.items())
+        self.widths = {n: c.shape[0] for n, c in producer.schedule.schema.items() if c.sparse}
         self._call: Batch = {}
         self._done = self._rows = 0
 

@@ -41,7 +41,7 @@ class Dense(Kind):
 
     def assemble(self, column: Column, parts: Sequence[Placed], allocate: Allocate) -> np.ndarray:
         take, slots = parts[0]
-        if len(parts) == 1 and take.rows is None and in_order(slots):
+        if len(parts) == 1 and take.rows is None and self.holds(take.table) and in_order(slots):
             return self.declared(take.table, column)
         out = allocate((sum(len(slots) for _, slots in parts), *column.shape), column.dtype)
         for take, slots in parts:

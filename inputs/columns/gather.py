@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from towerfeed.inputs.base.jit import U8, Compiled, Kernel, Value, Variable, once
-from towerfeed.inputs.columns.schema import Take
+from towerfeed.inputs.base.jit import I16, I32, I64, U8, Compiled, Kernel, Value, once
+from towerfeed.inputs.columns.schema import Deferred, Take
 
 _AHEAD = 6  # Rows in flight: shuffled rows miss the cache, and one miss at a time is slow.
 
@@ -41,6 +41,9 @@ def gather(out: np.ndarray, slots: np.ndarray, take: Take) -> None:
     if take.table.dtype != out.dtype or not len(slots):
         out[slots] = take.values().reshape(len(slots), *out.shape[1:])
         return
+    if isinstance(take.table, Deferred):
+        take.table.write(out, slots)
+        return
     table, rows = dense_rows(take)
     size, width = table[:1].nbytes, rows.size // len(slots)
     assert size * width == out[:1].nbytes and len(rows) == len(slots)
@@ -54,30 +57,54 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 @once
-def _runs_kernel() -> Compiled:
-    def body(k: Kernel, *arguments: Value) -> None:
-        out, count, table, limit, size, firsts, lengths = arguments
-        target = Variable(out)
-        for i in k.range(count):
-            first, length = k.load(firsts + i * 8), k.load(lengths + i * 8)
-            k.require_below(first, limit + 1)
-            k.require_below(length, limit - first + 1)
-            k.prefetch(table + k.load(firsts + (i + _AHEAD).at_most(count - 1) * 8) * size, 128)
-            origin, total, at = table + first * size, length * size, target.get()
-            for j in k.range(total >> 5):
-                k.store(at + j * 32, k.load(origin + j * 32, U8, 32))
-            for j in k.range(total, (total >> 5) << 5):
-                k.store(at + j, k.load(origin + j, U8))
-            target.set(at + total)
+def _runs_kernel(narrow: int) -> Compiled:
+    """Copies bytes, or widens unsigned items of `narrow` bytes to twice that."""
+    item, wide = {0: (U8, U8), 2: (I16, I32), 4: (I32, I64)}[narrow]
 
-    return Compiled(body, 7)
+    def body(k: Kernel, *arguments: Value) -> None:
+        out, room, targets, count, table, limit, size, firsts, lengths = arguments
+        for i in k.range(count):
+            at, first, length = (k.load(array + i * 8) for array in (targets, firsts, lengths))
+            for start, stop in ((at, room), (first, limit)):
+                k.require_below(start, stop + 1)
+                k.require_below(length, stop - start + 1)
+            k.prefetch(table + k.load(firsts + (i + 2).at_most(count - 1) * 8) * size, 256)
+            origin, total = table + first * size, length * size
+            if not narrow:
+                k.copy(out + at * size, origin, total)
+                continue
+            target, whole = out + at * size * 2, total >> 5
+            for j in k.range(whole):
+                k.store(target + j * 64, k.load(origin + j * 32, item, 32 // narrow).to(wide))
+            for j in k.range(total // narrow, whole * (32 // narrow)):
+                k.store(target + j * narrow * 2, k.load(origin + j * narrow, item).to(wide))
+
+    return Compiled(body, 9)
+
+
+def copy_runs(
+    out: np.ndarray,
+    targets: np.ndarray,
+    values: np.ndarray,
+    firsts: np.ndarray,
+    lengths: np.ndarray,
+) -> None:
+    """Copies each `values[first : first + length]` to `out[target:]`, if it can without the GIL."""
+    widened = values.dtype in (np.uint16, np.uint32) and out.dtype == f"i{2 * values.itemsize}"
+    plain = widened or (values.dtype == out.dtype and not out.dtype.hasobject)
+    if not (plain and values.flags.c_contiguous and out.flags.c_contiguous):
+        out[ranges(targets, lengths)] = values[ranges(firsts, lengths)]
+        return
+    assert out.shape[1:] == values.shape[1:]
+    targets, firsts, lengths = (
+        np.ascontiguousarray(a, np.int64) for a in (targets, firsts, lengths)
+    )
+    kernel, size = _runs_kernel(widened * values.itemsize), values[:1].nbytes
+    kernel(out, len(out), targets, len(targets), values, len(values), size, firsts, lengths)
 
 
 def gather_runs(values: np.ndarray, firsts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The concatenation of `values[first : first + length]`, without the GIL where possible."""
-    firsts, lengths = (np.ascontiguousarray(array, np.int64) for array in (firsts, lengths))
-    if values.dtype.hasobject or not values.flags.c_contiguous or lengths.min(initial=0) < 0:
-        return values[ranges(firsts, lengths)]
+    """The concatenation of `values[first : first + length]`."""
     out = np.empty((int(lengths.sum()), *values.shape[1:]), values.dtype)
-    _runs_kernel()(out, len(firsts), values, len(values), values[:1].nbytes, firsts, lengths)
+    copy_runs(out, np.cumsum(lengths) - lengths, values, firsts, lengths)
     return out

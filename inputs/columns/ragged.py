@@ -14,7 +14,7 @@ from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.dense import DENSE, Dense
 from towerfeed.inputs.columns.gather import gather_runs
 from towerfeed.inputs.columns.kind import Kind
-from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.columns.schema import Column, Take
 
 
 def offsets_of(lengths: Any) -> np.ndarray:
@@ -72,13 +72,19 @@ class Ragged:
         elif not np.ndim(rows):
             row = range(len(self))[operator.index(rows)]
             return self.values[self.offsets[row] : self.offsets[row + 1]]
-        firsts = self.offsets[:-1][rows]
-        lengths = self.offsets[1:][rows] - firsts
+        firsts, lengths = spans(Take(self, rows))
         return Ragged.from_lengths(lengths, gather_runs(self.values, firsts, lengths))
 
     @property
     def lengths(self) -> Any:
         return self.offsets[1:] - self.offsets[:-1]
+
+
+def spans(take: Take) -> tuple[np.ndarray, np.ndarray]:
+    """Where each row of a ragged Take starts in its table's values, and its length."""
+    offsets, rows = take.table.offsets, slice(None) if take.rows is None else take.rows
+    firsts = offsets[:-1][rows]
+    return firsts, offsets[1:][rows] - firsts
 
 
 def _items(column: Column) -> tuple[Dense, Column]:

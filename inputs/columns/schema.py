@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,7 @@ class Column:
     dtype: Any
     layout: str | None = None
     sparse: bool = False
+    padding: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
         dtype = np.dtype(getattr(self.dtype, "as_numpy_dtype", self.dtype))
@@ -64,6 +65,20 @@ class Padded(Column):
         return False
 
 
+class Targets(Column):
+    """Tokens to predict. Where there is none, padding rows included, the value is -100."""
+
+    padding = -100
+
+
+class Deferred:
+    """A Take's table whose rows are computed straight into a batch. Its `rows` is None."""
+
+    def __init__(self, column: Column, count: int, write: Callable[..., None]) -> None:
+        """`write(out, slots)` fills `out[slots]`, which has the column's dtype."""
+        self.column, self.dtype, self.count, self.write = column, column.dtype, count, write
+
+
 Schema = dict[str, Column]
 Batch = dict[str, Any]  # name -> an array, SparseRows or Ragged, with rows along the first axis
 
@@ -78,6 +93,10 @@ class Take(NamedTuple):
     rows: Any
 
     def values(self) -> Any:
+        if isinstance(self.table, Deferred):
+            out = np.empty((self.table.count, *self.table.column.shape), self.table.dtype)
+            self.table.write(out, np.arange(len(out)))
+            return out
         return self.table if self.rows is None else self.table[self.rows]
 
 

@@ -44,6 +44,8 @@ def padded(
         if len(slots):
             parts.append((Take(rows[name], places), slots))
         batch[name] = kind.assemble(column, parts, rows.work.empty)
+        if chain.schema[name].padding:
+            batch[name][empty] = chain.schema[name].padding
     for name in chain.ids:
         batch[name][empty] = -1
     found, places = _matches(positions, known[0])

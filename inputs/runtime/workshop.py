@@ -12,6 +12,7 @@ from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.order import derive_key
 from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.columns.ragged import spans
 from towerfeed.inputs.columns.schema import Batch, Take
 from towerfeed.inputs.runtime.fetching import Fetched, Fetcher
 from towerfeed.inputs.runtime.meter import Meter
@@ -37,6 +38,7 @@ class Workshop:
         self._compute, self._busy = Threads(self.threads, "compute"), (meter or Meter()).busy
         self._keeping, self._stack = threading.Lock(), contextlib.ExitStack()
         self._kept: dict[object, Any] = {}
+        self._current = threading.local()
         self._rejected: set[str] = set()
         self.empty, self.spread = self._pool.empty, self._compute.spread
 
@@ -76,12 +78,13 @@ class Workshop:
             warn(f"{error} With on_error='mask', its row has mask 0.")
 
     def longest(self, name: str, position: int) -> int:
-        schedule = self.schedule
-        step = (position - schedule.position) // schedule.batch_size
-        positions = self.real(schedule.positions(step, 1, np.arange(schedule.batch_size)))
-        pieces = self.stream.pieces(positions, positions) if len(positions) else ()
-        takes = [takes[name] for takes, _ in self._fetcher.fetch(pieces, False, [name])]
-        return max(map(_longest, takes), default=0)
+        schedule, whole = self.schedule, getattr(self._current, "step", None)
+        if whole is None:
+            step = (position - schedule.position) // schedule.batch_size
+            positions = self.real(schedule.positions(step, 1, np.arange(schedule.batch_size)))
+            pieces = self.stream.pieces(positions, positions) if len(positions) else ()
+            whole = self._fetcher.fetch(pieces, False, [name])
+        return max((int(spans(takes[name])[1].max()) for takes, _ in whole), default=0)
 
     def real(self, positions: np.ndarray) -> np.ndarray:
         """`positions` without those of padding."""
@@ -97,9 +100,15 @@ class Workshop:
             real = np.union1d(real, self.real(partner_positions(real, self.lanes)))
         start = time.perf_counter()
         pieces = self.stream.pieces(real, np.arange(len(real))) if len(real) else ()
-        given = self._rows(self._fetcher.fetch(pieces, ahead), real, notes)
+        fetched = self._fetcher.fetch(pieces, ahead)
+        given = self._rows(fetched, real, notes)
         read, known = time.perf_counter(), (real, given.columns["index"].copy())
-        rows = chain(given)
+        whole = len(positions) == self.schedule.batch_size > np.ptp(positions) and not chain.mixes
+        self._current.step = fetched if whole else None  # Spares `longest` a second reading.
+        try:
+            rows = chain(given)
+        finally:
+            self._current.step = None
         if np.array_equal(rows.positions, positions):
             batch = rows.batch() | {"mask": self.empty((len(rows),), np.float32)}
             batch["mask"].fill(1)
@@ -136,9 +145,3 @@ class Workshop:
             for name, column in source.schema.items()
         }
         return Rows(columns | {"index": index}, positions, stored, self, notes)
-
-
-def _longest(take: Take) -> int:
-    offsets = take.table.offsets
-    rows = np.arange(len(take.table)) if take.rows is None else take.rows
-    return int((offsets[rows + 1] - offsets[rows]).max(initial=0))

@@ -7,34 +7,15 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.order import derive_key, permute
-from towerfeed.inputs.base.threads import Threads
-from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.sampling.opening import open_stream
 from towerfeed.inputs.sampling.recent import Recent
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream
-from towerfeed.inputs.sources.memory import check_listable, run_starts
+from towerfeed.inputs.sources.lengths import row_lengths
+from towerfeed.inputs.sources.memory import check_listable
 from towerfeed.inputs.sources.source import Source
 
 POOL_STEPS = 64  # Part of the order.
-
-
-def _lengths(source: Source, key: str) -> np.ndarray:
-    """Every row's length, from one pass that keeps nothing else."""
-    starts, lengths = run_starts(source), np.empty(len(source), np.uint32)
-
-    def measure(first: int, stop: int) -> None:
-        with source.open([key]) as read:
-            for run in range(first, stop):
-                rows = np.arange(starts[run], starts[run + 1])
-                values = read(rows)[key]
-                lengths[rows] = (
-                    values.lengths if source.schema[key].ragged else text.lengths(values)
-                )
-
-    with Threads(source.access.threads, "read") as threads:
-        threads.spread(measure, len(starts) - 1, -(-(len(starts) - 1) // threads.count))
-    return lengths
 
 
 class Grouping:
@@ -50,7 +31,7 @@ class Grouping:
         check_listable(source, "group_by_length")
         self.inner: Callable[[Source, Order], Stream] | None = order.sampler
         open_stream(source, order)  # If that holds the source, the lengths come from memory.
-        self.key, self.batch_size, self.lengths = key, batch_size, _lengths(source, key)
+        self.key, self.batch_size, self.lengths = key, batch_size, row_lengths(source, [key])
 
     def __call__(self, source: Source, order: Order) -> Stream:
         inner = open_stream(source, dataclasses.replace(order, sampler=self.inner))

@@ -14,6 +14,7 @@ from towerfeed.inputs.columns.schema import Schema, describe
 from towerfeed.inputs.sources.access import Access, How, Strand
 from towerfeed.inputs.sources.derived import Completed
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.lengths import row_lengths
 from towerfeed.inputs.sources.memory import run_starts
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.parted import PartedSource
@@ -80,6 +81,11 @@ class Concat(Joined):
         if self.access.hashed_whole:
             return self.fingerprint
         return fingerprint_of("concat", [part.stream_fingerprint for part in self._parts])
+
+
+@row_lengths.register
+def _row_lengths(source: Concat, keys: Sequence[str]) -> np.ndarray:
+    return np.concatenate([row_lengths(part, keys) for part in source._parts])
 
 
 def _access(parts: Sequence[Source], name: str, in_place: bool) -> Access:

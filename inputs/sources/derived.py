@@ -9,7 +9,7 @@ import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import declared
-from towerfeed.inputs.columns.schema import Batch, Schema
+from towerfeed.inputs.columns.schema import Batch, Schema, Take
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import Access, How, rows_at
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
@@ -95,6 +95,10 @@ class Completed(Derived):
     def __init__(self, base: Source, schema: Schema, constants: Batch) -> None:
         super().__init__(base, range(len(base)), schema, base.access)
         self._constants = constants
+
+    def take(self, rows: np.ndarray) -> dict[str, Take]:
+        first = np.zeros(len(rows), np.int64)
+        return self._base.take(rows) | {n: Take(t, first) for n, t in self._constants.items()}
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:

@@ -19,7 +19,10 @@ class MappedSteps(Iterator[Batch]):
         self._places = slices.places(outlet.schedule.batch_size)
         with tf.device("/cpu:0"):
             self._steps = StepIterator(Pipeline(outlet), meter)
-        self.close = self._steps.close
+        self.close, specs = self._steps.close, self._steps.element_spec.items()
+        self.widths = {
+            n: spec.shape[1] for n, spec in specs if isinstance(spec, tf.SparseTensorSpec)
+        }
 
     def __next__(self) -> Batch:
         step = next(self._steps)

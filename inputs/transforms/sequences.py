@@ -1,0 +1,118 @@
+"""Pads ragged columns to one length."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.limits import MAX_BATCH_BYTES
+from towerfeed.inputs.columns.gather import copy_runs
+from towerfeed.inputs.columns.ragged import spans
+from towerfeed.inputs.columns.schema import Column, Padded, describe
+from towerfeed.inputs.transforms.rows import Rows
+from towerfeed.inputs.transforms.transform import Setting, Step, Transform
+
+MAX_LENGTH = 2**24
+
+
+@dataclasses.dataclass(frozen=True)
+class PadSequences(Step):
+    """Makes each ragged column dense, and adds `<key>_mask`: bool, true on its real places.
+
+    Attributes:
+        length: The length of every step. A longer row is an error, never cut. By default a step
+            is as long as its longest row on any rank, rounded up to a `multiple`.
+        value: What fills the other places, or {key: value}. Bytes are filled with b"".
+    """
+
+    length: int | None = None
+    multiple: int = 8
+    value: Any = 0
+
+    def __post_init__(self) -> None:
+        if self.length is not None:
+            object.__setattr__(self, "length", integer("length", self.length, 1, MAX_LENGTH))
+        object.__setattr__(self, "multiple", integer("multiple", self.multiple, 1, MAX_LENGTH))
+
+    def bind(self, setting: Setting) -> Transform:
+        ragged = {name: column for name, column in setting.schema.items() if column.ragged}
+        # Rows that all happen to have one length are not ragged, and get their masks too.
+        lists = {n: c for n, c in setting.schema.items() if len(c.shape) == 1 and not c.sparse}
+        if not ragged and not lists:
+            raise ValueError(
+                f"PadSequences needs a column of sequences, and there are only "
+                f"{describe(setting.schema)}. Leave it out."
+            )
+        if self.length is None and any(getattr(t, "changes_lengths", 0) for t in setting.earlier):
+            raise ValueError(
+                "After MapRows, PadSequences needs `length`: a rank cannot know how long the "
+                "other ranks' rows have become. Pass PadSequences(length=...)."
+            )
+        return _Padding(self, setting.schema, ragged or lists)
+
+
+def _filler(value: Any, name: str, column: Column) -> np.ndarray:
+    """The padding value, in the column's type or, if that cannot hold it, a wider one."""
+    if column.is_text:
+        return np.array(b"", object)
+    given = np.asarray(value.get(name, 0) if isinstance(value, Mapping) else value)
+    whole = given.dtype.kind in "biu" or (given.dtype.kind == "f" and (given % 1 == 0).all())
+    if given.ndim or not (whole or (given.dtype.kind == "f" and column.dtype.kind in "fc")):
+        raise ValueError(f"value={value!r} cannot pad {name!r}, which is {column}. Change it.")
+    if column.dtype.kind in "fc" or given.astype(column.dtype) == given:
+        return given.astype(column.dtype)
+    return given.astype(np.promote_types(column.dtype, np.min_scalar_type(int(given))))
+
+
+class _Padding(Transform):
+    def __init__(
+        self, step: PadSequences, schema: dict[str, Column], padded: dict[str, Column]
+    ) -> None:
+        if isinstance(step.value, Mapping) and (unknown := set(step.value) - set(padded)):
+            raise ValueError(f"value names {unknown.pop()!r}. The sequences are {list(padded)}.")
+        self._step, self._columns, self.schema = step, padded, dict(schema)
+        self._fillers = {name: _filler(step.value, name, c) for name, c in padded.items()}
+        kind = Column if step.length else Padded
+        for name, column in padded.items():
+            if f"{name}_mask" in schema:
+                raise ValueError(f"PadSequences adds {name + '_mask'!r} itself. Rename the column.")
+            self.schema[name] = kind((step.length, *column.shape[1:]), self._fillers[name].dtype)
+            self.schema[f"{name}_mask"] = kind((step.length,), bool)
+
+    def __call__(self, rows: Rows) -> Rows:
+        columns: dict[str, np.ndarray] = {}
+        for name, column in self._columns.items():
+            lengths = np.full(len(rows), column.shape[0] or 0)
+            for take, slots in rows.parts(name) if column.ragged else ():
+                lengths[slots] = spans(take)[1]
+            width, filler = self._width(rows, name, lengths), self._fillers[name]
+            out = columns[name] = rows.work.empty(
+                (len(rows), width, *column.shape[1:]), filler.dtype
+            )
+            out[...] = filler
+            if not column.ragged:
+                out[:, : column.shape[0]] = rows[name]
+            for take, slots in rows.parts(name) if column.ragged else ():
+                flat = out.reshape(-1, *column.shape[1:])
+                copy_runs(flat, slots * width, take.table.values, *spans(take))
+            mask = columns[f"{name}_mask"] = rows.work.empty((len(rows), width), bool)
+            np.less(np.arange(width), lengths[:, None], out=mask)
+        return rows.replace(columns)
+
+    def _width(self, rows: Rows, name: str, lengths: np.ndarray) -> int:
+        step, longest, column = self._step, int(lengths.max()), self._columns[name]
+        if step.length is None and column.ragged:
+            longest = max(1, longest, rows.work.longest(name, int(rows.positions[0])))
+        width = step.length or -(-longest // step.multiple) * step.multiple
+        item = Column(column.shape[1:], self._fillers[name].dtype).nbytes
+        if longest > width or len(rows) * width * item > MAX_BATCH_BYTES:
+            limit = f"length={width}" if step.length else f"{MAX_BATCH_BYTES >> 30} GiB a step"
+            raise DataError(
+                f"{rows.work.describe(rows.stored[lengths.argmax()])} has {lengths.max()} "
+                f"{name!r}, too many for {limit}. Raise `length`, cut such rows with MapRows, or "
+                "use towerfeed.pack."
+            )
+        return width
