@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -11,7 +12,8 @@ import numpy as np
 
 from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Setting, Step, Transform, described
+from towerfeed.inputs.transforms.sizes import stacking
+from towerfeed.inputs.transforms.transform import Setting, Step, Target, Transform, described
 
 _IDS = ("index", "label", "spare_label", "part")
 
@@ -33,6 +35,9 @@ class Chain:
         for transform in self.transforms:
             rows = transform(rows) if len(rows) else rows
         return rows
+
+    def then(self, transform: Transform | None) -> Chain:
+        return Chain(transform.schema, (*self.transforms, transform)) if transform else self
 
     @property
     def heavy(self) -> bool:
@@ -62,6 +67,13 @@ def steps_of(recipe: Any) -> tuple[Step, ...]:
     """From None, a step or a list of them."""
     steps = () if recipe is None else recipe if isinstance(recipe, (list, tuple)) else [recipe]
     for step in steps:
+        if isinstance(step, type) and issubclass(step, Step):
+            raise ValueError(f"A recipe holds steps, not classes. Write {step.__name__}(...).")
+        if type(step).__module__.startswith("torchvision."):
+            raise ValueError(
+                f"This {type(step).__name__} is torchvision's. Take the step of that name from "
+                "towerfeed.transforms, whose Normalize includes ToTensor, or call it in MapRows."
+            )
         if not isinstance(step, Step):
             raise ValueError(
                 "recipe must be a towerfeed.Recipe, a step from towerfeed.transforms or a list of "
@@ -74,21 +86,29 @@ def bind(
     steps: Sequence[Step], schema: Schema, evaluate: bool, sample: Callable[[Chain], Rows]
 ) -> Chain:
     """`sample(chain)` runs a chain on a few of the source's rows."""
-    groups: list[tuple[int, Step]] = []
-    for place, step in enumerate(steps):
-        if groups and (both := groups[-1][1].joined(step)) is not None:
-            groups[-1] = groups[-1][0], both
+    unpacked = [pair for step in steps for pair in step.unpacked(Target())]
+    groups: list[tuple[int, Step, Target]] = []
+    for place, (step, target) in enumerate(unpacked):
+        if groups and groups[-1][2] == target and (both := groups[-1][1].joined(step)):
+            groups[-1] = groups[-1][0], both, target
         else:
-            groups.append((place, step))
+            groups.append((place, step, target))
+
+    def of_one_size(chain: Chain) -> Chain:
+        return chain.then(stacking(chain.schema, functools.partial(sample, chain)))
+
     chain = Chain(schema | {"index": Column((), np.int64)})
-    for place, step in groups:
+    keys, seen = frozenset(t.key for _, t in unpacked if t.key), collections.Counter[str]()
+    for place, step, target in groups:
+        chain = chain if step.takes_any_size else of_one_size(chain)
         rows = functools.partial(sample, chain)
-        transform = step.bind(Setting(chain.schema, evaluate, place, rows, chain.transforms))
-        if transform is not None:
-            chain = Chain(transform.schema, (*chain.transforms, transform))
+        setting = Setting(chain.schema, evaluate, place, rows, chain.transforms, target, keys, seen)
+        chain = chain.then(step.bind(setting))
+    chain = of_one_size(chain)
     if not chain.transforms:
         return chain
-    named = chain.transforms[0].identity() if len(steps) == 1 else None
+    alone = len(unpacked) == 1 and unpacked[0][1] == Target()
+    named = chain.transforms[0].identity() if alone else None
     return dataclasses.replace(
         chain, identity={"recipe": described(steps)} if named is None else named
     )

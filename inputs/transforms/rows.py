@@ -118,12 +118,17 @@ class Rows:
         return np.where(self.positions[found] == wanted, found, np.arange(len(self)))
 
     def note(self, name: str, draws: Any) -> None:
-        """Records a draw of each row for `feed.explain`. Rows whose draw is None are left out."""
+        """Records a draw of each row for `feed.explain`. Rows whose draw is None are left out.
+
+        A name that a row already has becomes `name_2`, then `name_3`.
+        """
         if self.notes is not None:
             values = draws.tolist() if isinstance(draws, np.ndarray) else draws
             for position, value in zip(self.positions.tolist(), values, strict=True):
                 if value is not None:
-                    self.notes.setdefault(position, {})[name] = value
+                    noted = self.notes.setdefault(position, {})
+                    names = [name, *(f"{name}_{n + 2}" for n in range(len(noted)))]
+                    noted[next(n for n in names if n not in noted)] = value
 
 
 def partner_positions(positions: np.ndarray, lanes: int) -> np.ndarray:

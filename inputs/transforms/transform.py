@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,7 @@ class Transform:
         schema: The output columns, `index` among them.
         heavy: It takes long enough to spread each step over all cores, with `rows.work.spread`.
         mixes: It needs each row's partner, which the runtime then adds to the rows.
+        changes_lengths: Its ragged columns need not have the lengths that the source's have.
         ids: Further integer columns that are -1, not 0, in padding.
         aliases: {further key: the column that it repeats}.
         constants: Python values for tower dicts.
@@ -27,6 +29,7 @@ class Transform:
     schema: Schema
     heavy = False
     mixes = False
+    changes_lengths = False
     ids: tuple[str, ...] = ()
     aliases: Mapping[str, str] = {}
     constants: Mapping[str, int] = {}
@@ -39,6 +42,13 @@ class Transform:
         return None
 
 
+class Target(NamedTuple):
+    """The image column that a step works on (None finds it), and those that follow its geometry."""
+
+    key: str | None = None
+    masks: tuple[str, ...] = ()
+
+
 @dataclasses.dataclass(frozen=True)
 class Setting:
     """What a step is bound to. A Transform must not keep it.
@@ -48,6 +58,8 @@ class Setting:
         place: Numbers the steps of a recipe, from 0, so that each can have draws of its own.
         sample: Gives a few input rows (none, if all failed), at the cost of computing them.
         earlier: The transforms before this one.
+        keys: The columns that any step of the recipe is aimed at by name.
+        seen: How many steps of each class have been bound. A step that draws by it adds itself.
     """
 
     schema: Schema
@@ -55,10 +67,22 @@ class Setting:
     place: int
     sample: Callable[[], Rows]
     earlier: tuple[Transform, ...] = ()
+    target: Target = dataclasses.field(default_factory=Target)
+    keys: frozenset[str] = frozenset()
+    seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
 
 
 class Step:
     """One step of a recipe, as a frozen dataclass whose fields decide the stream."""
+
+    @property
+    def takes_any_size(self) -> bool:
+        """Whether it takes images that differ in size. See sizes.py."""
+        return False
+
+    def unpacked(self, target: Target) -> list[tuple[Step, Target]]:
+        """The steps that are bound in its place."""
+        return [(self, target)]
 
     def bind(self, setting: Setting) -> Transform | None:
         """Checks the step against its input. None skips it."""

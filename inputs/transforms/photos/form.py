@@ -1,0 +1,67 @@
+"""What is known of the images at some point of a recipe, before any is read."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sized
+
+import numpy as np
+
+from towerfeed.inputs.base.limits import MAX_CHANNELS
+from towerfeed.inputs.columns.layouts import stored_layout
+from towerfeed.inputs.columns.schema import Column
+
+_UINT8 = np.dtype(np.uint8)
+
+
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """The size, channels, type and layout of a column of images.
+
+    Attributes:
+        size: (height, width), or None if it may differ from row to row.
+        moved: A step has moved pixels.
+        by_chance: The size depends on a draw.
+    """
+
+    size: tuple[int, int] | None
+    channels: int = 3
+    dtype: np.dtype = _UINT8
+    layout: str = "HWC"
+    moved: bool = False
+    by_chance: bool = False
+
+    @classmethod
+    def of(cls, name: str, column: Column) -> Form:
+        """As stored. Files are decoded to RGB."""
+        if column.is_text and not column.shape:
+            return cls(None)
+        shape = (*column.shape, 1) if len(column.shape) == 2 else column.shape
+        layout = (column.layout or "HWC") if None in shape else stored_layout(column)
+        if len(shape) == 3 and layout and not column.is_text:
+            height, width, channels = (*shape[1:], shape[0]) if layout == "CHW" else shape
+            if channels is not None and channels <= MAX_CHANNELS:
+                size = (height, width) if height and width else None
+                return cls(size, channels, column.dtype, layout)
+        raise ValueError(
+            f"Image steps take encoded files, or arrays with up to {MAX_CHANNELS} channels in a "
+            f"known layout, but {name!r} has rows of {column}. Choose another column with "
+            "Compose(steps, key=...), or give the layout: from_arrays(..., layout='HWC')."
+        )
+
+    @property
+    def column(self) -> Column:
+        sides = self.size or (None, None)
+        shape = (self.channels, *sides) if self.layout == "CHW" else (*sides, self.channels)
+        return Column(shape, self.dtype, self.layout)
+
+    def resized(self, size: tuple[int, int] | None) -> Form:
+        by_chance = self.by_chance and size is None
+        return dataclasses.replace(self, size=size, moved=True, by_chance=by_chance)
+
+    def check_channels(self, name: str, values: Sized) -> None:
+        if len(values) not in (1, self.channels):
+            raise ValueError(
+                f"{name} has {len(values)} numbers, and the images have {self.channels} channels. "
+                "Give one number, or one for each channel."
+            )

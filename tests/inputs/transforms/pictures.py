@@ -1,0 +1,55 @@
+"""Images for the steps' tests, and one step of a feed with what was drawn for it."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+import towerfeed
+
+SIZES = [(60, 80), (75, 50), (64, 64), (41, 97), (90, 33), (48, 49)]
+
+
+def picture(seed, size=(40, 52), channels=3):
+    """Patches of colour with noise on them, in a range of levels of its own."""
+    rng = np.random.default_rng(seed)
+    coarse = Image.fromarray(rng.integers(0, 256, (5, 6, 3), np.uint8)).resize(size[::-1])
+    pixels = np.asarray(coarse) * rng.uniform(0.6, 1.1) + rng.normal(10, 8, (*size, 3))
+    return pixels.clip(0, 255).astype(np.uint8)[..., :channels]
+
+
+def pictures(count=6, size=(40, 52), channels=3):
+    return np.stack([picture(seed, size, channels) for seed in range(count)])
+
+
+def encoded(pixels, kind="PNG"):
+    Image.fromarray(pixels).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+def files(sizes=SIZES):
+    return [encoded(picture(i, size), ["JPEG", "PNG"][i % 2]) for i, size in enumerate(sizes)]
+
+
+def opened(image):
+    """A file or an array, in Pillow."""
+    if isinstance(image, bytes):
+        return Image.open(io.BytesIO(image)).convert("RGB")
+    return Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+
+
+def feed_of(images, recipe, batch_size=12, columns=None, **options):
+    source = towerfeed.from_arrays({"image": images} | (columns or {}))
+    return towerfeed.Feed(source, batch_size, recipe=recipe, **{"seed": 3} | options)
+
+
+def explained(feed, key="image"):
+    """(row of the source, output, draws) for each real row of step 0."""
+    rows = zip(next(feed.numpy())[key], feed.explain(0), strict=True)
+    return [(row["index"], out, row["draws"]) for out, row in rows if row["index"] >= 0]
+
+
+def distance(ours, right):
+    right = np.atleast_3d(np.asarray(right))
+    assert np.atleast_3d(ours).shape == right.shape
+    return np.abs(np.atleast_3d(ours).astype(float) - right).max()
