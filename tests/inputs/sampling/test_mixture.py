@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -7,6 +9,9 @@ import towerfeed
 from tests.support import real_rows
 from tests.tensors import take
 from towerfeed import Feed, Part, mix
+from towerfeed.inputs.catalog import registry
+from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.memory import is_loaded
 
 
 def numbers(count, start=0, dtype="i8"):
@@ -106,3 +111,64 @@ def test_split_is_fixed_and_disjoint():
     for fraction in (0, 1.0, 0.001, 20):
         with pytest.raises(ValueError, match="fraction"):
             towerfeed.split(numbers(100), fraction)
+
+
+@pytest.fixture
+def registered(monkeypatch):
+    """Loads a mixture of 9 to 1, whose image column is renamed on the way."""
+    monkeypatch.setattr(registry, "_datasets", dict(registry._datasets))
+
+    def load(sizes, split="train", **options):
+        def open_split(*_):
+            columns = [
+                {"pixels": np.ones((n, 2, 2), "u1"), "label": np.arange(n) % 2} for n in sizes
+            ]
+            return mix(
+                [Part(towerfeed.from_arrays(c), r) for c, r in zip(columns, (9, 1), strict=True)]
+            )
+
+        towerfeed.register("mixed", open_split, takes=["shuffled"])
+        return towerfeed.load("mixed", split, batch_size=10, seed=1, **options)
+
+    return load
+
+
+@pytest.mark.filterwarnings("ignore:shuffled")
+@pytest.mark.parametrize("sizes", [(60, 60), (12, 120)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"where": lambda c: c["label"] == 1},
+        {"validate": True},
+        {"shuffled": True},
+        {"validate": True, "where": lambda c: c["label"] == 1, "shuffle_bytes": 99, "lanes": 1},
+    ],
+)
+def test_a_filtered_mixture_keeps_its_ratios(registered, sizes, options):
+    batch = take(registered(sizes, **options), 120)
+    assert (batch["part"].reshape(-1, 10).sum(1) == 1).all()
+    assert batch["recons_label"].all() == ("where" in options)
+    if "validate" in options:
+        held_out = real_rows(take(registered(sizes, "test", **options)))
+        trained, tested = (set(zip(b["part"], b["index"], strict=True)) for b in (batch, held_out))
+        assert not trained & tested
+        assert len(trained | tested) == sum(sizes) // (2 if "where" in options else 1)
+
+
+def test_a_filter_that_empties_a_part_warns(registered):
+    with pytest.warns(UserWarning, match="No row of part 0"):
+        feed = registered((6, 6), where=lambda c: c["part"] == 1)
+    assert take(feed, 2)["part"].all()
+
+
+def test_parts_that_would_together_pass_the_memory_limit_name_shuffle_bytes(tmp_path, monkeypatch):
+    towerfeed.write_records(numbers(100), tmp_path)
+    monkeypatch.setattr(blocks, "MEMORY_LIMIT", 3000)
+    source = mix([Part(towerfeed.from_records(tmp_path)) for _ in range(5)])
+    with warnings.catch_warnings(action="error"):
+        Feed(source, 5, evaluate=True)
+        assert not any(is_loaded(part.source) for part in source.parts)
+        Feed(source, 5, seed=1, shuffle_bytes=100)
+    with pytest.warns(UserWarning, match="5 parts .* pass shuffle_bytes"):
+        Feed(source, 5, seed=1)

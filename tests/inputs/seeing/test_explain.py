@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+
+import towerfeed
+from towerfeed import Feed, Recipe
+
+IMAGES = np.random.default_rng(0).integers(1, 256, (7, 9, 8, 3), np.uint8)
+
+
+@pytest.mark.parametrize("lanes", [None, 2])
+def test_a_far_steps_draws_rebuild_its_images(lanes):
+    recipe = Recipe(shift=1, crop=5, flip=True, brightness=9, normalize=None)
+    feed = Feed(towerfeed.from_arrays({"image": IMAGES}), 6, seed=1, recipe=recipe, lanes=lanes)
+    for row, image in zip(feed.explain(81_234), next(feed.numpy(81_234))["image"], strict=True):
+        draws, framed = row["draws"], np.pad(IMAGES[row["index"]], ((1, 1), (1, 1), (0, 0)))
+        top, left = np.array(draws["crop"]) + 1 - draws["shift"]
+        crop = framed[top : top + 5, left : left + 5][:, :: -1 if draws["flip"] else 1]
+        np.testing.assert_allclose(image, crop + draws["brightness"], atol=1e-4)
+        assert row["origin"] is None and len(draws) == 4
+
+
+def test_padding_has_no_draws_and_a_step_past_the_end_is_named():
+    source = towerfeed.from_arrays({"image": IMAGES})
+    feed = Feed(source, 4, evaluate=True, recipe=Recipe(crop=5, flip=True))
+    assert feed.explain(1)[2:] == [
+        {"index": 6, "origin": None, "draws": {"crop": [2, 1]}},
+        {"index": -1, "origin": None, "draws": {}},
+    ]
+    with pytest.raises(ValueError, match="past this evaluation's 2 steps"):
+        feed.explain(2)
