@@ -1,12 +1,14 @@
 """Measures towerfeed beside baselines, ceilings and peers, and prints Markdown tables.
 
-    python -m benchmarks [--only=loaders,windows] [--peers=FOLDER --peer_pythons=PYTHON,...]
+    python -m benchmarks [--only=loaders,windows] [--photos=FOLDER]
+                         [--peers=FOLDER --peer_pythons=PYTHON,...]
 
 A whole run needs Linux, the dev extra, 16 GB of disk and of free memory, and an idle machine.
 """
 
 import gc
 import glob
+import importlib
 import logging
 import os
 import subprocess
@@ -16,6 +18,7 @@ import warnings
 
 from absl import flags
 
+from benchmarks import plot
 from benchmarks.measure import Settings
 from towerfeed.flags import program
 
@@ -25,7 +28,21 @@ SECONDS = flags.DEFINE_float("seconds", 2, "A contender's time in a round.", 0.0
 SCALE = flags.DEFINE_float("scale", 1, "Shrinks the data, to check that all runs.", 1e-4, 1)
 PEERS = flags.DEFINE_string("peers", None, "A folder of NAME_peer.py scripts.")
 PYTHONS = flags.DEFINE_list("peer_pythons", [], "Interpreters that have peers installed.")
+PHOTOS = flags.DEFINE_string("photos", None, "A folder of real photos, one folder a class.")
 PLOT = flags.DEFINE_string("plot", None, "Where to draw the loaders' rates.")
+
+# Each section is a function of its name, in the module given.
+SECTIONS = {
+    name: module
+    for module, names in {
+        "images": "loaders towers datasets training",
+        "scale": "start conversion windows",
+        "shuffling": "mixing",
+        "own_data": "own_data own_memory",
+        "sequences": "sequences sampling",
+    }.items()
+    for name in names.split()
+}
 
 
 def installed_peers() -> dict[str, list[str]]:
@@ -33,6 +50,8 @@ def installed_peers() -> dict[str, list[str]]:
     peers = {}
     for path in sorted(glob.glob(f"{glob.escape(PEERS.value)}/*_peer.py")) if PEERS.value else ():
         name = os.path.basename(path).removesuffix("_peer.py")
+        if name == "photos":  # Its section runs it.
+            continue
         for python in [*PYTHONS.value, sys.executable]:
             if not subprocess.run([python, path, "--help"], capture_output=True).returncode:
                 peers[name] = [python, path]
@@ -45,20 +64,23 @@ def installed_peers() -> dict[str, list[str]]:
 def main() -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     program.start_tensorflow(8)
-    from benchmarks import images, own_data, plot, scale, shuffling
 
     warnings.filterwarnings("ignore", "num_gpus=")
     logging.getLogger("towerfeed").setLevel(logging.ERROR)
-    functions = [images.loaders, images.towers, images.datasets, images.training]
-    functions += [scale.start, scale.conversion, scale.windows, shuffling.mixing]
-    sections = {f.__name__: f for f in [*functions, own_data.own_data, own_data.own_memory]}
-    if not set(ONLY.value) <= sections.keys():
-        raise ValueError(f"--only takes some of {','.join(sections)}.")
-    settings = Settings(ROUNDS.value, SECONDS.value, SCALE.value, installed_peers())
+    if not set(ONLY.value) <= SECTIONS.keys():
+        raise ValueError(f"--only takes some of {','.join(SECTIONS)}.")
+    names = ONLY.value or list(SECTIONS)
+    peers = installed_peers() if "loaders" in names else {}
+    photos = PHOTOS.value and os.path.abspath(PHOTOS.value)
+    settings = Settings(
+        ROUNDS.value, SECONDS.value, SCALE.value, peers, photos, PEERS.value, PYTHONS.value
+    )
     with tempfile.TemporaryDirectory() as work:
-        for name in ONLY.value or sections:
-            print(f"\n| {sections[name].__doc__} | Median | Range | Target |\n|---|--:|--:|---|")
-            figures = list(sections[name](work, settings))
+        os.environ["TOWERFEED_CACHE"] = os.path.join(work, "cache")
+        for name in names:
+            section = getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)
+            print(f"\n| {section.__doc__} | Median | Range | Target |\n|---|--:|--:|---|")
+            figures = list(section(work, settings))
             print(*figures, sep="\n", flush=True)
             if name == "loaders" and PLOT.value:
                 plot.draw(figures, list(settings.peers), PLOT.value)

@@ -28,6 +28,7 @@ def loaders(work: str, settings: Settings) -> Iterator[Figure]:
         larger = data.feed(data.records(work, dataset, 10 * len(feed.source)), dataset)
         steps = {
             "towerfeed": feed.dataset(),
+            "towerfeed, numpy()": feed.numpy(),
             "textbook tf.data": baselines.textbook(dataset, rows, BATCH),
             "ceiling, idle tf.data iterator": baselines.constant(batch),
             "ceiling, NumPy gather and cast": baselines.gather_and_cast(
@@ -53,6 +54,7 @@ def loaders(work: str, settings: Settings) -> Iterator[Figure]:
         targets = {"textbook tf.data": over_textbook, "ffcv": 1.25}
         for name in ("textbook tf.data", *settings.peers):
             yield Figure(f"{dataset}: towerfeed / {name}", ours / rates[name], targets.get(name))
+        yield Figure(f"{dataset}: numpy() / dataset()", rates["towerfeed, numpy()"] / ours, 1)
         bound = np.minimum(ours, rates["ceiling, idle iterator, batch 128"])
         name = f"{dataset}: batch 128 / the lower of batch 1024 and its ceiling"
         yield Figure(name, rates["towerfeed, batch 128"] / bound, 0.8)

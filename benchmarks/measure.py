@@ -13,12 +13,18 @@ BATCH = 1024
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """`scale` shrinks every data set, for checking that the benchmark runs."""
+    """`scale` shrinks every data set, for checking that the benchmark runs.
+
+    Without a folder of real `photos`, they are generated.
+    """
 
     rounds: int
     seconds: float
     scale: float
     peers: Mapping[str, Sequence[str]]
+    photos: str | None = None
+    peer_folder: str | None = None
+    peer_pythons: Sequence[str] = ()
 
     def rows(self, full: float) -> int:
         return max(2 * BATCH, round(full * self.scale))

@@ -27,9 +27,11 @@ def megabytes(field: str) -> float:
         return int(re.findall(rf"{field}:\s*(\d+)", status.read())[0]) * 1024 / 1e6
 
 
-def in_a_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    context = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, context, program.start_tensorflow) as pool:
+def in_a_new_process(
+    function: Callable[..., Any], *arguments: Any, idle: Any = program.start_tensorflow
+) -> Any:
+    """`idle` runs first, if it is not None."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), idle) as pool:
         return pool.submit(function, *arguments).result()
 
 

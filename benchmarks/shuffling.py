@@ -11,7 +11,7 @@ from benchmarks.measure import BATCH, Figure, Settings
 from benchmarks.scale import AFFNIST_ROW_BYTES
 
 
-def _window_order(rows: int, shuffle_bytes: int) -> np.ndarray:
+def _window_order(rows: int, shuffle_bytes: int, lanes: int | None = None) -> np.ndarray:
     """One epoch from a real feed. The order depends on the size of a row, not on its content."""
     chunk = {"x": np.zeros((1, AFFNIST_ROW_BYTES), np.uint8)}
 
@@ -24,8 +24,8 @@ def _window_order(rows: int, shuffle_bytes: int) -> np.ndarray:
         def read(self, wanted: np.ndarray) -> dict[str, np.ndarray]:
             return {"x": chunk["x"].repeat(len(wanted), 0)}
 
-    feed = towerfeed.Feed(Blank(), BATCH, seed=1, shuffle_bytes=shuffle_bytes)
-    steps = itertools.islice(feed.dataset(), rows // BATCH)
+    feed = towerfeed.Feed(Blank(), BATCH, seed=1, shuffle_bytes=shuffle_bytes, lanes=lanes)
+    steps = itertools.islice(feed, rows // BATCH)
     return np.concatenate([batch["index"] for batch in steps])
 
 
@@ -43,6 +43,8 @@ def mixing(work: str, settings: Settings) -> Iterator[Figure]:
     orders = {
         "full shuffle": np.random.default_rng(1).permutation(rows),
         "512 MiB windows": _window_order(rows, 2**29),
+        "512 MiB windows in 8 lanes": _window_order(rows, 2**29, 8),
+        "512 MiB windows in 256 lanes": _window_order(rows, 2**29, 256),
         "64 MiB windows": _window_order(rows, 2**26),
         "10,000-row buffer": np.concatenate(list(buffered)),
     }
