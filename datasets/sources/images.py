@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from towerfeed.datasets.sources import image_files, image_labels
-from towerfeed.inputs.base import storage
+from towerfeed.inputs.base import bulk, storage
 from towerfeed.inputs.base.checks import existing, integer, sides
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES
@@ -26,32 +26,34 @@ from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _SAMPLED_FILES = 64
 _SAMPLED_BYTES = 2**21  # of files that are decoded to look at their alpha
+_RUN = 32
 _JPEG = b"\xff\xd8\xff"
 
 Files = storage.PathLike | Iterable[storage.PathLike | bytes]
 
 
 def read_file(path: str) -> bytes:
-    """A whole file, in the fewest system calls: each one hands the GIL over and back."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            size = os.lseek(descriptor, 0, os.SEEK_END)
-            if size > MAX_ROW_BYTES:
+        with open(path, "rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_ROW_BYTES:
                 raise DataError(
                     f"{path} passes the limit of {MAX_ROW_BYTES >> 20} MiB a file. Shrink it."
                 )
-            data = os.pread(descriptor, size, 0)
-            while len(data) < size and (rest := os.pread(descriptor, size, len(data))):
-                data += rest
-            return data
-        finally:
-            os.close(descriptor)
+            return file.read()
     except FileNotFoundError as error:
         cause = "is a link to nothing" if os.path.islink(path) else "does not exist any more"
         raise MissingDataError(f"{path} {cause}. Restore the file, or remove it.") from error
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from error
+
+
+def _read_files(paths: list[str]) -> list[bytes]:
+    files: list[bytes] = []
+    for start in range(0, len(paths), _RUN):
+        check_cancelled()
+        run = paths[start : start + _RUN]
+        files += bulk.whole_files(run, MAX_ROW_BYTES) or map(read_file, run)
+    return files
 
 
 def _spread(paths: list[str]) -> list[str]:
@@ -153,17 +155,13 @@ class EncodedImages(Images):
         return fingerprint_of(list(self.schema), names, self._labels, self._sizes, self._background)
 
     def _images(self, paths: list[str]) -> np.ndarray:
-        files = self._masks(paths)
+        files = _read_files(paths)
         if self._background is None:
-            return files
+            return objects(files)
         return objects([_flattened(data, self._background) for data in files])
 
     def _masks(self, paths: list[str]) -> np.ndarray:
-        files = []
-        for start in range(0, len(paths), 16):
-            check_cancelled()
-            files += map(read_file, paths[start : start + 16])
-        return objects(files)
+        return objects(_read_files(paths))
 
 
 def _flattened(data: bytes, background: picture.Colour) -> bytes:

@@ -9,19 +9,22 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from towerfeed.inputs.base import storage
+from towerfeed.inputs.base import files, storage
 from towerfeed.inputs.base.checks import integer
-from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_ROWS
+from towerfeed.inputs.base.signatures import refuse_pointer
 from towerfeed.inputs.columns.schema import Column, Schema, check_schema
 from towerfeed.inputs.sources import blocks
 
 FILE_NAME = "towerfeed-manifest.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 2**30
 MAX_BLOCKS = 2**24  # More would pass that.
 MAX_BLOCK_BYTES = 2**31
+MAX_INDEXED_BYTES = 2**32 - 1  # in a shard whose rows are read singly
 SHARD_SUFFIX = r"-[0-9a-f]{12}\.tfrecord-\d+-of-\d+(\.gz)?"
+INDEX_SUFFIX = r"-[0-9a-f]{12}\.index"
 TABLE_NAME = re.compile(r"\w[\w.-]{0,99}")
 
 
@@ -33,7 +36,7 @@ class Block(NamedTuple):
     offset: int
     size: int
     rows: int
-    hash: str  # of the bytes as stored
+    hash: str  # of the bytes as stored; with an index, of the block's part of that
 
 
 class Shard(NamedTuple):
@@ -47,7 +50,13 @@ class Shard(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One table of records, such as a data set's split."""
+    """One table of records, such as a data set's split.
+
+    Attributes:
+        version: The format of this table. Version 1 has neither of the next two.
+        index: The file that says where each row is, if rows are read singly. Each shard is then
+            one block.
+    """
 
     rows: int
     row_bytes: int
@@ -55,6 +64,9 @@ class Entry:
     compression: str | None
     schema: Schema
     shards: list[Shard]
+    version: int = 1
+    classes: list[str] | None = None
+    index: str | None = None
 
 
 def block_hash(data: bytes | memoryview) -> str:
@@ -65,19 +77,21 @@ def checksum(tables: Any) -> str:
     return block_hash(json.dumps(tables, sort_keys=True, separators=(",", ":")).encode())
 
 
-def write(folder: str, entries: Mapping[str, Entry]) -> None:
-    tables = {
-        name: {
-            **vars(entry),
-            "schema": [
-                {"name": key, **vars(column), "dtype": column.dtype.str}
-                for key, column in entry.schema.items()
-            ],
-            "shards": [shard._asdict() for shard in entry.shards],
-        }
-        for name, entry in entries.items()
+def _table(entry: Entry) -> dict[str, Any]:
+    later = ("version", "classes", "index") if entry.version == 1 else ()
+    return {key: value for key, value in vars(entry).items() if key not in later} | {
+        "schema": [
+            {"name": key, **vars(column), "dtype": column.dtype.str}
+            for key, column in entry.schema.items()
+        ],
+        "shards": [shard._asdict() for shard in entry.shards],
     }
-    document = {"format_version": FORMAT_VERSION, "checksum": checksum(tables), "tables": tables}
+
+
+def write(folder: str, entries: Mapping[str, Entry]) -> None:
+    tables = {name: _table(entry) for name, entry in entries.items()}
+    version = max((entry.version for entry in entries.values()), default=1)
+    document = {"format_version": version, "checksum": checksum(tables), "tables": tables}
     with storage.write_atomically(os.path.join(folder, FILE_NAME)) as file:
         file.write(json.dumps(document).encode() + b"\n")
 
@@ -85,13 +99,15 @@ def write(folder: str, entries: Mapping[str, Entry]) -> None:
 def read(folder: str) -> dict[str, Entry]:
     """The tables in a folder; none if it has no manifest."""
     path = os.path.join(folder, FILE_NAME)
-    if not storage.exists(path):
-        return {}
     try:
-        if storage.stat(path)[0] > MAX_MANIFEST_BYTES:
+        file = files.File.at(path)
+    except MissingDataError:
+        return {}
+    refuse_pointer(file)
+    try:
+        if file.size > MAX_MANIFEST_BYTES:
             raise ValueError("it passes the limit of 1 GiB")
-        with storage.open_file(path) as file:
-            document = json.loads(file.read())
+        document = json.loads(file.read())
         version = integer("format_version", document["format_version"], 1)
         if version > FORMAT_VERSION:
             raise NewerFormatError(
@@ -100,7 +116,7 @@ def read(folder: str) -> dict[str, Entry]:
             )
         if document["checksum"] != checksum(document["tables"]):
             raise ValueError("its checksum does not match")
-        return {name: _entry(table) for name, table in document["tables"].items()}
+        return {name: _entry(table, version) for name, table in document["tables"].items()}
     except NewerFormatError:
         raise
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
@@ -109,35 +125,49 @@ def read(folder: str) -> dict[str, Entry]:
         ) from error
 
 
-def _column(name: str, shape: Any, dtype: Any, layout: Any, sparse: Any) -> tuple[str, Column]:
-    if not re.fullmatch(r"[<|][biufcS]\d{1,8}", dtype) or (sparse and len(shape) != 1):
+def _column(
+    version: int, /, name: str, shape: Any, dtype: Any, layout: Any, sparse: Any
+) -> tuple[str, Column]:
+    known = re.fullmatch(r"[<|][biufcS]\d{1,8}", dtype) or (version > 1 and dtype == "|O")
+    if not known or (sparse and (len(shape) != 1 or dtype == "|O")):
         raise ValueError(f"column {name!r} has an unknown type")
-    return name, Column(tuple(integer("shape", n, 1) for n in shape), dtype, layout, bool(sparse))
+    sizes = [None if n is None and version > 1 else integer("shape", n, 1) for n in shape]
+    return name, Column(tuple(sizes), dtype, layout, bool(sparse))
 
 
-def _shard(file: str, stored: Any) -> Shard:
-    if not re.fullmatch(r"\w[\w.-]{0,200}", file) or not stored:
-        raise ValueError(f"{file!r} is not a shard in this folder")
-    shard = Shard(file, [])
+def _file(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,200}", name):
+        raise ValueError(f"{name!r} is not a file in this folder")
+    return name
+
+
+def _shard(file: str, stored: Any, indexed: bool) -> Shard:
+    if not stored or (indexed and len(stored) > 1):
+        raise ValueError(f"{file!r} has {len(stored)} blocks")
+    shard = Shard(_file(file), [])
     for offset, size, rows, digest in stored:
         end = shard.size if shard.blocks else 0
         shard.blocks.append(
             Block(
                 integer("offset", offset, end, end),
-                integer("size", size, 1, MAX_BLOCK_BYTES),
-                integer("rows", rows, 1, blocks.MAX_BLOCK_ROWS),
+                integer("size", size, 1, MAX_INDEXED_BYTES if indexed else MAX_BLOCK_BYTES),
+                integer("rows", rows, 1, size if indexed else blocks.MAX_BLOCK_ROWS),
                 str(digest),
             )
         )
     return shard
 
 
-def _entry(table: Any) -> Entry:
-    shards = [_shard(shard["file"], shard["blocks"]) for shard in table["shards"]]
+def _entry(table: Any, highest: int) -> Entry:
+    version = integer("version", table.get("version", 1), 1, highest)
+    classes, index = (table["classes"], table["index"]) if version > 1 else (None, None)
+    if classes is not None and classes != list(map(str, classes)):
+        raise ValueError("classes is not a list of names")
+    shards = [_shard(s["file"], s["blocks"], index is not None) for s in table["shards"]]
     rows = sum(block.rows for shard in shards for block in shard.blocks)
-    schema = check_schema(dict(_column(**column) for column in table["schema"]))
-    dense = sum(column.nbytes for column in schema.values())
-    if table["compression"] not in (None, "gzip"):
+    schema = check_schema(dict(_column(version, **column) for column in table["schema"]))
+    dense = sum(c.nbytes for c in schema.values() if version == 1 or not c.is_text)
+    if table["compression"] not in ((None, "gzip") if index is None else (None,)):
         raise ValueError(f"compression is {table['compression']!r}")
     # Deflate shrinks data at most 1032 times, so the files bound what decoding may allocate.
     room = sum(shard.size for shard in shards) * (1032 if table["compression"] else 1)
@@ -153,4 +183,7 @@ def _entry(table: Any) -> Entry:
         table["compression"],
         schema,
         shards,
+        version,
+        classes,
+        None if index is None else _file(index),
     )

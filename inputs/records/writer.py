@@ -1,28 +1,24 @@
 """Writes the record store. Readers see the old tables or the new ones, never a mixture."""
 
 import contextlib
-import gzip
+import dataclasses
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import tqdm
 
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
-from towerfeed.inputs.columns.batches import declared, pick
-from towerfeed.inputs.records import manifest
-from towerfeed.inputs.records.codec import Codec
+from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.records import encoding, manifest, photos
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source
-
-_BLOCKS_PER_SHARD = 256
 
 
 def write_records(
@@ -33,16 +29,29 @@ def write_records(
     name: str = "data",
     max_shard: int | None = None,
     progress: bool = False,
+    max_side: int | None = None,
+    quality: int | None = None,
+    key: str | None = None,
+    masks: str | Sequence[str] | None = None,
 ) -> None:
-    """Stores any source as TFRecords, a block at a time, for `from_records`.
+    """Stores any source as TFRecords, a block at a time and on all cores, for `from_records`.
+
+    Bytes are stored unchanged, unless `max_side` or `quality` is given. Then photos become upright
+    JPEGs from which a crop can be decoded without the rest.
 
     Args:
         compression: None or "gzip". A compressed shard holds one block, so it still shuffles.
         name: The table's name. It replaces a table of that name and leaves others alone.
         max_shard: The most rows in one file.
-        progress: Whether to show a progress bar.
+        progress: Whether to show a progress bar. Re-encoding is slow, and always shows one.
+        max_side: Shrinks photos, and their masks, whose longer side has more pixels than this.
+        quality: The JPEG quality, 1 to 100. With only `max_side` it is 90.
+        key: The column of photos. By default it is `image`, or the only one that holds photos.
+        masks: The columns of encoded masks. By default it is `segmentation`, if there is one.
     """
-    write_tables({name: as_source(source)}, folder, compression, max_shard, progress)
+    source = as_source(source)
+    shrinking = photos.shrinking(source, key, masks, max_side, quality) if len(source) else None
+    write_tables({name: source}, folder, compression, max_shard, progress, shrinking)
 
 
 def write_tables(
@@ -51,6 +60,7 @@ def write_tables(
     compression: str | None = None,
     max_shard: int | None = None,
     progress: bool = False,
+    shrinking: photos.Shrinking | None = None,
 ) -> None:
     """Stores several sources, which all appear at once when the manifest is replaced."""
     folder = storage.normalise(folder, "folder")
@@ -69,26 +79,36 @@ def write_tables(
                 f"{source.name} has {len(source)} rows, which pass the limit of "
                 f"{manifest.MAX_BLOCKS} blocks in one table. Write it to several folders."
             )
-    renames: dict[str, str] = {}
     try:
         with storage.sole_writer(folder), contextlib.ExitStack() as cleanup:
             entries = _earlier_entries(folder)
             cleanup.callback(_remove_unlisted, folder, list(sources))
+            draft = _Draft(folder, cleanup, progress or shrinking is not None)
+            options = compression, max_shard, cleanup.enter_context(Threads(cores(), "write"))
             for name, source in sources.items():
-                table = _Table(name, source, compression, max_shard)
-                entries[name] = table.write(folder, renames, cleanup, progress)
-            for partial, final in renames.items():
+                if shrinking is None and encoding.fits_format_1(source):
+                    with contextlib.suppress(encoding.TooNarrow):
+                        entries[name] = draft.table(name, encoding.Format1(source, *options))
+                        continue
+                entries[name] = draft.table(name, encoding.Format2(source, *options, shrinking))
+            for partial, final in draft.renames.items():
                 storage.replace(partial, os.path.join(folder, final))
             storage.sync_folder(folder)
             manifest.write(folder, entries)
     except DataError:
         raise
     except OSError as error:
+        if isinstance(error.filename, str) and _is_elsewhere(error.filename, folder):
+            raise  # The source's fault, which names its file.
         raise OSError(
             error.errno,
             f"Could not write records to {folder}: {error.strerror or error}. Earlier records "
             "there are unharmed. Free some space, or choose a folder that you can write to.",
         ) from error
+
+
+def _is_elsewhere(path: str, folder: str) -> bool:
+    return not (f"{folder}/".startswith(f"{path}/") or os.path.dirname(path) == folder)
 
 
 def _earlier_entries(folder: str) -> dict[str, manifest.Entry]:
@@ -108,77 +128,58 @@ def _remove_unlisted(folder: str, names: list[str]) -> None:
     except DataError:  # Nothing says which are wanted, so all stay.
         return
     current = {shard.file for entry in entries.values() for shard in entry.shards}
+    current |= {entry.index for entry in entries.values() if entry.index}
     tables = "|".join(map(re.escape, names))
-    ours = re.compile(f"({tables}){manifest.SHARD_SUFFIX}")
+    ours = re.compile(f"({tables})({manifest.SHARD_SUFFIX}|{manifest.INDEX_SUFFIX})")
     for file in storage.names(folder):
         if ours.fullmatch(file) and file not in current:
             storage.discard(os.path.join(folder, file))
 
 
-class _Table:
-    def __init__(
-        self, name: str, source: Source, compression: str | None, max_shard: int | None
-    ) -> None:
-        self._name, self._source, self._compression = name, source, compression
-        self._digest = Digest(source.schema, len(source), source.row_bytes)
-        self._block_starts = blocks.starts(len(source), source.row_bytes)
-        step = max_shard or blocks.rows_per_block(source.row_bytes) * _BLOCKS_PER_SHARD
-        starts = np.append(np.arange(0, len(source), step), len(source))
-        self._shard_starts = np.union1d(starts, self._block_starts) if compression else starts
+class _Draft:
+    """Files under hidden names, which `cleanup` removes unless they get those in `renames`."""
 
-    def _encoded(self) -> Iterator[tuple[int, bytes]]:
-        """(rows, bytes) for each block, cut where a shard ends."""
-        codec, starts, hashed = (
-            Codec(self._source.schema),
-            self._block_starts,
-            set(self._digest.blocks),
-        )
-        with self._source.open() as read:
-            for number in range(len(starts) - 1):
-                first, stop = starts[number : number + 2]
-                batch = declared(read(np.arange(first, stop)), self._source.schema)
-                if number in hashed:
-                    self._digest.add(batch)
-                low, high = self._shard_starts.searchsorted([first + 1, stop])
-                for rows in np.split(np.arange(stop - first), self._shard_starts[low:high] - first):
-                    data = codec.encode(pick(batch, rows), len(rows))
-                    if len(data) > manifest.MAX_BLOCK_BYTES:
-                        raise DataError(f"Rows from {first} of {self._source.name} pass 2 GiB.")
-                    yield len(rows), gzip.compress(data, 6, mtime=0) if self._compression else data
+    def __init__(self, folder: str, cleanup: contextlib.ExitStack, progress: bool) -> None:
+        self._folder, self._cleanup, self._progress = folder, cleanup, progress
+        self.renames: dict[str, str] = {}
 
-    def write(
-        self, folder: str, renames: dict[str, str], cleanup: contextlib.ExitStack, progress: bool
-    ) -> manifest.Entry:
-        """Writes shards under hidden names, and adds their final names to `renames`."""
-        source, written = self._source, {}
-        bar = tqdm.tqdm(total=len(source), desc=self._name, unit="row", disable=not progress)
-        with bar, contextlib.closing(self._encoded()) as encoded:  # type: ignore[type-var]
-            for left in np.diff(self._shard_starts).tolist():
-                partial, offset, stored = storage.partial_name(folder), 0, []
-                cleanup.callback(storage.discard, partial)
-                with storage.open_file(partial, "wb") as file:
-                    while left:
-                        rows, data = next(encoded)
-                        file.write(data)
-                        stored.append(
-                            manifest.Block(offset, len(data), rows, manifest.block_hash(data))
-                        )
-                        offset, left = offset + len(data), left - rows
-                        bar.update(rows)
-                written[partial] = stored
-            next(encoded, None)  # Lets the source finish: gzip's checksum comes last.
-        # Names follow from content, so new shards never overwrite different old ones.
-        stem = f"{self._name}-{fingerprint_of(list(written.values()))[:12]}.tfrecord"
-        suffix = f"-of-{len(written):05}" + (".gz" if self._compression else "")
+    def _new_file(self) -> str:
+        partial = storage.partial_name(self._folder)
+        self._cleanup.callback(storage.discard, partial)
+        return partial
+
+    def _shards(self, name: str, table: encoding.Encoding) -> dict[str, list[manifest.Block]]:
+        bar = tqdm.tqdm(total=len(table.source), desc=name, unit="row", disable=not self._progress)
+        written: dict[str, list[manifest.Block]] = {}
+        with bar, contextlib.closing(table.blocks()) as encoded, contextlib.ExitStack() as shard:  # type: ignore[type-var]
+            for rows, data, starts_shard in encoded:
+                if starts_shard:
+                    shard.close()
+                    partial, offset = self._new_file(), 0
+                    file, written[partial] = (
+                        shard.enter_context(storage.open_file(partial, "wb")),
+                        [],
+                    )
+                file.write(data)
+                block = manifest.Block(offset, len(data), rows, manifest.block_hash(data))
+                written[partial].append(block)
+                offset += len(data)
+                bar.update(rows)
+        return written
+
+    def table(self, name: str, table: encoding.Encoding) -> manifest.Entry:
+        written = self._shards(name, table)
+        # Names follow from content, so new files never overwrite different old ones.
+        stem = f"{name}-{fingerprint_of(list(written.values()))[:12]}"
+        suffix = f"-of-{len(written):05}" + (".gz" if table.compression else "")
         shards = []
         for number, (partial, stored) in enumerate(written.items()):
-            renames[partial] = f"{stem}-{number:05}{suffix}"
-            shards.append(manifest.Shard(renames[partial], stored))
-        return manifest.Entry(
-            len(source),
-            source.row_bytes,
-            self._digest.result(),
-            self._compression,
-            source.schema,
-            shards,
-        )
+            self.renames[partial] = f"{stem}.tfrecord-{number:05}{suffix}"
+            shards.append(manifest.Shard(self.renames[partial], stored))
+        entry, index = table.entry(shards)
+        if not index:
+            return entry
+        with storage.open_file(partial := self._new_file(), "wb") as file:
+            file.write(index)
+        self.renames[partial] = f"{stem}.index"
+        return dataclasses.replace(entry, index=self.renames[partial])

@@ -14,7 +14,7 @@ from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.records.reader import Records
+from towerfeed.inputs.records.reader import table_of
 from towerfeed.inputs.sources.memory import run_starts
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source
@@ -40,7 +40,7 @@ def run(flags: FlagValues) -> int:
     folder = storage.normalise(flags.data_dir)
     tables, good, problems = manifest.read(folder), 0, []
     for table, entry in tables.items():
-        found = list(Records(folder, table, entry).problems())
+        found = table_of(folder, table, entry).problems()
         problems += found
         if not found:
             good += 1

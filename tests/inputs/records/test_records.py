@@ -12,6 +12,8 @@ from hypothesis.extra import numpy as arrays
 
 import towerfeed
 from tests import builders, support, tensors
+from tests.contract import plain
+from tests.inputs.records.test_format_2 import varied
 from tests.support import assert_same, everything, flip_bit
 from towerfeed import DataError, from_arrays, from_records, write_records
 from towerfeed.inputs.base import storage
@@ -142,9 +144,9 @@ def test_a_damaged_gzip_shard_is_named(tmp_path):
 
 
 def test_a_newer_manifest_says_to_upgrade_and_is_not_overwritten(tmp_path):
-    builders.save(tmp_path / MANIFEST, b'{"format_version": 2}')
+    builders.save(tmp_path / MANIFEST, b'{"format_version": 3}')
     for action in (from_records, lambda folder: write_records(from_arrays(table()), folder)):
-        with pytest.raises(DataError, match=r"version 2.*Upgrade towerfeed"):
+        with pytest.raises(DataError, match=r"version 3.*Upgrade towerfeed"):
             action(tmp_path)
 
 
@@ -208,3 +210,20 @@ def test_conversions_at_once_leave_one_whole_and_lose_no_table(tmp_path):
         image = everything(from_records(tmp_path, name))["image"]
         assert any(np.array_equal(image, table(seed, 300)["image"]) for seed in seeds)
     assert len(shards(tmp_path)) == 2 * 34
+
+
+@pytest.mark.parametrize("size", [9, 20000])
+def test_stock_tensorflow_reads_bytes_and_ragged_columns(tmp_path, size):
+    right = varied(7, size)
+    write_records(right, tmp_path)
+    serialized = next(iter(tf.data.TFRecordDataset(list(map(str, shards(tmp_path)))).batch(7)))
+    spec = {name: tf.io.FixedLenFeature([], tf.string) for name in ("blob", "tokens", "tag")}
+    spec |= {"boxes": tf.io.RaggedFeature(tf.float32), "words": tf.io.RaggedFeature(tf.string)}
+    got = tf.io.parse_example(serialized, spec | {"pair": tf.io.FixedLenFeature([2], tf.string)})
+    for name in ("blob", "tag", "pair"):
+        assert got[name].numpy().tolist() == right.columns[name].tolist()
+    assert got["words"].to_list() == plain(right.columns["words"])
+    assert got["boxes"].to_list() == [row.ravel().tolist() for row in right.columns["boxes"]]
+    assert got["tokens"].numpy().tolist() == [row.tobytes() for row in right.columns["tokens"]]
+    example = tf.train.Example.FromString(serialized[3].numpy())
+    assert example.features.feature["words"].bytes_list.value == right.columns["words"][3].tolist()
