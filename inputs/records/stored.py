@@ -28,10 +28,11 @@ class Stored(PartedSource):
     def __init__(self, folder: str, table: str, entry: manifest.Entry, how: How) -> None:
         self._blocks = [(s, number) for s in entry.shards for number in range(len(s.blocks))]
         rows = [shard.blocks[number].rows for shard, number in self._blocks]
-        # Rows read singly are fetched many at a time by each thread.
-        remote = {"threads": _REMOTE_THREADS} if storage.is_url(folder) and not entry.index else {}
+        threads = _REMOTE_THREADS if storage.is_url(folder) else Access().threads
+        if how is How.ROWS:  # Each thread asks for many rows at once, and long runs cost least.
+            threads = min(threads, 4)
         units = offsets_of(rows) if how is How.UNITS else None
-        access = Access(how, entry.row_bytes, units, **remote)  # type: ignore[arg-type]
+        access = Access(how, entry.row_bytes, units, threads)
         super().__init__(f"the records {table} in {folder}", entry.schema, rows, access)
         self._folder, self._entry = folder, entry
         self._codec, self._files = Codec(entry.schema, entry.version), dict[str, File]()
