@@ -108,6 +108,7 @@ def test_a_huge_batch_is_right_and_stays_so_when_later_ones_are_read(tmp_path):
 
 def test_a_width_that_no_memory_could_hold_costs_nothing(tmp_path):
     path = save(tmp_path / "a", b"1 1:2 1000000000000:3\n0\n")
+    fed(save(tmp_path / "narrow", CLEAN), 4)  # What a process does only once is not counted.
     tracemalloc.start()
     towers = next(towerfeed.Feed(towerfeed.from_libsvm(path, 10**12), 2, 2, evaluate=True).towers())
     peak = tracemalloc.get_traced_memory()[1]
