@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,9 +34,9 @@ class Values(NamedTuple):
     """
 
     values: np.ndarray
-    counts: np.ndarray
-    steps: np.ndarray
-    step_counts: np.ndarray
+    counts: Any = None
+    steps: Any = None
+    step_counts: Any = None
 
 
 @dataclasses.dataclass
@@ -105,37 +105,45 @@ class Parser:
         step = _CELLS // max(1, len(self.keys))
         return [payloads.pick(slice(at, at + step)) for at in range(0, len(payloads.starts), step)]
 
-    def measure(self, payloads: Payloads) -> tuple[np.ndarray, np.ndarray]:
-        """Where each key lies in each record, and `facts[key, fact, record]`."""
+    def measure(self, payloads: Payloads, keys: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """Where each key lies in each record, and the first `keys` rows of the table of facts."""
         known, count = len(self.keys), len(payloads.starts)
         spans = np.zeros((known, count, 2), np.int64)
-        facts = np.empty((known, FACTS, count), np.int64)
+        facts = np.empty((known if keys is None else keys, FACTS, count), np.int64)
         table = self._table
         _run(kernels.locate(False), *_contiguous(payloads), table, np.array([known]), 0, spans)
-        _run(kernels.values(False), table, known, count, spans, facts)
+        if len(facts):
+            _run(kernels.values(False), table, len(facts), count, spans, facts)
         return spans, facts
 
-    def parse(self, payloads: Payloads, kinds: Sequence[int]) -> list[Values]:
-        """Each key's values, which must be of its kind. Bytes are an object array."""
-        spans, facts = self.measure(payloads)
-        found = facts[:, KIND]
-        wrong = (found != np.array(kinds, np.int64)[:, None]) & (found != 0)
-        if wrong.any():
-            key, record = np.argwhere(wrong)[0]
-            cause = f"holds {KIND_NAMES[found[key, record]]} as {self.keys[key].name!r}"
-            raise BadRecord(int(record), f"{cause}, unlike when it was indexed")
-        totals, steps = facts[:, COUNT : STEPS + 1].sum(2).T.tolist()
-        arrays, outs = [], []
-        for key, kind, total, step_total in zip(self.keys, kinds, totals, steps, strict=True):
+    def parse(
+        self, payloads: Payloads, kinds: Sequence[int], counts: Sequence[int] = ()
+    ) -> list[Values]:
+        """Each key's values, which must be of its kind. Bytes are an object array.
+
+        `counts` is for the last keys, which are features with so many values in every record.
+        That spares counting them, and their Values have None for all but `values`.
+        """
+        known, count, varying = len(self.keys), len(payloads.starts), len(kinds) - len(counts)
+        spans, facts = self.measure(payloads, varying)
+        sizes = [[*pair, 0] for pair in facts[:, COUNT : STEPS + 1].sum(2).tolist()]
+        sizes += [[each * count, 0, each] for each in counts]
+        found, outs = [], []
+        for number, (kind, (total, steps, each)) in enumerate(zip(kinds, sizes, strict=True)):
             out = np.empty((total, 2), np.int64) if kind == BYTES else np.empty(total, DTYPES[kind])
-            lengths = np.empty(step_total * key.is_list, np.int64)
-            arrays.append((out, lengths))
-            outs.append([out.ctypes.data, total, key.is_list and lengths.ctypes.data, len(lengths)])
-        known, _, count = facts.shape
-        _run(kernels.values(True), self._table, known, count, spans, np.array(outs, np.int64))
+            if each:
+                found.append(Values(out))
+                outs += out.ctypes.data, total, 0, 0, kind, each
+            else:
+                lengths = np.empty(steps * self.keys[number].is_list, np.int64)
+                found.append(Values(out, facts[number, COUNT], facts[number, STEPS], lengths))
+                outs += out.ctypes.data, total, lengths.ctypes.data, len(lengths), kind, 0
+        table = np.array(outs, np.int64)
+        if fault := kernels.values(True).call(self._table, known, count, spans, table):
+            raise BadRecord(fault - 1, "is damaged, or does not hold what it did when indexed")
         return [
-            Values(_objects(out) if kind == BYTES else out, fact[COUNT], fact[STEPS], lengths)
-            for (out, lengths), kind, fact in zip(arrays, kinds, facts, strict=True)
+            values._replace(values=_objects(values.values)) if kind == BYTES else values
+            for values, kind in zip(found, kinds, strict=True)
         ]
 
 

@@ -11,12 +11,12 @@ meets anything else leaves with the number of the record, plus one.
 
 import ctypes
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from towerfeed.inputs.base.jit import I64, U8, Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.base.jit import I32, I64, U8, Compiled, Kernel, Value, Variable, once
 
 BYTES, FLOATS, INTEGERS = 1, 2, 3
-KIND, COUNT, STEPS, FEWEST, MOST, FACTS = range(6)  # What `measure` finds for a key in a record.
+KIND, COUNT, STEPS, FEWEST, MOST, FACTS = range(6)  # What `values` finds for a key in a record.
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
 
 
@@ -58,13 +58,17 @@ class _Walk:
     def fields(self, start: Value, end: Value) -> Iterator[_Field]:
         k, at = self.k, Variable(start)
         with k.loop_while(lambda: at.get() < end):
-            tag = self.varint(at, end)
-            wire, number = tag & 7, k.variable()
-            size = Variable(wire.equals(_FIXED64).choose(k.constant(8), 4))
-            self.refuse(~wire.among(_VARINT, _FIXED64, _SIZED, _FIXED32) | (tag < 8))
-            with k.when(wire.among(_VARINT, _SIZED)):
-                number.set(self.varint(at, end))
-                size.set(wire.equals(_SIZED).choose(number.get(), 0))
+            tag, number, size = self.varint(at, end), k.variable(), k.variable()
+            wire = tag & 7
+            self.refuse(tag < 8)
+            with k.when(wire.equals(_SIZED)):
+                size.set(self.varint(at, end))
+            with k.when(wire.differs(_SIZED)):
+                self.refuse(~wire.among(_VARINT, _FIXED64, _FIXED32))
+                size.set(wire.equals(_FIXED64).choose(k.constant(8), 4))
+                with k.when(wire.equals(_VARINT)):
+                    number.set(self.varint(at, end))
+                    size.set(k.constant(0))
             first = at.get()
             self.refuse((size.get() < 0) | (size.get() > end - first))
             at.set(first + size.get())
@@ -74,6 +78,26 @@ class _Walk:
         for found in self.fields(start, end):
             with self.k.when(found.has(field)):
                 yield found
+
+
+def _same(k: Kernel, one: Value, two: Value, length: Value) -> Value:
+    """Whether two runs of bytes are equal. Their pieces may overlap, but never pass an end."""
+    differences = k.variable()
+
+    def compare(at: Value | int, item: Any) -> None:
+        differences.set(
+            differences.get() | (k.load(one + at, item) ^ k.load(two + at, item)).to(I64)
+        )
+
+    with k.when(length >= 8):
+        for at in k.steps(length, 8):
+            compare(at.at_most(length - 8), I64)
+    with k.when((length >= 4) & (length < 8)):
+        compare(0, I32)
+        compare(length - 4, I32)
+    for at in k.range((length < 4).choose(length, 0)):
+        compare(at, U8)
+    return differences.get().equals(0)
 
 
 @once
@@ -92,12 +116,7 @@ def locate(discover: bool) -> Compiled:
             key = (key < known).choose(key, key - known)
             address, length, group = k.fields(keys + key * 24, 3)
             with k.when(length.equals(name[1]) & group.equals(name[2])):
-                left, same = Variable(length), k.variable(1)
-                with k.loop_while(lambda: (left.get() > 0) & (same.get() > 0)):
-                    left.set(left.get() - 1)  # From the end, as names share their beginnings.
-                    one, two = (k.load(text + left.get(), U8) for text in (address, name[0]))
-                    same.set(one.equals(two).to(I64))
-                found.set((same.get() > 0).choose(key, -1))
+                found.set(_same(k, address, name[0], length).choose(key, -1))
             tried.set(tried.get() + 1)
         return found.get()
 
@@ -179,20 +198,21 @@ def values(store: bool) -> Compiled:
     """Fills `facts[key, fact, record]` from what `locate` found.
 
     With `store`, it writes the values instead. `outs` then has a row for each key: the address of
-    its values and their number, and the address of each step's count (or 0) and their number.
-    Bytes are stored as an address and a size.
+    its values and their number, the address of each step's count and their number, its kind, and
+    the count that every record must have (or 0). Bytes are stored as an address and a size.
     """
 
     def body(k: Kernel, *arguments: Value) -> None:
         keys, known, count, spans, outs = arguments
         for key in k.range(known):
             is_list = k.load(keys + key * 24 + 16).equals(2)
-            out, room, lengths, step_room = k.fields(outs + key * 32, 4) if store else [key] * 4
+            row = k.fields(outs + key * 48, 6) if store else [k.constant(0)] * 6
+            out, room, lengths, step_room, known_kind, each = row
             total, all_steps = k.variable(), k.variable()
             for record in k.range(count):
                 walk = _Walk(k, record)
                 start, end = k.fields(spans + (key * count + record) * 16, 2)
-                kind, fewest, most = k.variable(), k.variable(2**62), k.variable()
+                kind, fewest, most = Variable(known_kind), k.variable(2**62), k.variable()
                 before, steps_before, at = total.get(), all_steps.get(), Variable(start)
                 with k.loop_while(lambda: at.get() < end):  # noqa: B023
                     first, last = Variable(start), Variable(end)  # A feature is its own one step.
@@ -216,7 +236,9 @@ def values(store: bool) -> Compiled:
                         with k.when(all_steps.get() < step_room):
                             k.store(lengths + all_steps.get() * 8, held)
                     all_steps.set(all_steps.get() + 1)
-                if not store:
+                if store:
+                    walk.refuse((each > 0) & each.differs(total.get() - before))
+                else:
                     counts = [total.get() - before, all_steps.get() - steps_before]
                     for at_fact, fact in enumerate([kind.get(), *counts, fewest.get(), most.get()]):
                         k.store(outs + ((key * FACTS + at_fact) * count + record) * 8, fact)

@@ -30,11 +30,17 @@ class Feature:
     filler: np.ndarray | None = None
     of_steps: bool = False
 
+    @property
+    def count(self) -> int:
+        """How many values every record has, if this is such a feature; else 0."""
+        varies = self.key.is_list or self.stored.ragged or self.filler is not None
+        return 0 if varies else math.prod(self.stored.shape)
+
     def rows(self, found: Values) -> Any:
         """Raises Misfit."""
         values, counts = (found.step_counts, found.steps) if self.of_steps else found[:2]
         stored = self.stored
-        if not stored.ragged and (counts == math.prod(stored.shape)).all():
+        if counts is None or (not stored.ragged and (counts == math.prod(stored.shape)).all()):
             return convert(values.reshape(-1, *stored.shape), self.column)
         rows = Ragged.from_lengths(counts, values)
         rows = rows if self.filler is None else fill_empty(rows, self.filler)

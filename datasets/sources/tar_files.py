@@ -17,7 +17,7 @@ from towerfeed.datasets.formats.tar_samples import BLOCK, BadTar
 from towerfeed.datasets.sources.shards import CHUNK_BYTES, Wanted
 from towerfeed.datasets.sources.spans import Spans, merged, narrow
 from towerfeed.inputs.base import signatures
-from towerfeed.inputs.base.files import File, read_ranges
+from towerfeed.inputs.base.files import File, read_joined, read_ranges
 from towerfeed.inputs.base.threads import check_cancelled
 
 KEY = "__key__"
@@ -105,6 +105,16 @@ def _grouped(stream: IO[bytes], fields: Container[str]) -> Iterator[Sample]:
         yield sample
 
 
+def _parts(ranges: list[tuple[File, int, int]]) -> Iterator[Any]:
+    if any(file.is_remote for file, _, _ in ranges):
+        yield from read_ranges(ranges)
+        return
+    joined, at = read_joined(ranges).data, 0
+    for _, _, size in ranges:
+        yield joined[at : at + size]
+        at += size
+
+
 class Fetcher:
     """One thread's access to samples. It keeps its place in the last gzip file that it read."""
 
@@ -118,7 +128,7 @@ class Fetcher:
         plans = [self._plan(*part) for part in wanted]
         files = [self._files[shard] for shard, _ in wanted]
         ranges = [(f, *r) for f, plan in zip(files, plans, strict=True) for r in plan[0]]
-        fetched, samples = iter(read_ranges(ranges)), []
+        fetched, samples = _parts(ranges), []
         for (shard, rows), file, (parts, held) in zip(wanted, files, plans, strict=True):
             index, streams = self._indexes[shard], [io.BytesIO(next(fetched)) for _ in parts]
             with _named(file):

@@ -61,12 +61,16 @@ class Examples(Shards):
 
     def decoder(self, names: list[str]) -> Decode:
         chosen = {name: self._features[name] for name in names}
-        kinds = {made.key: made.kind for made in chosen.values()}
-        parser, fetcher = Parser(list(kinds)), Fetcher(self.files, self._indexes)
+        by_key: dict[Key, features.Feature] = {}
+        for made in sorted(chosen.values(), key=lambda made: made.count):
+            by_key.setdefault(made.key, made)
+        kinds = [made.kind for made in by_key.values()]
+        counts = [made.count for made in by_key.values() if made.count]
+        parser, fetcher = Parser(list(by_key)), Fetcher(self.files, self._indexes)
 
         def parse(payloads: Payloads, before: int) -> Batch:
             try:
-                found = dict(zip(kinds, parser.parse(payloads, list(kinds.values())), strict=True))
+                found = dict(zip(by_key, parser.parse(payloads, kinds, counts), strict=True))
             except BadRecord as error:
                 raise Misfit(before + error.record, error.cause) from None
             batch = {}

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from towerfeed.inputs.base import storage
+from towerfeed.inputs.base import local_ranges, storage
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.stores import Range, Version, changed, store_of
@@ -183,8 +183,12 @@ def read_joined(ranges: Sequence[tuple[File, int, int]]) -> np.ndarray:
         return np.frombuffer(b"".join(read_ranges(ranges)), np.uint8)
     total, at = sum(size for _, _, size in ranges), 0
     joined = (_scratch.empty if total <= _POOLED_BYTES else np.empty)((total,), np.uint8)
+    if len(ranges) > 1:
+        rows = [n for file, *span in ranges for n in (*span, file.size, int(file.stamp))]
+        if local_ranges.read_all([file.path for file, _, _ in ranges], rows, joined):
+            return joined
     view = joined.data
-    for file, offset, size in ranges:
+    for file, offset, size in ranges:  # This way names the cause of a failure.
         file.read_into(offset, view[at : at + size])
         at += size
     return joined

@@ -12,7 +12,7 @@ from tests.contract import check_source
 from tests.shard_files import as_lists, example, framed, tar
 from towerfeed.datasets.sources.tfrecords import from_tfrecords
 from towerfeed.datasets.sources.webdataset import from_webdataset
-from towerfeed.inputs.base import retries
+from towerfeed.inputs.base import local_ranges, retries
 from towerfeed.inputs.base.files import File
 
 BATCH = 32
@@ -51,7 +51,12 @@ def counted(monkeypatch):
         sizes.append(size)
         require(file, offset, size)
 
+    def counting_runs(paths, rows, out, read_all=local_ranges.read_all):
+        sizes.append(out.nbytes * (done := read_all(paths, rows, out)))
+        return done
+
     monkeypatch.setattr(File, "_require", counting)
+    monkeypatch.setattr(local_ranges, "read_all", counting_runs)
     return sizes
 
 

@@ -1,6 +1,7 @@
 import gzip
 import os
 import pickle
+import sys
 
 import fsspec
 import numpy as np
@@ -12,7 +13,7 @@ from fsspec.registry import _registry
 from benchmarks.server import serving
 from towerfeed.inputs.base import retries, storage, stores
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.base.files import File, read_ranges
+from towerfeed.inputs.base.files import File, read_joined, read_ranges
 
 CONTENT = np.random.default_rng(0).bytes(100_000)
 
@@ -47,6 +48,8 @@ def test_every_way_of_reading_gives_the_bytes(place):
     assert (file.name, file.size, file.read()) == ("a", len(CONTENT), CONTENT)
     ranges = [(0, 1), (99_999, 1), (5, 0), (1234, 50_000), (100_000, 0)]
     assert read_ranges([(file, *r) for r in ranges]) == [CONTENT[a : a + n] for a, n in ranges]
+    joined = read_joined([(file, *r) for r in ranges * 9]).tobytes()
+    assert joined == b"".join(CONTENT[a : a + n] for a, n in ranges * 9)
     buffer = np.empty((10, 10), np.uint16)
     file.read_into(7, buffer)
     assert buffer.tobytes() == CONTENT[7:207]
@@ -65,7 +68,7 @@ def test_every_way_of_reading_gives_the_bytes(place):
 def test_a_changed_file_is_an_error(place, content):
     file = File.at(place[0])
     place[1](content)
-    for look in (lambda: file.read(1000, 10), file.check):
+    for look in (lambda: file.read(1000, 10), lambda: read_joined([(file, 0, 5)] * 2), file.check):
         with pytest.raises(DataError, match=r"/a\S* has changed"):
             look()
 
@@ -81,6 +84,15 @@ def test_missing_and_empty_files(tmp_path, server):
     for file in files:
         with pytest.raises(MissingDataError, match="/a was removed"):
             file.read()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="statx is Linux's")
+def test_a_run_of_local_ranges_is_one_native_call(tmp_path, monkeypatch):
+    (tmp_path / "é").write_bytes(CONTENT)
+    file, before = File.at(tmp_path / "é"), psutil.Process().num_fds()
+    monkeypatch.delattr(File, "read_into")
+    assert read_joined([(file, at, 1) for at in range(70)]).tobytes() == CONTENT[:70]
+    assert psutil.Process().num_fds() <= before
 
 
 def test_no_descriptor_is_held(tmp_path):
