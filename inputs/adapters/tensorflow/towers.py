@@ -1,6 +1,6 @@
 """Puts each tower's rows on its device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,16 @@ import tensorflow as tf
 from towerfeed.inputs.adapters.numpy import open_steps
 from towerfeed.inputs.adapters.outlet import Outlet
 from towerfeed.inputs.adapters.tensorflow import private
+from towerfeed.inputs.adapters.tensorflow.copiers import Copiers
 from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
 from towerfeed.inputs.adapters.tensorflow.stepping import StepIterator
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, flat_arrays, from_flat, split_rows
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.runtime.meter import Meter
+
+_HOST = "/device:CPU:0"
+# A GPU's kernels and functions take these in host memory, so each step would copy them back.
+_HOST_TYPES = (tf.int32, tf.string)
 
 
 def tower_devices(num_gpus: int) -> list[str]:
@@ -21,7 +27,11 @@ def tower_devices(num_gpus: int) -> list[str]:
     if not num_gpus:
         return cpus[:1]
     if not gpus:
-        warn(f"num_gpus={num_gpus}, but TensorFlow sees no GPU, so the towers are on the CPU.")
+        warn(
+            f"num_gpus={num_gpus}, but TensorFlow sees no GPU, so the towers are on the CPU. If "
+            "this machine has one, the `gpu` extra adds CUDA's libraries. In towerfeed's folder, "
+            "run: pip install '.[gpu]'"
+        )
         return [cpus[i % len(cpus)] for i in range(num_gpus)]
     if len(gpus) < num_gpus:
         raise ValueError(
@@ -41,13 +51,17 @@ def _devices(kind: str) -> list[str]:
     return [f"/device:{kind}:{i}" for i in range(count)]
 
 
+def _is_cpu(device: str) -> bool:
+    return "CPU" in device.upper()
+
+
 def graph_towers(outlet: Outlet, devices: list[str]) -> list[Tensors]:
     """Tower dicts in the current tf.compat.v1 graph, which advance together on every run."""
     chain = outlet.schedule.chain
-    with tf.device("/cpu:0"), tf.name_scope("towerfeed"):
+    with tf.device(_HOST), tf.name_scope("towerfeed"):
         step = tf.compat.v1.data.make_one_shot_iterator(Pipeline(outlet).dataset()).get_next()
         own = {name: value for name, value in step.items() if name not in chain.aliases}
-        towers = copy_to_devices(split_rows(own, len(devices)), devices)
+        towers = list(map(_placed, split_rows(own, len(devices)), devices))
     return [t | {a: t[name] for a, name in chain.aliases.items()} | chain.constants for t in towers]
 
 
@@ -55,48 +69,83 @@ class Towers(Iterator[list[Tensors]]):
     """One list of tower dicts a step. Threads may share it, and its first error is final."""
 
     def __init__(self, outlet: Outlet, devices: list[str]) -> None:
-        schedule, self._devices, self._mapped = outlet.schedule, devices, bool(outlet.maps)
+        self._shared, meter = all(map(_is_cpu, devices)), outlet.monitor.new_meter()
+        # With copiers, it is their thread that waits for steps, and the consumer waits for them.
+        inner = meter if self._shared else Meter()
+        inner.busy = meter.busy
+        self._tower, self._count = _Cutter(outlet, devices), len(devices)
+        self._steps: Iterator[Any]
+        if outlet.maps:
+            self._steps = _MappedParts(outlet, len(devices), inner)
+        else:
+            self._steps = open_steps(outlet, meter=inner)
+        if not self._shared:
+            self._steps = Copiers(self._steps, self._tower, len(devices), meter)
+
+    def __next__(self) -> list[Tensors]:
+        step = next(self._steps)
+        return [self._tower(step, n) for n in range(self._count)] if self._shared else step
+
+
+class _MappedParts(Iterator[tuple[Tensors, ...]]):
+    """The steps after `feed.map`, cut on the host."""
+
+    def __init__(self, outlet: Outlet, count: int, meter: Meter) -> None:
+        with tf.device(_HOST):
+            self._steps, self._count = StepIterator(Pipeline(outlet), meter), count
+        self.close = self._steps.close
+
+    def __next__(self) -> tuple[Tensors, ...]:
+        with tf.device(_HOST):
+            return split_rows(next(self._steps), self._count)
+
+
+class _Cutter:
+    """Makes one tower's dict, on its device, from a step of arrays or of `_MappedParts`."""
+
+    def __init__(self, outlet: Outlet, devices: list[str]) -> None:
+        schedule, self._mapped = outlet.schedule, bool(outlet.maps)
         self._schema, self._constants = schedule.schema, schedule.chain.constants
         self._aliases = {} if outlet.maps else schedule.chain.aliases
         rows = schedule.batch_size // len(devices)
-        self._cuts = [slice(n * rows, (n + 1) * rows) for n in range(len(devices))]
-        self._steps: Iterator[Any]
-        if outlet.maps:
-            with tf.device("/cpu:0"):
-                self._steps = StepIterator(Pipeline(outlet), outlet.monitor.new_meter())
-        else:
-            self._steps = open_steps(outlet)
+        self._places = [
+            (slice(n * rows, (n + 1) * rows), device, _is_cpu(device))
+            for n, device in enumerate(devices)
+        ]
 
-    def __next__(self) -> list[Tensors]:
-        step, devices = next(self._steps), self._devices
+    def __call__(self, step: Any, number: int) -> Tensors:
+        rows, device, shares = self._places[number]
         if self._mapped:
-            with tf.device("/cpu:0"):
-                towers = copy_to_devices(split_rows(step, len(devices)), devices)
+            tower = _placed(step[number], device)
+        elif shares:
+            tower = self._tensors(step, rows, device)
         else:
-            towers = [self._tower(step, *each) for each in zip(self._cuts, devices, strict=True)]
-        for tower in towers:
-            for alias, name in self._aliases.items():
-                tower[alias] = tower[name]
-            tower.update(self._constants)
-        return towers
+            tower = _placed(self._tensors(step, rows, _HOST), device)
+        for alias, name in self._aliases.items():
+            tower[alias] = tower[name]
+        tower.update(self._constants)
+        return tower
 
-    def _tower(self, step: dict[str, Any], rows: slice, device: str) -> Tensors:
+    def _tensors(self, step: dict[str, Any], rows: slice, cpu: str) -> Tensors:
         tower = {}
         for name, column in self._schema.items():
             values = step[name][rows]
             if isinstance(values, np.ndarray):
-                tower[name] = private.shared_tensor(values, device)
+                tower[name] = private.shared_tensor(values, cpu)
             else:
-                flat = (private.shared_tensor(array, device) for array in flat_arrays(values))
-                with tf.device(device):
+                flat = (private.shared_tensor(array, cpu) for array in flat_arrays(values))
+                with tf.device(cpu):
                     tower[name] = from_flat(flat, column, len(values))
         return tower
 
 
-def copy_to_devices(towers: Sequence[Tensors], devices: list[str]) -> list[Tensors]:
-    placed = []
-    for device, tower in zip(devices, towers, strict=True):
-        with tf.device(device):
-            flat = tf.identity_n(tf.nest.flatten(tower, expand_composites=True))
-        placed.append(tf.nest.pack_sequence_as(tower, flat, expand_composites=True))
-    return placed
+def _placed(tower: Tensors, device: str) -> Tensors:
+    """`tower` after one op that copies it. Unlike a tensor's own copy, an op releases the GIL."""
+    stay = () if _is_cpu(device) else _HOST_TYPES
+    moving = {name: value for name, value in tower.items() if value.dtype not in stay}
+    with tf.device(device):
+        if all(isinstance(value, tf.Tensor) for value in moving.values()):  # tf.nest is slow.
+            flat = tf.raw_ops.IdentityN(input=list(moving.values()))
+            return tower | dict(zip(moving, flat, strict=True))
+        flat = tf.identity_n(tf.nest.flatten(moving, expand_composites=True))
+        return tower | tf.nest.pack_sequence_as(moving, flat, expand_composites=True)
