@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.builders import png, save
-from tests.support import cluster, python
+from tests.warm import cluster, python
 
 
 def run(command, folder):
@@ -51,6 +51,6 @@ def test_punctuation_beats_the_majority_baseline(tmp_path):
 
 def test_one_worker_and_three_get_the_same_result(data):
     worker = ["examples/multi_worker.py", f"--data_dir={data.dir}", "--seed=1", "--steps=5"]
-    outs = [out for n in (1, 3) for out in cluster(*[[*worker, "--batch_size=12"]] * n)]
+    outs = [out for n in (1, 3) for out in cluster(n, *worker, "--batch_size=12")]
     (result,) = {result for out in outs for result in results(out)}
     assert len(outs) == 4 and result[1] == 23

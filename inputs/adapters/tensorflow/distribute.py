@@ -19,8 +19,9 @@ def distribute(outlet: Outlet, strategy: tf.distribute.Strategy) -> Any:
     """A distributed dataset in which replica i gets slice i of each step."""
     if not isinstance(strategy, tf.distribute.Strategy):
         raise ValueError(f"strategy must be a tf.distribute.Strategy, not {strategy!r}.")
-    schedule = outlet.schedule
-    replicas, local = strategy.num_replicas_in_sync, len(strategy.extended.worker_devices)
+    schedule, replicas = outlet.schedule, strategy.num_replicas_in_sync
+    # The default strategy, of one replica, raises if it is asked for its devices.
+    local = len(strategy.extended.worker_devices) if replicas > 1 else 1
     # Comparing comes first: a worker that left on an error of its own would hang the others.
     if replicas > local:
         each = _exchange(strategy, outlet.describe() | {"replicas a worker": local})

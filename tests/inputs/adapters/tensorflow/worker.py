@@ -1,16 +1,18 @@
-"""One worker of test_workers.py: worker.py DATA_DIR. It prints what it saw, as JSON."""
+"""One worker of test_distribute.py: worker.py DATA_DIR FOLDER. It leaves what it saw in FOLDER."""
 
 import itertools
-import json
+import pickle
 import sys
+from pathlib import Path
 
 import tensorflow as tf
 
 import towerfeed
+from tests.inputs.adapters.tensorflow.kinds import spread_feeds
 from towerfeed.inputs.runtime.workshop import Workshop
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
-me = strategy.cluster_resolver.task_id
+me, folder = strategy.cluster_resolver.task_id, Path(sys.argv[2])
 painted, render = set(), Workshop.compute
 
 
@@ -23,10 +25,10 @@ def load(split="train", **options):
     return towerfeed.load("mnist", split, sys.argv[1], **{"batch_size": 12, "seed": 7} | options)
 
 
-def gathered(feed, steps=None):
+def own(feed, steps=None):
     steps = itertools.islice(feed.distribute(strategy), steps)
-    whole = [{key: strategy.gather(step[key], 0) for key in ("index", "images")} for step in steps]
-    return {key: tf.concat([step[key] for step in whole], 0).numpy().tolist() for key in whole[0]}
+    parts = (strategy.experimental_local_results(step)[0] for step in steps)
+    return [{key: value.numpy() for key, value in part.items()} for part in parts]
 
 
 def refusal(**options):
@@ -37,14 +39,15 @@ def refusal(**options):
 
 
 Workshop.compute = spy
-seen = {"train": gathered(load(), 7), "painted": sorted(painted)}
-seen["restored"] = gathered(load(seed=None).restore(load(batch_size=5).state(3)), 2)
-seen["windows"] = gathered(load(shuffle_bytes=10_000), 7)
-seen["mapped"] = gathered(load().map(lambda b, _: b | {"images": b["images"][::-1]}), 2)
-seen["test"] = gathered(load("test", eval_shard="1/2", batch_size=6))
-seen["short"] = gathered(load("test", where=lambda c: c["index"] < 13))
+seen = {"train": own(load(), 7), "painted": sorted(painted)}
+seen["restored"] = own(load(seed=None).restore(load(batch_size=5).state(3)), 2)
+seen["windows"] = own(load(shuffle_bytes=10_000), 7)
+seen["mapped"] = own(load().map(lambda b, _: b | {"images": b["images"][::-1]}), 2)
+seen["test"] = own(load("test", eval_shard="1/2", batch_size=6))
+seen["short"] = own(load("test", where=lambda c: c["index"] < 13))
+seen |= {name: own(feed, 7) for name, feed in spread_feeds(folder).items()}
 seen["refusals"] = [
     refusal(**options)
     for options in ({"seed": 8}, {"seed": None}, {"shift": 1}, {"where": lambda c: c["label"] > 0})
 ]
-print(json.dumps(seen))
+(folder / f"{me}.pickle").write_bytes(pickle.dumps(seen))
