@@ -1,6 +1,5 @@
 """`model.fit` on a feed, with exact resumption."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import keras
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.feed import Feed
+from towerfeed.inputs.training.batches import batches_for, scope_of
 from towerfeed.inputs.training.callbacks import TorchRandomState, with_checkpoints
 from towerfeed.inputs.training.checkpoint import Checkpoint
 
@@ -61,13 +61,17 @@ def fit(
             f"epoch and the {done} already taken, or Keras reads past the epoch's end."
         )
     if done >= epochs * steps:
-        if done:  # Keras ends a run with this, after the last checkpoint. It applies `use_ema`.
+        if done and epochs:  # Keras ends a run so, after its last save. It applies `use_ema`.
             model.optimizer.finalize_variable_values(model.trainable_weights)
         return {}
+    keys = {"x": x, "y": y, "weight": weight, "transpose": transpose}
+    batches = batches_for(model, feed, **keys)
     if isinstance(validation_data, Feed):
-        validation_data = validation_data.keras(*_keys(feed, x, y))
+        if isinstance(weight, str) and weight not in validation_data.dataset().element_spec:
+            keys["weight"] = None
+        validation_data = batches_for(model, validation_data, **keys)
     return model.fit(
-        feed.keras(*_keys(feed, x, y)),
+        batches,
         initial_epoch=done // steps,
         epochs=epochs,
         steps_per_epoch=steps,
@@ -77,18 +81,13 @@ def fit(
     ).history
 
 
-def _scope(model: keras.Model) -> Any:
-    strategy = getattr(model, "distribute_strategy", None)  # Only TensorFlow's backend has one.
-    return strategy.scope() if strategy else contextlib.nullcontext()
-
-
 def _checkpoint_of(
     model: keras.Model, feed: Feed, folder: storage.PathLike, more: list[Any]
 ) -> Checkpoint:
     if not model.built or not model.compiled:
         raise ValueError("To resume, the model needs its variables. Build and compile it first.")
     if not model.optimizer.built:
-        with _scope(model):
+        with scope_of(model):
             model.optimizer.build(model.trainable_variables)
     # Saved files depend on this order. The rest came later: the model's own SeedGenerators, and
     # the buffers of PyTorch modules in it, which Keras does not track.
@@ -97,10 +96,3 @@ def _checkpoint_of(
     buffers = model.buffers() if keras.backend.backend() == "torch" else ()
     rest = {id(v): v for v in [*model.variables, *buffers] if id(v) not in first}
     return Checkpoint(folder, feed, [*first.values(), *more], _optional=rest.values())
-
-
-def _keys(feed: Feed, x: Any, y: Any) -> tuple[Any, Any]:
-    keys = feed.dataset().element_spec
-    return x or ("images" if "images" in keys else "image"), y or (
-        "labels" if "labels" in keys else "label"
-    )

@@ -1,74 +1,129 @@
 """A feed as the tuples that Keras takes."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from towerfeed.inputs.adapters.outlet import Outlet
 from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
+from towerfeed.inputs.adapters.tensorflow.keras_rows import evaluation_rows, training_rows
+from towerfeed.inputs.adapters.tensorflow.keras_weights import Weighted, sample_weights
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.layouts import stored_layout
+from towerfeed.inputs.runtime.schedule import Schedule
 
-
-def _first_rows(tensor: Any, count: tf.Tensor) -> Any:
-    if not isinstance(tensor, tf.SparseTensor):
-        return tensor[:count]
-    size = tf.concat([[count], tensor.dense_shape[1:]], 0)
-    cut = tf.sparse.slice(tensor, tf.zeros_like(size), size)
-    return tf.SparseTensor(cut.indices, cut.values, tf.stack([count, *tensor.shape[1:]]))
-
-
-def _repeated(batch: Any, copies: int) -> Any:
-    def repeat(tensor: Any) -> Any:
-        if isinstance(tensor, tf.SparseTensor):
-            return tf.sparse.concat(0, [tensor] * copies)
-        return tf.concat([tensor] * copies, 0)
-
-    return tf.nest.map_structure(repeat, batch)
+_DEFAULTS = {"x": ("images", "image"), "y": ("labels", "label", "segmentation")}
+CANNOT_TAKE = "Keras cannot take"
 
 
 def keras_batches(
     outlet: Outlet, x: Any, y: Any, weight: Any, transpose: bool | None, num_gpus: int
 ) -> tf.data.Dataset:
     """(x, y, sample_weight) with images channels last, and without padding rows."""
-    schedule, dataset = outlet.schedule, Pipeline(outlet).dataset()
-    x, y = "images" if x is None else x, "labels" if y is None else y
-    for name in tf.nest.flatten((x, y)):
-        if name not in dataset.element_spec:
-            raise ValueError(
-                f"This feed has no key {name!r}. Choose x and y from "
-                f"{sorted(dataset.element_spec)}."
-            )
-    shard, schema = schedule.order.span, schedule.schema
-    columns = schema | {alias: schema[name] for alias, name in schedule.chain.aliases.items()}
-
-    def convert(count: Any, batch: Tensors) -> tuple[Any, ...]:
-        def value(name: str) -> Any:
-            tensor, column = batch[name], columns.get(name)
-            planar = column is not None and stored_layout(column) == "CHW"
-            # A map may already have changed the layout.
-            if column and planar and tensor.shape.rank == 4 and tensor.shape[1] == column.shape[0]:
-                tensor = tf.transpose(tensor, [0, 2, 3, 1])
-            if shard is None:
-                return tensor
-            # Keras divides its loss by the rows in a batch and does not weight plain metrics,
-            # so padding would distort both, whatever its weight.
-            return _first_rows(tensor, tf.minimum(count, size))
-
-        return tf.nest.map_structure(value, (x, y, "mask"))
-
-    if shard is None:
-        return dataset.map(as_written(lambda batch: convert(None, batch))).prefetch(2)
-    real, size = max(0, shard.stop - shard.start - schedule.position), schedule.batch_size
-    counts = tf.data.Dataset.range(real, 0, -size)
-    dataset = tf.data.Dataset.zip(counts, dataset).map(as_written(convert))
+    if transpose not in (None, True, False):
+        raise ValueError(f"transpose must be True, False or None, not {transpose!r}.")
+    schedule, steps = outlet.schedule, Pipeline(outlet).dataset()
+    specs = steps.element_spec
+    x, y, weight = _keys("x", x, specs), _keys("y", y, specs), _keys("weight", weight, specs)
+    if tf.nest.is_nested(weight) and _outline(weight) != _outline(y):
+        raise ValueError(f"weight must be one key, or keys arranged as y={y!r}, not {weight!r}.")
+    shown = {name: specs[name] for name in tf.nest.flatten((x, y))}
+    planar = set() if transpose is False else _planar(schedule, shown, transpose is None)
+    _check_kinds(shown)
     replicas = max(num_gpus, tf.distribute.get_strategy().num_replicas_in_sync)
-    if real < size and (copies := replicas // math.gcd(real, replicas)) > 1:
-        warn(
-            f"Keras needs a first batch that {replicas} replicas divide, so it gets these {real} "
-            f"rows {copies} times. Means, such as loss and accuracy, are exact; sums are not."
+    ones = weight is None and not outlet.maps and (schedule.evaluate or not schedule.mask_errors)
+    may_omit = ones and replicas == 1  # Under a strategy, Keras fails on None.
+
+    def convert(batch: Tensors) -> tuple[Any, ...]:
+        def value(name: str | None) -> Any:
+            if name is None:
+                return None
+            return tf.transpose(batch[name], [0, 2, 3, 1]) if name in planar else batch[name]
+
+        inputs, targets, weights = tf.nest.map_structure(value, (x, y, weight))
+        weights = sample_weights(inputs, targets, weights, batch["mask"])
+        # Keras matches a dict of targets to a list of outputs, but not a dict of weights.
+        return inputs, targets, None if may_omit and isinstance(weights, Mapping) else weights
+
+    if schedule.evaluate or schedule.mask_errors:
+        needed = {*tf.nest.flatten((x, y, weight)), "index", "mask"}
+        steps = steps.map(as_written(lambda batch: {k: batch[k] for k in batch if k in needed}))
+    if schedule.evaluate:
+        # On TensorFlow, Keras weights each output's loss by a batch size that it often lacks.
+        equal = len(tf.nest.flatten(y)) > 1 and tf.keras.backend.backend() == "tensorflow"
+        if equal and replicas == 1:  # A size that we choose must suit a strategy we cannot see.
+            replicas = math.gcd(schedule.batch_size, len(tf.config.get_visible_devices("GPU")) or 1)
+        steps = evaluation_rows(steps, schedule, replicas, equal)
+    else:
+        steps = training_rows(steps, schedule, replicas)
+    batches = steps.map(as_written(convert)).prefetch(2)
+    return Weighted(batches) if tf.executing_eagerly() else batches
+
+
+def _keys(role: str, keys: Any, specs: Mapping[str, Any]) -> Any:
+    """Checked keys, with tuples for lists, whose tensors tf.data would stack."""
+    if keys is None and role == "weight":
+        return None
+    if keys is None:
+        keys = next((name for name in _DEFAULTS[role] if name in specs), _DEFAULTS[role][0])
+    if isinstance(keys, Mapping):
+        return {name: _keys(role, part or "", specs) for name, part in keys.items()}
+    if isinstance(keys, (list, tuple)):
+        parts = [_keys(role, part or "", specs) for part in keys]
+        return type(keys)(*parts) if hasattr(keys, "_fields") else tuple(parts)
+    if not isinstance(keys, str) or keys not in specs:
+        raise ValueError(
+            f"This feed has no key {keys!r}. Choose {role} from {sorted(specs)}"
+            + (", or pass y=() for no target." if role == "y" else ".")
         )
-        dataset = dataset.map(as_written(lambda *batch: _repeated(batch, copies)))
-    return dataset.prefetch(2)
+    return keys
+
+
+def _outline(keys: Any) -> Any:
+    return tf.nest.map_structure(lambda _: None, keys)
+
+
+def _planar(schedule: Schedule, specs: Mapping[str, Any], says_guesses: bool) -> set[str]:
+    """The keys whose channels come first."""
+    found = set()
+    for name, spec in specs.items():
+        column = schedule.schema.get(schedule.chain.aliases.get(name, name))
+        if column is None or None in column.shape or stored_layout(column) != "CHW":
+            continue
+        if spec.shape.rank != 4 or spec.shape[1] != column.shape[0]:
+            continue  # A map has already changed the layout.
+        found.add(name)
+        if says_guesses and column.layout is None:
+            warn(
+                f"Rows of {name!r} have shape {list(column.shape)}, like images with channels "
+                "first, so Keras gets that axis last. Pass transpose=False to keep them as they "
+                "are, or transpose=True if that is right."
+            )
+    return found
+
+
+def _check_kinds(specs: Mapping[str, Any]) -> None:
+    """Says how to avoid errors of Keras that name neither the key nor the cause."""
+    strategy = tf.distribute.get_strategy().num_replicas_in_sync > 1
+    for name, spec in specs.items():
+        if strategy and (remedy := remedy_for_replicas(spec)):
+            warn(f"{CANNOT_TAKE} {name!r} under a strategy. {remedy}")
+        elif isinstance(spec, tf.SparseTensorSpec) and tf.config.get_visible_devices("GPU"):
+            warn(
+                f"{CANNOT_TAKE} the sparse {name!r} under XLA, which a GPU turns on, or under a "
+                "strategy. Use towerfeed.fit, or on one GPU compile with jit_compile=False."
+            )
+
+
+def remedy_for_replicas(spec: Any) -> str | None:
+    """What to do if Keras cannot average such a value over replicas, as it does a first batch."""
+    if spec.dtype == tf.string:
+        return "Turn the text into numbers in feed.map, or write a loop over feed.distribute."
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return "Pad its rows with transforms.PadSequences, or write a loop over feed.distribute."
+    if isinstance(spec, tf.SparseTensorSpec):
+        return "Use towerfeed.fit, or apply tf.sparse.to_dense in feed.map."
+    return "Use towerfeed.fit, or cast it in feed.map." if spec.dtype == tf.bool else None

@@ -1,4 +1,4 @@
-"""All that we use of TensorFlow's private API."""
+"""All that we use of TensorFlow's and Keras' private APIs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,14 +12,14 @@ OwnedIterator: Any = tf.data.IteratorSpec(()).value_type
 shared_tensor: Callable[[np.ndarray, str], tf.Tensor] = tf.__internal__.EagerTensor
 
 
-def on_device(tensor: Any, device: str) -> tf.Tensor:
-    """tf.identity at a tenth of the cost. Between CPU devices it shares the buffer."""
-    return tensor._copy_to_device(device)
-
-
 def resource_of(iterator: Any) -> tf.Tensor:
     """The tensor whose end is also that of TensorFlow's iterator."""
     return iterator._iterator_resource
+
+
+def is_class_weighting(function: Any) -> bool:
+    """Whether this is the function that Keras maps over a dataset for `fit(class_weight=)`."""
+    return getattr(function, "__name__", "") == "class_weights_map_fn"
 
 
 class WrappedDataset(tf.data.Dataset):

@@ -1,6 +1,7 @@
 """Broken and unbroken runs of `fit`. As a program, it compares them on $KERAS_BACKEND."""
 
 import sys
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -75,6 +76,15 @@ def check_resuming(folder):
             np.testing.assert_array_equal(one, two)
 
 
+def check_sparse_rows(path):
+    path.write_text("1 1:2\n0 3:4\n")
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model.compile("sgd", "mae")
+    feed = towerfeed.Feed(towerfeed.from_libsvm(path, 3), 2, seed=1)
+    assert towerfeed.fit(model, feed, x="features", verbose=0)["loss"] == [2.5]
+
+
 if __name__ == "__main__":
     check_resuming(sys.argv[1])
+    check_sparse_rows(Path(sys.argv[1], "rows"))
     print(keras.backend.backend())
