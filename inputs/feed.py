@@ -202,7 +202,7 @@ class Feed:
                 "feed.towers() is a Python iterator. Call it outside tf.function and pass each "
                 "step in; in a tf.compat.v1 graph, use get_features."
             )
-        return towers.Towers(self._outlet(start_step), towers.tower_devices(self.num_gpus))
+        return towers.eager_towers(self._outlet(start_step), towers.tower_devices(self.num_gpus))
 
     def distribute(self, strategy: tf.distribute.Strategy, start_step: int = 0) -> Any:
         """A distributed dataset: replica i gets slice i. Every worker must make this call."""

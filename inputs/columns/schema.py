@@ -42,14 +42,19 @@ class Column:
         return self.shape[:1] == (None,)
 
     @property
+    def even(self) -> bool:
+        """Whether all rows, of any step, are dense and of one shape."""
+        return not self.sparse and None not in self.shape
+
+    @property
     def is_text(self) -> bool:
         return self.dtype.kind in "SO"
 
     @property
     def nbytes(self) -> int:
         """Bytes a row, or 0 if that varies."""
-        varies = self.sparse or None in self.shape or self.dtype.hasobject
-        return 0 if varies else math.prod(self.shape) * self.dtype.itemsize
+        fixed = self.even and not self.dtype.hasobject
+        return math.prod(self.shape) * self.dtype.itemsize if fixed else 0
 
     def __str__(self) -> str:
         notes = [self.layout, "sparse" if self.sparse else None]

@@ -27,7 +27,12 @@ def row_lengths(source: Source, keys: Sequence[str]) -> np.ndarray:
     if is_loaded(source):
         step = min(max(1, _RUN_BYTES // source.row_bytes), _RUN_ROWS)
         source, starts = in_memory(source), np.append(np.arange(0, len(source), step), len(source))
-    lengths = np.empty(len(source), np.uint32)
+    return measured(source, keys, starts, source.access.threads)
+
+
+def measured(source: Source, keys: Sequence[str], starts: np.ndarray, threads: int) -> np.ndarray:
+    """`row_lengths` of the runs that begin at `starts`, whose last is the end."""
+    lengths, runs = np.empty(starts[-1] - starts[0], np.uint32), len(starts) - 1
     long: dict[int, int] = {}
 
     def measure(first: int, stop: int) -> None:
@@ -39,16 +44,17 @@ def row_lengths(source: Source, keys: Sequence[str]) -> np.ndarray:
                     takes = source.take(rows)
                 else:
                     takes = {name: Take(values, None) for name, values in read(rows).items()}
-                found = _shared(source, keys, takes, rows)
-                lengths[rows] = found
-                long.update((int(rows[at]), int(found[at])) for at in np.flatnonzero(found >> 32))
+                found, places = _shared(source, keys, takes, rows), rows - starts[0]
+                lengths[places] = found
+                long.update((places[at], found[at]) for at in np.flatnonzero(found >> 32))
 
-    with Threads(source.access.threads, "read") as threads:
-        threads.spread(measure, len(starts) - 1, max(1, -(-(len(starts) - 1) // threads.count)))
-    if long:
-        lengths = lengths.astype(np.int64)  # type: ignore[assignment]
-        lengths[list(long)] = list(long.values())
-    return lengths
+    with Threads(threads, "read") as pool:
+        pool.spread(measure, runs, max(1, -(-runs // threads)))
+    if not long:
+        return lengths
+    wide = lengths.astype(np.int64)
+    wide[list(long)] = list(long.values())
+    return wide
 
 
 def _shared(

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +14,7 @@ from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.sources.access import Access, How, find_rows, rows_at, rows_below
 from towerfeed.inputs.sources.derived import Derived
+from towerfeed.inputs.sources.lengths import row_lengths
 from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_memory, is_loaded
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Keys, Read, Source
@@ -46,6 +47,13 @@ class Subset(Derived):
 
     def index(self, rows: np.ndarray) -> np.ndarray:
         return super().index(rows) if self._keep_index else rows
+
+
+@row_lengths.register
+def _row_lengths(source: Subset, keys: Sequence[str]) -> np.ndarray:
+    if source._base.access.how is How.UNITS:
+        return row_lengths(source._base, keys)[source._rows]  # Its files' lengths may be cached.
+    return row_lengths.dispatch(Source)(source, keys)
 
 
 def _access(base: Source, rows: np.ndarray | range, by_chunk: bool) -> Access:

@@ -30,8 +30,7 @@ class Pipeline:
     @property
     def _even(self) -> bool:
         """Whether tf.data can cut calls into steps."""
-        columns = self.outlet.schedule.schema.values()
-        return not any(column.sparse or None in column.shape for column in columns)
+        return all(column.even for column in self.outlet.schedule.schema.values())
 
     def producer(self, meter: Meter) -> Producer:
         slices = WHOLE if self._maps else self.slices  # A function may mix a step's rows.

@@ -11,6 +11,9 @@ OwnedIterator: Any = tf.data.IteratorSpec(()).value_type
 # tf.constant would copy the array first. This shares it, if it is aligned and the device a CPU.
 shared_tensor: Callable[[np.ndarray, str], tf.Tensor] = tf.__internal__.EagerTensor
 
+# tf.identity at a tenth of the cost. Between CPU devices it shares the buffer.
+on_device: Callable[[tf.Tensor, str], tf.Tensor] = tf.__internal__.EagerTensor._copy_to_device
+
 
 def resource_of(iterator: Any) -> tf.Tensor:
     """The tensor whose end is also that of TensorFlow's iterator."""

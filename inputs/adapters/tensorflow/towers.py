@@ -1,12 +1,13 @@
 """Puts each tower's rows on its device."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from towerfeed.inputs.adapters.numpy import open_steps
+from towerfeed.inputs.adapters.numpy import Steps, cut_steps, open_steps
 from towerfeed.inputs.adapters.outlet import Outlet
 from towerfeed.inputs.adapters.tensorflow import private
 from towerfeed.inputs.adapters.tensorflow.copiers import Copiers
@@ -14,7 +15,9 @@ from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
 from towerfeed.inputs.adapters.tensorflow.stepping import StepIterator
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, flat_arrays, from_flat, split_rows
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.runtime.meter import Meter
+from towerfeed.inputs.runtime.producer import Producer
 
 _HOST = "/device:CPU:0"
 # A GPU's kernels and functions take these in host memory, so each step would copy them back.
@@ -65,8 +68,49 @@ def graph_towers(outlet: Outlet, devices: list[str]) -> list[Tensors]:
     return [t | {a: t[name] for a, name in chain.aliases.items()} | chain.constants for t in towers]
 
 
-class Towers(Iterator[list[Tensors]]):
+def eager_towers(outlet: Outlet, devices: list[str]) -> Iterator[list[Tensors]]:
     """One list of tower dicts a step. Threads may share it, and its first error is final."""
+    even = all(column.even for column in outlet.schedule.schema.values())
+    quick = even and not outlet.maps and all(map(_is_cpu, devices))
+    return (_SharedTowers if quick else _Towers)(outlet, devices)
+
+
+class _SharedTowers(Iterator[list[Tensors]]):
+    """Towers on CPUs, which share a call's buffers.
+
+    A step has dozens of tensors. Making each from an array would cost more than the batch does,
+    so one op cuts a column for all the towers of a call.
+    """
+
+    def __init__(self, outlet: Outlet, devices: list[str]) -> None:
+        meter, chain = outlet.monitor.new_meter(), outlet.schedule.chain
+        self._names, self._devices = list(outlet.schedule.schema), devices
+        self._aliases, self._constants = chain.aliases, chain.constants
+        cut = functools.partial(_split_call, len(devices))
+        self._steps = Steps(Producer(outlet.schedule, meter=meter), meter, cut)
+
+    def __next__(self) -> list[Tensors]:
+        step, move, towers = next(self._steps), private.on_device, []
+        for number, device in enumerate(self._devices):
+            tower = {name: move(step[name][number], device) for name in self._names}
+            for alias, name in self._aliases.items():
+                tower[alias] = tower[name]
+            tower.update(self._constants)
+            towers.append(tower)
+        return towers
+
+
+def _split_call(towers: int, call: Batch, rows: int) -> Iterator[Batch]:
+    """Steps whose columns are lists of one tensor a tower."""
+    count = len(call["mask"]) // rows * towers
+    with tf.device(_HOST):
+        whole = {name: private.shared_tensor(values, _HOST) for name, values in call.items()}
+        parts = {name: tf.split(tensor, count) for name, tensor in whole.items()}
+    return cut_steps(parts, towers)
+
+
+class _Towers(Iterator[list[Tensors]]):
+    """Towers of any columns, on any devices."""
 
     def __init__(self, outlet: Outlet, devices: list[str]) -> None:
         self._shared, meter = all(map(_is_cpu, devices)), outlet.monitor.new_meter()
