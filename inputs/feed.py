@@ -160,7 +160,6 @@ class Feed:
         options: dict[str, Any] = vars(self._options) | {
             "evaluate": True,
             "eval_shard": None,
-            "shuffle_bytes": None,
         }
         return Feed(source, **options | changes)._changed(_maps=self._maps)
 

@@ -23,6 +23,7 @@ _MOST_BYTES_AHEAD = 2**30
 _CALL_ROWS = 2**14
 _CALL_STEPS = 64  # A batch that someone holds keeps its whole call in memory.
 _MOST_CALLS = 16
+_RUN_ROWS = 32  # Each run of a step costs some Python, so many cores share several steps.
 
 
 class Producer:
@@ -54,6 +55,7 @@ class Producer:
         workshop = Workshop(schedule, meter, spare=4 * (min(cores() + 1, _MOST_CALLS) + 2))
         self.schedule, self.rows = schedule, len(places)
         self.per_call, self._parallel = _sizes(workshop, self.rows, single_steps)
+        workshop.threads = -(-cores() // max(1, self._parallel - 2))
         self.calls = None if schedule.steps is None else -(-schedule.steps // self.per_call)
         self._job = workshop, places, self.per_call, for_maps
         self._threads, self._lock = Threads(self._parallel, "call"), threading.Lock()
@@ -120,7 +122,7 @@ def _sizes(workshop: Workshop, rows: int, single_steps: bool) -> tuple[int, int]
     reach = stream.reach // schedule.batch_size
     steps = min(_BYTES_AHEAD // calls // schedule.row_bytes, _CALL_ROWS) // rows
     if schedule.chain.heavy or stream.singly:  # Each step is itself spread over threads.
-        steps, calls = 1, min(max(3, 4 * cores() // rows), _MOST_CALLS)
+        steps, calls = 1, min(3 + _RUN_ROWS * max(0, cores() - 2) // rows, _MOST_CALLS)
     if single_steps or any(isinstance(column, Padded) for column in schedule.schema.values()):
         steps = 1
     steps = max(1, min(steps, _CALL_STEPS, reach))

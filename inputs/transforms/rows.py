@@ -20,7 +20,7 @@ class Work(Protocol):
 
     Attributes:
         lanes: Position p is in lane `p % lanes`. It is 1 for a feed without lanes.
-        threads: How many threads `spread` uses.
+        threads: The fewest runs in which to `spread` a step, so that all cores have work.
     """
 
     lanes: int
