@@ -1,0 +1,162 @@
+"""Processes that call one function for reading threads, and last as long as those threads do."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import queue
+import random
+import signal
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.errors import GeneratorError
+from towerfeed.inputs.base.threads import check_cancelled
+
+_POLL_SECONDS = 0.05
+_leases = threading.local()
+
+
+class _Lease:
+    """Only a thread's own storage refers to one, so it goes when the thread does."""
+
+
+def _serve(connection: Any) -> None:
+    def leave_with_parent() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+    function = None
+    with contextlib.suppress(EOFError, ConnectionError):
+        pickled = connection.recv_bytes()
+        while True:
+            argument = connection.recv()
+            try:
+                if function is None:
+                    function, pickled = pickle.loads(pickled), b""
+                    _prepare()
+                answer = function(argument), None, None
+            except Exception as error:
+                answer = None, _portable(error), _portable(error.__cause__)
+            connection.send(answer)
+
+
+def _prepare() -> None:
+    """A module that seeds itself would make every process draw the same augmentations."""
+    random.seed()
+    np.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+        torch.set_num_threads(1)
+
+
+def _portable(error: BaseException | None) -> BaseException | None:
+    """A copy that pickles, with its traceback as a note."""
+    if error is None:
+        return None
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(repr(error))
+    copy.add_note("In the worker process:\n" + "".join(traceback.format_tb(error.__traceback__)))
+    return copy
+
+
+class _Worker:
+    def __init__(self, pickled: bytes) -> None:
+        # A fork of a process that has threads may deadlock.
+        context = multiprocessing.get_context("spawn")
+        self._connection, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        with theirs:
+            self._process.start()
+        self._unsent = pickled
+
+    def ask(self, argument: Any) -> tuple[Any, Any, Any]:
+        try:
+            if self._unsent:
+                self._connection.send_bytes(self._unsent)
+                self._unsent = b""
+            self._connection.send(argument)
+            # Its own children may hold the pipe open after it has died.
+            while not self._connection.poll(_POLL_SECONDS):
+                check_cancelled()
+                if not self._process.is_alive() and not self._connection.poll():
+                    raise EOFError
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            self._process.join(1)
+            raise GeneratorError(
+                f"A worker process died with exit code {self._process.exitcode} (-9 often means "
+                "that memory ran out). If it died as it started, put the program's code under "
+                "`if __name__ == '__main__':`, or pass processes=0."
+            ) from None
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._connection.close()
+
+
+class Crew:
+    """Up to `count` processes, started as they are needed. It pickles without them."""
+
+    def __init__(self, function: Callable[[Any], Any], count: int) -> None:
+        self._function, self._count = function, count
+        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
+        for _ in range(count):
+            self._idle.put(None)
+        self._lock, self._threads = threading.RLock(), 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crew, (self._function, self._count)
+
+    def __call__(self, argument: Any) -> Any:
+        self._lease()
+        worker = self._idle.get()
+        try:
+            check_cancelled()
+            worker = worker or _Worker(self._pickled())
+            result, error, cause = worker.ask(argument)
+        except BaseException:
+            if worker:  # Its answer would go to the next caller.
+                worker.stop()
+            self._idle.put(None)
+            raise
+        self._idle.put(worker)
+        if error is not None:
+            raise error from cause
+        return result
+
+    def _pickled(self) -> bytes:
+        try:
+            return pickle.dumps(self._function)
+        except Exception as error:  # `__reduce__` may raise anything.
+            raise ValueError(
+                f"Processes need a dataset that pickles, and this one does not ({error}). Define "
+                "its classes and functions at the top of a module, or pass processes=0."
+            ) from error
+
+    def _lease(self) -> None:
+        held = vars(_leases)
+        if str(id(self)) not in held:
+            with self._lock:
+                self._threads += 1
+            held[str(id(self))] = _Lease()
+            weakref.finalize(held[str(id(self))], self._release).atexit = False
+
+    def _release(self) -> None:
+        with self._lock:
+            self._threads -= 1
+            for worker in [] if self._threads else [self._idle.get() for _ in range(self._count)]:
+                if worker:
+                    worker.stop()
+                self._idle.put(None)
