@@ -1,13 +1,16 @@
 """A source of NumPy arrays, or of lists."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import Ragged, valid_offsets
 from towerfeed.inputs.columns.schema import Column, check_schema
+from towerfeed.inputs.sources import blocks, chunked
 from towerfeed.inputs.sources.access import How
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.table import Table
@@ -68,18 +71,40 @@ def _needs_loading(values: np.ndarray | Ragged) -> bool:
     return not overlapping and not (array.dtype.isnative and array[:1].flags.c_contiguous)
 
 
-def from_arrays(arrays: Mapping[str, Any], *, layout: str | None = None) -> Source:
+def from_arrays(
+    arrays: Mapping[str, Any], *, layout: str | None = None, lazy: bool = False
+) -> Source:
     """A source whose row r is `{name: array[r]}`. A list's rows may differ in length.
 
-    Arrays are used in place, so leave them unchanged while they feed. `layout`, "HWC" or "CHW",
-    says where the channels of images are when their shape does not.
+    NumPy arrays are used in place, so leave them unchanged while they feed. HDF5 and Zarr arrays
+    are copied into memory, unless `lazy` has them read in place too, chunk by chunk. `layout`,
+    "HWC" or "CHW", says where the channels of images are when their shape does not.
     """
+    if lazy and callable(getattr(arrays, "arrays", None)):  # a Zarr group
+        arrays = dict(sorted(arrays.arrays()))  # type: ignore[attr-defined]
     if not isinstance(arrays, Mapping):
         raise ValueError("from_arrays takes a dict of arrays, such as {'x': x, 'label': y}.")
-    columns = {name: as_column(name, value) for name, value in arrays.items()}
+    stored = {name: value for name, value in arrays.items() if chunked.is_stored(value)}
+    size = sum(math.prod(a.shape) * np.dtype(a.dtype).itemsize for a in stored.values())
+    if not lazy and size > blocks.MEMORY_LIMIT:
+        warn(
+            f"from_arrays is about to copy {size / 2**30:.1f} GiB of {', '.join(stored)} into "
+            "memory. To read them in place, pass lazy=True."
+        )
+    columns: dict[str, Any] = {
+        name: chunked.Stored(name, value) if lazy and name in stored else as_column(name, value)
+        for name, value in arrays.items()
+    }
     lengths = {name: len(v) if getattr(v, "ndim", 1) else None for name, v in columns.items()}
     if None in lengths.values() or len(set(lengths.values())) > 1:
         raise ValueError(f"Every array needs the same number of rows on axis 0, not {lengths}.")
-    schema = check_schema({name: column_of(values, layout) for name, values in columns.items()})
+    schema = check_schema(
+        {
+            name: v.column(layout) if isinstance(v, chunked.Stored) else column_of(v, layout)
+            for name, v in columns.items()
+        }
+    )
+    if lazy and stored:
+        return chunked.Chunked(columns, schema)
     how = How.BLOCKS if any(map(_needs_loading, columns.values())) else How.MEMORY
     return Table(columns, schema, how=how)
