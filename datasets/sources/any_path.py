@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from towerfeed.datasets.sources import image_files
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.files import File, find
@@ -52,7 +53,6 @@ _CONTENT = {
     "libsvm": rb"(#.*\s+)*[-+.,\deE]+[ \t]+(qid|\d+):[-+.\d]",
     "json": rb"\s*[{\[]",
 }
-_IMAGE = re.compile(r"\.(avif|bmp|gif|jfif|jp(e?g|e|2)|mpo|p[bgpn]m|png|tiff?|webp)$", re.I)
 _NOTE = re.compile(r"\.(md|rst|pbtxt|py|ya?ml|html?|xml|svg)$|^(readme|licen[cs]e)", re.I)
 
 
@@ -160,7 +160,7 @@ def _first_names(folder: str) -> Iterator[str]:
 
 def _kind(file: File) -> str | None:
     name = file.name.lower()
-    if _IMAGE.search(name):
+    if name.endswith(image_files.SUFFIXES):
         return "image"
     if _NOTE.search(name):
         return "note"

@@ -1,0 +1,194 @@
+"""Arrow's types as columns, which Parquet files, Arrow files and open tables share."""
+
+import datetime
+import decimal
+import functools
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.contract import check_source
+from tests.table_files import mixed, open_as, right, rows
+from towerfeed import Column, DataError
+
+NAN = float("nan")
+FILES = ["parquet", "arrow"]
+
+
+@pytest.fixture(params=[*FILES, "table"])
+def opened(request, tmp_path):
+    def open_columns(columns, *arguments, **options):
+        return open_as(request.param, tmp_path, [pa.table(columns)], *arguments, **options)
+
+    return open_columns
+
+
+@pytest.fixture(params=FILES)
+def sharded(request, tmp_path):
+    return functools.partial(open_as, request.param, tmp_path)
+
+
+@pytest.mark.parametrize("form", [*FILES, "table"])
+def test_the_contract_holds_with_an_empty_shard(form, tmp_path):
+    tables = [mixed(20), mixed(0), mixed(17, 20)]
+    source = open_as(form, tmp_path, tables)
+    assert source.schema["pair"] == Column((2,), np.int32)
+    assert source.schema["tokens"] == Column((None,), np.int16)
+    assert source.schema["tag"] == Column((), bytes)
+    check_source(source, right(pa.concat_tables(tables)))
+    assert source.origin(20) == (None if form == "table" else str(tmp_path / f"2.{form}"))
+
+
+def test_times_are_counts_and_decimals_are_numbers(opened):
+    source = opened(
+        {
+            "at": pa.array([datetime.datetime(1970, 1, 2)], pa.timestamp("ms", "UTC")),
+            "day": [datetime.date(1969, 12, 30)],
+            "took": pa.array([5], pa.duration("us")),
+            "price": [decimal.Decimal("4.35")],
+            "id": pa.array([2**60 + 1], pa.decimal128(38, 0)),
+            "half": np.array([1.5], np.float16),
+            "code": pa.array([b"a\0"], pa.binary(2)),
+        }
+    )
+    values = [86_400_000, -2, 5, 4.35, 2**60 + 1, 1.5, b"a\0"]
+    assert list(rows(source).values()) == [[value] for value in values]
+
+
+def test_a_whole_decimal_past_int64_is_named(opened):
+    source = opened({"id": pa.array([1, 2**70], pa.decimal128(38, 0))})
+    with pytest.raises(DataError, match=f"row 1 of 'id' holds {2**70}"):
+        rows(source)
+
+
+def test_structs_maps_and_tensors_become_columns(opened):
+    boxes = [[{"box": [1, 2], "name": "a"}, {"box": [3, 4], "name": "b"}], [], []]
+    tensors = np.arange(18, dtype=np.float32).reshape(3, 2, 3)
+    source = opened(
+        {
+            "meta": [{"size": {"w": n}, "a.b": "x"} for n in range(3)],
+            "objects": boxes,
+            "map": pa.array([[("k", 1)], [], []], pa.map_(pa.string(), pa.int8())),
+            "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors),
+            "grid": tensors.tolist(),
+            "one": [[7], [8], [9]],
+            "view": pa.array(["a", "b" * 20, "c"], pa.string_view()),
+        }
+    )
+    assert source.schema["objects/box"] == Column((None, 2), np.int64)
+    expected = {
+        "meta/size/w": [0, 1, 2],
+        "meta/a.b": [b"x"] * 3,
+        "objects/box": [[[1, 2], [3, 4]], [], []],
+        "objects/name": [[b"a", b"b"], [], []],
+        "map/key": [[b"k"], [], []],
+        "map/value": [[1], [], []],
+        "tensor": tensors.tolist(),
+        "grid": tensors.tolist(),
+        "one": [[7], [8], [9]],
+        "view": [b"a", b"b" * 20, b"c"],
+    }
+    assert rows(source) == expected
+    for name, values in expected.items():
+        with source.open([name]) as read:
+            (column,) = read(np.array([0, 2])).values()
+        assert [np.array(row).tolist() for row in column] == values[::2]
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "expected"),
+    [
+        ([1.5, None], {}, [1.5, NAN]),
+        ([None, None], {}, [NAN, NAN]),
+        ([None, None], {"fill": {"a": ""}}, [b"", b""]),
+        ([1, None], {"schema": {"a": "float32"}}, [1, NAN]),
+        ([2**60 + 1, None], {"fill": {"a": -1}}, [2**60 + 1, -1]),
+        ([True, None], {"fill": {"a": False}}, [True, False]),
+        (["x", None], {"fill": {"a": "?"}}, [b"x", b"?"]),
+        ([[1.0, None], None], {}, [[1, NAN], [NAN, NAN]]),
+        ([[1, None], None], {"fill": {"a": 0}}, [[1, 0], [0, 0]]),
+        ([[1, 2], None], {"fill": {"a": [8, 9]}}, [[1, 2], [8, 9]]),
+        ([None, [1, 2], None], {"fill": {"a": []}}, [[], [1, 2], []]),
+        ([["a"], None, []], {"fill": {"a": []}}, [[b"a"], [], []]),
+        ([[1], [2]], {"schema": {"a": ((), "uint8")}}, [1, 2]),
+        ([[1, 2, 3, 4]], {"schema": {"a": ((None, 2), "int8")}}, [[[1, 2], [3, 4]]]),
+        ([[[1], [2, 3]]], {"schema": {"a": ((None,), "int64")}}, [[1, 2, 3]]),
+        ([b"\1\2", None], {"schema": {"a": ((2,), "uint8")}, "fill": {"a": 0}}, [[1, 2], [0, 0]]),
+    ],
+)
+def test_nulls_fill_and_schema(opened, values, options, expected):
+    np.testing.assert_equal(rows(opened({"a": values}, **options))["a"], expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "options", "message"),
+    [
+        ([1, None], {}, r"null in 'a'. Pass fill={'a': value}"),
+        (["x", None], {}, r"fill={'a': ''}"),
+        ([[1], [], None], {}, r"null.*fill={'a': \[\]}"),
+        ([[1.0], [], None], {}, r"null.*fill={'a': \[\]}"),
+        ([[1], [], [None]], {}, r"null.*fill="),
+        ([[[1], [2, 3]]], {}, "only the outer one may vary"),
+        ([1, 300], {"schema": {"a": "uint8"}}, "row 1 of 'a' holds 300"),
+        ([[1], [2, 3]], {"schema": {"a": ((1,), "int64")}}, "row 1 of 'a' has 2 values"),
+    ],
+)
+def test_what_does_not_fit_is_named(opened, values, options, message):
+    with pytest.raises(DataError, match=message):
+        rows(opened({"a": values}, **options))
+
+
+def test_keys_rename_reserved_names_and_leave_out_bad_columns(opened):
+    columns = {"index": [4, 5], "mask": [1, 0], "holes": [1, None], "deep": [[[1], []], []]}
+    with pytest.raises(DataError, match=r"'index'.*Rename it"):
+        opened(columns)
+    assert rows(opened(columns, {"at": "index", "m": "mask"})) == {"at": [4, 5], "m": [1, 0]}
+
+
+def test_one_odd_list_in_the_last_shard_makes_a_column_ragged(sharded):
+    lists = [[1, 2]] * 98 + [[1], [1, 2, 3]]  # Every row group has two items a row.
+    source = sharded([pa.table({"a": [[1, 2]] * 9}), pa.table({"a": lists})])
+    assert source.schema["a"].shape == (None,)
+    assert rows(source)["a"][9:] == lists
+
+
+def test_shards_that_disagree_are_named_with_the_way_out(sharded):
+    tables = [pa.table({"a": [1], "b": ["x"]}), pa.table({"a": [0.5], "c": [3]})]
+    with pytest.raises(DataError, match=r"int64 in .*/0\..*float64 in .*/1\..*schema="):
+        sharded(tables, ["a"])
+    with pytest.raises(DataError, match=r"/1\.\w+ has no column 'b'"):
+        sharded(tables, ["b"])
+    source = sharded(tables, schema={"a": "float32"}, fill={"b": "", "c": 0})
+    assert rows(source) == {"a": [1, 0.5], "b": [b"x", b""], "c": [0, 3]}
+    assert rows(sharded(tables, ["c"], fill={"c": 0})) == {"c": [0, 3]}
+    times = [pa.table({"a": pa.array([1], pa.timestamp(unit))}) for unit in ("ms", "us")]
+    with pytest.raises(DataError, match=r"timestamp\[ms\].*timestamp\[us\]"):
+        sharded(times, schema={"a": "int64"})
+
+
+def test_shards_may_differ_in_order_width_of_offsets_and_columns_of_nulls(sharded):
+    first = pa.table({"a": ["x"], "b": pa.nulls(1), "c": pa.nulls(1)})
+    second = pa.table({"c": [[1, 2]], "b": [3], "a": pa.array(["y"], pa.large_string())})
+    source = sharded([first, second], fill={"b": 0, "c": 9})
+    assert rows(source) == {"a": [b"x", b"y"], "b": [0, 3], "c": [[9, 9], [1, 2]]}
+
+
+@given(
+    st.lists(st.none() | st.lists(st.none() | st.integers(0, 9), max_size=3), min_size=1),
+    st.sampled_from([*FILES, "table"]),
+    st.randoms(),
+)
+def test_any_rows_of_lists_with_nulls_are_read_in_any_order(tmp_path_factory, lists, form, random):
+    table = pa.table({"a": pa.array(lists, pa.large_list(pa.int8()))})
+    cut = random.randint(0, len(lists))
+    source = open_as(form, tmp_path_factory.mktemp("t"), [table[:cut], table[cut:]], fill={"a": -1})
+    lengths = {len(row) for row in lists if row is not None}
+    width = lengths.pop() if len(lengths) == 1 else 0
+    assert source.schema["a"].shape == (width or None,)
+    filled = [[None] * (width or 1) if row is None else row for row in lists]
+    wanted = random.choices(range(len(lists)), k=6)
+    found = [row.tolist() for row in source.read(wanted)["a"]]
+    assert found == [[-1 if item is None else item for item in filled[row]] for row in wanted]
