@@ -40,6 +40,7 @@ SECTIONS = {
         "shuffling": "mixing",
         "own_data": "own_data own_memory",
         "sequences": "sequences sampling",
+        "shards": "shard_photos shard_rows shard_scale",
     }.items()
     for name in names.split()
 }

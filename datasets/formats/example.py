@@ -128,7 +128,7 @@ class Parser:
         spans, facts = self.measure(payloads, varying)
         sizes = [[*pair, 0] for pair in facts[:, COUNT : STEPS + 1].sum(2).tolist()]
         sizes += [[each * count, 0, each] for each in counts]
-        found, outs = [], []
+        found, outs = list[Values](), list[int]()
         for number, (kind, (total, steps, each)) in enumerate(zip(kinds, sizes, strict=True)):
             out = np.empty((total, 2), np.int64) if kind == BYTES else np.empty(total, DTYPES[kind])
             if each:
@@ -156,12 +156,12 @@ def _objects(spans: np.ndarray) -> np.ndarray:
 def keys_in(payloads: Payloads) -> list[Key]:
     """The keys that any record has, as they first appear."""
     table, known = np.empty((MAX_FEATURES + 1, 3), np.int64), np.zeros(1, np.int64)
-    data, *rest = _contiguous(payloads)
-    _run(kernels.locate(True), data, *rest, table, known, len(table), 0)
-    table = table[: known[0]] - [data.ctypes.data, 0, 0]
+    data, starts, sizes, count = _contiguous(payloads)
+    _run(kernels.locate(True), data, starts, sizes, count, table, known, len(table), 0)
+    table[:, 0] -= data.ctypes.data
     return [
         Key(data[at : at + size].tobytes().decode(errors="surrogateescape"), group == 2)
-        for at, size, group in table.tolist()
+        for at, size, group in table[: known[0]].tolist()
     ]
 
 

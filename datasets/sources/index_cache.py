@@ -6,11 +6,11 @@ import contextlib
 import contextvars
 import dataclasses
 import fcntl
+import functools
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import tqdm
 import xxhash
@@ -20,9 +20,11 @@ from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.files import File, read_ranges
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.base.stores import REQUESTS, store_of
+from towerfeed.inputs.base.stores import concurrently, store_of
+from towerfeed.inputs.base.threads import cores
 
 FOLDER = ".towerfeed-index"
+_THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 4, 2048
 _written: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("written", default=None)
 
@@ -160,7 +162,7 @@ class _Cache:
             return stored and stored.index
 
     def fill(self, files: list[File]) -> dict[File, Index]:
-        threads = REQUESTS if files[0].is_remote else min(os.cpu_count() or 1, 16)
+        threads = _THREADS if files[0].is_remote else min(cores(), _THREADS)
         made: dict[File, Index] = {}
         size, counting = sum(file.size for file in files), threading.Lock()
         bar = tqdm.tqdm(desc="Indexing", total=size, unit="B", unit_scale=True, delay=1)
@@ -171,10 +173,10 @@ class _Cache:
                     made[file] = index
                     bar.update(file.size)
 
-        with bar, ThreadPoolExecutor(threads, "towerfeed-index") as pool:
+        with bar:
             for wait in (False, True):  # First what no other process is working on.
                 left = [file for file in files if file not in made]
-                list(pool.map(make, left, [wait] * len(left)))
+                concurrently(functools.partial(make, wait=wait), left, threads)
         if self._unwritable:
             warn(
                 f"The index cannot be kept ({self._unwritable}), so each run builds it again. Set "

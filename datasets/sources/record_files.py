@@ -22,7 +22,7 @@ _LAYOUTS = {"gzip": "packed", "zlib": "packed", "arrayrecord": "chunks"}
 
 
 def _runs(file: File, packed: bool) -> Iterator[Payloads]:
-    step = CHUNK_BYTES * (8 if file.is_remote else 1)
+    step = CHUNK_BYTES * (4 if file.is_remote else 1)
     chunks = (file.read(at, min(step, file.size - at)) for at in range(0, file.size, step))
     return tfrecord.runs(tfrecord.inflate(chunks) if packed else chunks)
 
@@ -41,6 +41,7 @@ def index_records(file: File) -> Index:
     surveyor, digest, sizes = Surveyor(), xxhash.xxh3_64(), [np.zeros(1, np.uint32)]
 
     def visit(payloads: Payloads) -> None:
+        check_cancelled()
         surveyor.add(payloads)
         digest.update(payloads.data[: payloads.starts[-1] + payloads.sizes[-1] + 4 * framed].data)
         sizes.append(payloads.sizes.astype(np.uint32) + tfrecord.OVERHEAD)

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsInt
 
 import numpy as np
 
@@ -19,7 +19,7 @@ Names = str | Sequence[str] | Mapping[str, str] | None
 class Misfit(DataError):
     """Row number `row` of those given does not fit its column. The caller names the file."""
 
-    def __init__(self, row: int, cause: str) -> None:
+    def __init__(self, row: SupportsInt, cause: str) -> None:
         super().__init__(row, cause)
         self.row, self.cause = int(row), cause
 
@@ -61,7 +61,7 @@ class Selection:
     def _by_name(self, argument: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):
             raise ValueError(f"{argument} must be a dict by column name, not {given!r}.")
-        found = {}
+        found: dict[str, Any] = {}
         for name, value in (given or {}).items():
             renamed = [new for new, stored in self.names.items() if stored == name]
             if name not in self.names and not renamed:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from towerfeed.datasets.formats.index_file import Index
+from towerfeed.datasets.sources.length_cache import cached_lengths
 from towerfeed.datasets.sources.selection import Misfit, Selection
 from towerfeed.inputs.base import paths
 from towerfeed.inputs.base.errors import DataError
@@ -18,6 +19,7 @@ from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
+from towerfeed.inputs.sources.lengths import row_lengths
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 CHUNK_BYTES = 2**20  # Read at a time, where a file is read from its start.
@@ -127,6 +129,11 @@ class Shards(Source):
             shard, row = self._find(rows[error.row])
             path = self.files[shard].path
             raise DataError(f"In {path}, {self.noun} {row} {error.cause}.") from None
+
+
+@row_lengths.register
+def _row_lengths(source: Shards, keys: Sequence[str]) -> np.ndarray:
+    return cached_lengths(source, keys, source.files, source._starts, source._selection.parts())
 
 
 def require_rows(files: list[File], indexes: Sequence[Index], nouns: str) -> None:

@@ -37,7 +37,7 @@ def _named(file: File) -> Iterator[None]:
 
 def _stream(file: File, packed: bool) -> IO[bytes]:
     # Locally, skipping a member saves reading it. Remotely it would cost a request.
-    stream: Any = file.open(8 * CHUNK_BYTES if file.is_remote else 2**16)
+    stream: Any = file.open(4 * CHUNK_BYTES if file.is_remote else 2**16)
     return io.BufferedReader(gzip.GzipFile(fileobj=stream), 2**16) if packed else stream
 
 
@@ -49,6 +49,7 @@ def index_tar(file: File) -> Index:
     table = array.array("q")
     with _named(file):
         for member in tar_samples.members(_stream(file, packed)) if file.size else ():
+            check_cancelled()
             row, field = keys.setdefault(member.key, len(keys)), member.field
             table.extend([row, fields.setdefault(field, len(fields))])
             table.extend([member.start, member.end, member.size])

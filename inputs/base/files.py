@@ -179,15 +179,19 @@ def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
 
 def read_joined(ranges: Sequence[tuple[File, int, int]]) -> np.ndarray:
     """What `read_ranges` gives, end to end in an array of uint8."""
-    if any(file.is_remote for file, _, _ in ranges):
-        return np.frombuffer(b"".join(read_ranges(ranges)), np.uint8)
-    total, at = sum(size for _, _, size in ranges), 0
+    remote = any(file.is_remote for file, _, _ in ranges)
+    parts, total, at = read_ranges(ranges) if remote else [], sum(r[2] for r in ranges), 0
     joined = (_scratch.empty if total <= _POOLED_BYTES else np.empty)((total,), np.uint8)
+    view = joined.data
+    if remote:
+        for part in parts:
+            view[at : at + len(part)] = part
+            at += len(part)
+        return joined
     if len(ranges) > 1:
         rows = [n for file, *span in ranges for n in (*span, file.size, int(file.stamp))]
         if local_ranges.read_all([file.path for file, _, _ in ranges], rows, joined):
             return joined
-    view = joined.data
     for file, offset, size in ranges:  # This way names the cause of a failure.
         file.read_into(offset, view[at : at + size])
         at += size

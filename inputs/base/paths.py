@@ -38,7 +38,7 @@ def expand(paths: Paths, suffixes: Collection[str] | None = None) -> list[File]:
     given = [paths] if isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable) else paths
     if isinstance(given, (set, frozenset)):
         given = sorted(given, key=str)
-    names = [name for path in given for name in _unbrace(storage.normalise(path, "paths"))]  # type: ignore[arg-type]
+    names = [name for path in given for name in _unbrace(storage.normalise(path, "paths"))]
     if not names:
         raise ValueError("paths is an empty list. If it came from a glob, that matched nothing.")
     files: list[File] = []

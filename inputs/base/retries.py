@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from towerfeed.inputs.base.threads import check_cancelled
+
 ATTEMPTS = 10
 FIRST_PAUSE, LONGEST_PAUSE = 0.02, 2.0  # Seconds. All pauses together are under 7.
 
@@ -34,6 +36,7 @@ def pause_after(error: Exception, attempt: int, url: str) -> float:
 def retrying(request: Callable[[], T], url: str) -> T:
     attempt = 0
     while True:
+        check_cancelled()
         try:
             return request()
         except Exception as error:

@@ -6,13 +6,13 @@ import functools
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from towerfeed.inputs.base import checks, storage
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.retries import retrying
+from towerfeed.inputs.base.threads import Threads
 
 REQUESTS = 32  # In flight for one call.
 _STAMPS = ("ETag", "etag", "generation", "sha256", "mtime", "LastModified", "modify", "created")
@@ -41,12 +41,18 @@ def changed(path: str) -> DataError:
     )
 
 
-def concurrently(call: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-    """`call` on each item, with many waiting at once. The first error drops those not begun."""
+def concurrently(call: Callable[[Any], T], items: Sequence[Any], count: int = REQUESTS) -> list[T]:
+    """`call` on each item, `count` at a time. The earliest error is raised, and ends the rest."""
     if len(items) < 2:
         return list(map(call, items))
-    with ThreadPoolExecutor(min(REQUESTS, len(items)), "towerfeed-request") as pool:
-        return list(pool.map(call, items))
+    results: list[Any] = [None] * len(items)
+
+    def run(number: int, _: int) -> None:
+        results[number] = call(items[number])
+
+    with Threads(count, "request") as threads:
+        threads.spread(run, len(items))
+    return results
 
 
 class Store:

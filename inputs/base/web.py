@@ -56,7 +56,8 @@ class Web(Fsspec):
         silence = self._aiohttp.ClientTimeout(
             sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS
         )
-        options = {"timeout": silence, "auto_decompress": False} | system.kwargs
+        options = {"timeout": silence, "auto_decompress": False, "read_bufsize": 2**22}
+        options |= system.kwargs
         options["headers"] = options.get("headers", {}) | wanted
         return await (await system.set_session()).get(system.encode_url(url), **options)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from benchmarks.server import serving
-from tests.support import flip_bit
+from tests.support import ROOT, finish, flip_bit, start
 from towerfeed.datasets.formats.index_file import Index
 from towerfeed.datasets.sources import index_cache
 from towerfeed.inputs.base.paths import expand
@@ -63,6 +63,29 @@ def test_builders_at_once_share_the_work(folder):
         shares = list(pool.map(built, [folder] * 4))
     assert sorted(name for share in shares for name in share) == list("012345")
     assert len(os.listdir(folder.parent / "cache/index")) == 6
+
+
+BUILDER = """
+import os, sys
+from towerfeed.datasets.sources import index_cache
+from towerfeed.inputs.base.paths import expand
+
+def build(file):
+    print(file.name, flush=True)
+    return index_cache.Index({})
+
+if sys.argv[2] == "dies":  # With its locks held and an index written, but not yet in its place.
+    os.replace = lambda *_: os.kill(os.getpid(), 9)
+index_cache.indexes(expand(sys.argv[1]), "test1", build)
+"""
+
+
+def test_processes_go_on_after_a_killed_one_and_build_each_index_once(folder):
+    options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}}
+    assert finish(start("-c", BUILDER, folder, "dies", **options), -9)[0]
+    others = [start("-c", BUILDER, folder, "lives", **options) for _ in range(2)]
+    names = "".join(finish(process)[0] for process in others)
+    assert sorted(names.replace("\n", "")) == list("012345")
 
 
 def test_a_cache_that_cannot_be_written_costs_a_warning(folder, monkeypatch):

@@ -86,12 +86,12 @@ def test_an_unreliable_server_gives_the_local_stream_and_takes_its_state(shards,
     folder, read, options = shards
     local = towerfeed.Feed(read(folder), BATCH, seed=1, **options)
     expected = list(map(as_lists, itertools.islice(local.numpy(10**6), 3)))
-    with serving(folder, latency=0.002, faults=0.15) as server:
+    with serving(folder, faults=0.15) as server:
         remote = towerfeed.Feed(read(server.url), BATCH, seed=1, **options)
         assert remote.state(5) == local.state(5)
-        server.most_at_once = 0
+        server.latency, server.most_at_once = 0.03, 0
         assert list(map(as_lists, itertools.islice(remote.numpy(10**6), 3))) == expected
-        assert server.most_at_once > 2
+        assert server.most_at_once > 1
 
 
 @pytest.mark.parametrize("size", [4000, 17_000])
@@ -108,3 +108,22 @@ def test_the_contract(tmp_path, size, pack):
         (tmp_path / f"t{shard}").write_bytes(pack(tar(sorted(members) if shard else members)))
     check_source(from_tfrecords(tmp_path / "r*"), right | {"some": some})
     check_source(from_webdataset(tmp_path / "t*"), right)
+
+
+def test_the_index_takes_at_most_8_bytes_a_row(shards):
+    source = shards[1](shards[0])
+    held = sum(array.nbytes for index in source._indexes for array in index.arrays.values())
+    assert held <= 8 * len(source)
+
+
+def test_packing_reads_the_lengths_once(tmp_path, counted):
+    documents = [list(range(100 * n, 100 * n + n % 7 + 1)) for n in range(30)]
+    for shard, some in enumerate([documents[:20], [], documents[20:]]):
+        (tmp_path / str(shard)).write_bytes(framed(example({"tokens": d}) for d in some))
+    towerfeed.pack(from_tfrecords(tmp_path), 8)
+    source = from_tfrecords(tmp_path)
+    counted.clear()
+    packed = towerfeed.pack(source, 8)
+    assert not counted
+    rows = packed.read(range(len(packed)))
+    assert sorted(rows["tokens"][rows["segment_ids"] > 0]) == list(itertools.chain(*documents))

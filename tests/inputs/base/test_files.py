@@ -104,7 +104,7 @@ def test_no_descriptor_is_held(tmp_path):
 
 
 def test_ranges_are_fetched_together_and_survive_faults(server):
-    server.latency, server.faults = 0.01, 0.25
+    server.latency, server.faults = 0.03, 0.25
     file = File.at(f"{server.url}/a")
     parts = read_ranges([(file, at, 1000) for at in range(0, 100_000, 1000)])
     assert b"".join(parts) == CONTENT
