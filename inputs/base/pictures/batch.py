@@ -29,12 +29,11 @@ def sizes(images: Images) -> tuple[np.ndarray, Failures]:
     """
     found, failures = np.empty((len(images), 2), np.int64), {}
     run = native.Run(images)
-    if fused.measurer().call(run.address, len(images), found):
+    if fused.measurer().call(run.address, run.objects, len(images), found):
         for row in np.flatnonzero(found[:, 0] == 0).tolist():
-            if isinstance(images[row], np.ndarray):
-                continue
             try:
-                found[row] = picture.size(bytes(images[row]))
+                is_array = isinstance(image := images[row], np.ndarray)
+                found[row] = np.shape(image)[:2] if is_array else picture.size(bytes(image))
             except picture.Unreadable as error:
                 failures[row], found[row] = error.cause, 1
     return found, failures
@@ -97,7 +96,13 @@ def render(
         """What became of each row, or nothing if all are done."""
         run, scratch = native.Run(some, channels), native.scratch(scratch_bytes)
         kernel = fused.renderer(channels, interpolation, out.dtype, layout == "CHW", run.has_files)
-        rows = run.address, len(some), geometry_at + first * 72, out_at + first * row_bytes
+        rows = (
+            run.address,
+            run.objects,
+            len(some),
+            geometry_at + first * 72,
+            out_at + first * row_bytes,
+        )
         missed = kernel.call(*rows, height, width, terms, scratch.address, scratch.size)
         return run.outcomes if missed else []
 
@@ -111,7 +116,7 @@ def render(
                 raise picture.Unreadable("", "its pixels do not match its header")
             if outcome > native.MAX_SCRATCH_BYTES:
                 raise picture.Unreadable("", "resizing it would take more than 4 GiB")
-            if outcome == fused.NOT_COVERED:
+            if outcome == fused.NOT_COVERED and not isinstance(image, np.ndarray):
                 image = picture.decode(bytes(image), channels=channels, background=background)
             (outcome,) = attempt([image], row, outcome) or [fused.DONE]
 

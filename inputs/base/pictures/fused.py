@@ -1,7 +1,9 @@
 """The native loops behind batch.py: for each row, from its file or array to its output.
 
 A row comes as 6 int64: its address, its length in bytes (or ARRAY), an array's height, width and
-bytes from row to row, and a place for its outcome. Work is done in scratch memory, in the cache.
+bytes from row to row, and a place for its outcome. A run of files may instead come as the
+address of an object array, which takes Python no time for each row. Work is done in scratch
+memory, in the cache.
 """
 
 import numpy as np
@@ -16,23 +18,36 @@ FIELDS = 6
 # What became of a row. A larger number is the bytes of scratch that it needs.
 DONE, NOT_COVERED, BAD_BOX, BAD_WINDOW = range(4)
 _LONGEST = 2**30
+# In CPython an object's id is its address. These are the distances to the fields of a bytes object.
+_TYPE, _LENGTH, DATA = object.__basicsize__ - 8, object.__basicsize__, bytes.__basicsize__ - 1
+
+
+def _image(k: Kernel, table: Value, objects: Value, row: Value) -> list[Value]:
+    """A row's first 5 fields. Among `objects`, what is not bytes counts as an empty file."""
+    fields = [Variable(field) for field in k.fields(table + row * (8 * FIELDS), FIELDS - 1)]
+    with k.when(objects.differs(0)):
+        item = k.load(objects + row * 8)
+        with k.when(k.load(item + _TYPE).equals(id(bytes))):
+            fields[0].set(item + DATA)
+            fields[1].set(k.load(item + _LENGTH))
+    return [field.get() for field in fields]
 
 
 @jit.once
 def measurer() -> Compiled:
-    """(table, count, sizes): writes upright sizes. Gives how many it left at 0 as not covered."""
+    """(table, objects, count, sizes): writes upright sizes, or 0. Gives how many it missed."""
 
-    def body(k: Kernel, table: Value, count: Value, sizes: Value) -> None:
+    def body(k: Kernel, table: Value, objects: Value, count: Value, sizes: Value) -> None:
         header, missed = k.stack(HEADER_BYTES), k.variable()
         for row in k.range(count):
-            data, length, *size, _ = k.fields(table + row * (8 * FIELDS), FIELDS - 1)
+            data, length, *size, _ = _image(k, table, objects, row)
             covered = k.call(jpeg_header.reader(), data, length, header).equals(1)
             for at, side in enumerate(Header.at(k, header).upright()):
                 k.store(sizes + row * 16 + 8 * at, covered.choose(side, size[at]))
             missed.set(missed.get() + (~covered & length.differs(ARRAY)).to(I64))
         k.leave(missed.get())
 
-    return Compiled(body, 3, brief=True)
+    return Compiled(body, 4, brief=True)
 
 
 def _copy_rows(
@@ -160,7 +175,7 @@ def _window(channels: int, interpolation: str, files: bool) -> Compiled:
 def renderer(
     channels: int, interpolation: str, dtype: np.dtype, planar: bool, files: bool
 ) -> Compiled:
-    """(table, count, geometry, out, height, width, terms, scratch, its bytes).
+    """(table, objects, count, geometry, out, height, width, terms, scratch, its bytes).
 
     It gives how many rows are not DONE, and writes what became of each to the table.
     """
@@ -168,12 +183,18 @@ def renderer(
     window, write = _window(channels, interpolation, files), levels.writer(channels, dtype, planar)
 
     def body(
-        k: Kernel, table: Value, count: Value, geometry: Value, out: Value, *rest: Value
+        k: Kernel,
+        table: Value,
+        objects: Value,
+        count: Value,
+        geometry: Value,
+        out: Value,
+        *rest: Value,
     ) -> None:
         height, width, terms, scratch, scratch_bytes = rest
         missed = k.variable()
         for row in k.range(count):
-            image = k.fields(table + row * (8 * FIELDS), FIELDS - 1)
+            image = _image(k, table, objects, row)
             outcome = k.call(
                 window, *image, geometry + row * 72, height, width, scratch, scratch_bytes
             )
@@ -184,4 +205,4 @@ def renderer(
             missed.set(missed.get() + outcome.differs(DONE).to(I64))
         k.leave(missed.get())
 
-    return Compiled(body, 9)
+    return Compiled(body, 10)

@@ -4,10 +4,9 @@ All of this holds the GIL, so it avoids NumPy, where each call takes microsecond
 """
 
 import array
-import ctypes
 import threading
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -16,8 +15,6 @@ from towerfeed.inputs.base.pictures import fused
 MAX_SCRATCH_BYTES = 2**32
 _FIRST_BYTES, _KEPT_BYTES = 2**22, 2**27  # Only the pages that are touched take memory.
 _thread = threading.local()
-# In CPython, an object's id is its address, and the data of bytes lies at a fixed distance from it.
-_DATA = (ctypes.cast(ctypes.c_char_p(_ := b"any"), ctypes.c_void_p).value or 0) - id(_)
 
 
 class Run:
@@ -25,8 +22,12 @@ class Run:
 
     def __init__(self, images: Sequence[Any] | np.ndarray, channels: int | None = None) -> None:
         self._held: list[Any] = []
-        self.has_files, fields = False, list[int]()
-        if isinstance(images, np.ndarray) and images.ndim == 4:
+        self.has_files, self.objects, fields = False, 0, list[int]()
+        if _lists_files(images):
+            self._held.append(images)
+            self.has_files, self.objects = True, images.ctypes.data
+            fields, images = [0] * (fused.FIELDS * len(images)), ()
+        elif isinstance(images, np.ndarray) and images.ndim == 4:
             self._held.append(held := _packed(images, channels, 4))
             start, (step, stride) = held.ctypes.data, held.strides[:2]
             fields = [0, fused.ARRAY, *held.shape[1:3], stride, 0] * len(held)
@@ -34,7 +35,7 @@ class Run:
             images = ()
         for image in images:
             if type(image) is bytes:
-                fields += id(image) + _DATA, len(image), 0, 0, 0, 0
+                fields += id(image) + fused.DATA, len(image), 0, 0, 0, 0
                 self.has_files = True
             elif isinstance(image, np.ndarray):
                 image = _packed(image, channels, 3)
@@ -50,6 +51,12 @@ class Run:
     @property
     def outcomes(self) -> list[int]:
         return self._table[fused.FIELDS - 1 :: fused.FIELDS].tolist()
+
+
+def _lists_files(images: Any) -> TypeGuard[np.ndarray]:
+    """Judged by the first item. A kernel misses any that is not bytes, and it is tried alone."""
+    is_list = isinstance(images, np.ndarray) and images.dtype == object and images.strides == (8,)
+    return is_list and len(images) > 0 and type(images[0]) is bytes
 
 
 def _packed(pixels: np.ndarray, channels: int | None, axes: int) -> np.ndarray:

@@ -52,7 +52,7 @@ def test_a_resize_is_within_two_levels_of_pillow_and_unbiased(interpolation, cha
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
 def test_a_pixel_does_not_depend_on_the_window_the_flip_or_the_encoding(interpolation):
     rng = np.random.default_rng(1)
-    for _ in range(100):
+    for _ in range(60):
         data, window = any_jpeg(rng), rng.integers(1, 40, 2)
         pixels = by_pillow(data)
         *box, tall, wide, y, x, flip = geometry = any_geometry(rng, pixels.shape[:2], window)
@@ -60,8 +60,10 @@ def test_a_pixel_does_not_depend_on_the_window_the_flip_or_the_encoding(interpol
         (whole,) = rendered([pixels], [[*box, tall, wide, 0, 0, 0]], (tall, wide), **options)
         expected = whole[y : y + window[0], x : x + window[1]][:, :: -1 if flip else 1]
         run = [data, saved(pixels, "PNG"), pixels, np.asfortranarray(pixels), bytearray(data)]
-        for found in rendered(run, [geometry] * 5, window, **options):
-            np.testing.assert_array_equal(found, expected)
+        for form in run, np.fromiter(run, object), np.fromiter(run, object)[::-1]:
+            assert batch.sizes(form)[0].tolist() == [list(pixels.shape[:2])] * 5
+            for found in rendered(form, [geometry] * 5, window, **options):
+                np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("layout", ["HWC", "CHW"])
