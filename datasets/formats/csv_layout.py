@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     Attributes:
         start, line: The offset and the line number at which the records start.
         padded: Whether a space follows each delimiter, as when people type.
-        note: A doubt about the header, for a warning.
+        note: A doubt about the file, for a warning.
     """
 
     delimiter: str

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
@@ -15,6 +16,7 @@ from towerfeed.datasets.formats.arrow_columns import pa
 from towerfeed.datasets.formats.csv_cells import Cells
 from towerfeed.datasets.formats.csv_layout import HEAD_BYTES, Layout, Options, layout_of
 from towerfeed.datasets.formats.index_file import Index
+from towerfeed.datasets.formats.text import line_error
 from towerfeed.datasets.sources.tables import table_index
 from towerfeed.inputs.base.files import File
 from towerfeed.inputs.base.signatures import kind_of, unreadable
@@ -25,6 +27,7 @@ _RUNS = 256
 _COLUMN_BYTES = 2**11  # The least of a run for each column, since each has a cost in every run.
 
 _JUDGED_BYTES = 2**23  # at a time
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
 def open_text(file: File, zipped: bool) -> IO[bytes]:
@@ -58,6 +61,15 @@ def _judge(runs: list[tuple[int, bytes, Any]], layout: Layout, columns: list[Cel
     runs.clear()
 
 
+def _totals(last: tuple[int, bytes, Any], layout: Layout, name: str) -> str:
+    """A warning if the last row looks like a spreadsheet's sums. It could also be data."""
+    cells = (column[-1].as_py().strip() for column in last[2].columns)
+    if not _TOTAL.fullmatch(first := next(filter(None, cells), "")):
+        return ""
+    line, cause = _line([last], layout, len(last[2]) - 1), f"{first!r} is read as a row of data"
+    return str(line_error(name, line, cause, "If it holds sums, delete it."))
+
+
 def index_csv(options: Options, file: File) -> Index:
     if kind_of(file) not in (None, "gzip", "zlib", "empty"):
         raise unreadable(file, "is not CSV")
@@ -69,7 +81,7 @@ def index_csv(options: Options, file: File) -> Index:
         stream.seek(layout.start)
         size = max(int(np.clip(file.size // _RUNS, *_RUN_BYTES)), _COLUMN_BYTES * len(layout.names))
         columns, offsets, pending = [Cells() for _ in layout.names], [layout.start], []
-        lengths, blanks, judged = [], [], 0
+        lengths, blanks, judged, last = [], [], 0, None
         for line, run in csv_records.runs(stream, layout, size, file.path) if columns else ():
             parsed = csv_records.parse(run, layout, None, file.path, line)
             table = csv_records.without_blank_rows(parsed)
@@ -77,11 +89,14 @@ def index_csv(options: Options, file: File) -> Index:
             offsets.append(offsets[-1] + len(run))
             lengths.append(len(table))
             blanks.append(len(table) < len(parsed))
-            pending += [(line, run, table)] if len(table) else []
+            if len(table):
+                pending.append(last := (line, run, table))
             if offsets[-1] - judged >= _JUDGED_BYTES:
                 _judge(pending, layout, columns)
                 judged = offsets[-1]
         _judge(pending, layout, columns)
+    if last and (note := _totals(last, layout, file.path)):
+        layout = layout._replace(note=f"{layout.note} {note}".strip())
     facts = {"layout": layout, "zipped": zipped, "hash": digest.hexdigest()}
     facts["columns"] = [vars(cells) for cells in columns]
     arrays = {"offsets": np.array(offsets, np.int64), "blanks": np.array(blanks, bool)}

@@ -118,6 +118,11 @@ def test_what_is_bad_or_ambiguous_is_named(opened, text, message):
         opened(text)
 
 
+def test_a_row_of_totals_is_pointed_out(opened):
+    with pytest.warns(UserWarning, match="line 4: 'Total' is read as a row of data"):
+        opened("a,b\nx,1\ny,2\nTotal,3\n,\n", warns=True)
+
+
 def test_names_that_are_missing_or_repeated(opened):
     assert list(opened(",a,a\n0,1,2\n").schema) == ["column_1", "a", "a_3"]
     assert rows(opened("1,2\n", header=["a", "b"])) == {"a": [1], "b": [2]}
