@@ -94,14 +94,18 @@ def bind(
         else:
             groups.append((place, step, target))
 
+    def sampler(chain: Chain) -> Callable[[], Rows]:
+        quick = tuple(transform.for_sample() for transform in chain.transforms)
+        return functools.partial(sample, Chain(chain.schema, quick))
+
     def of_one_size(chain: Chain) -> Chain:
-        return chain.then(stacking(chain.schema, functools.partial(sample, chain)))
+        return chain.then(stacking(chain.schema, sampler(chain)))
 
     chain = Chain(schema | {"index": Column((), np.int64)})
-    keys, seen = frozenset(t.key for _, t in unpacked if t.key), collections.Counter[str]()
+    keys, seen = frozenset(t.key or "image" for _, t in unpacked), collections.Counter[str]()
     for place, step, target in groups:
         chain = chain if step.takes_any_size else of_one_size(chain)
-        rows = functools.partial(sample, chain)
+        rows = sampler(chain)
         setting = Setting(chain.schema, evaluate, place, rows, chain.transforms, target, keys, seen)
         chain = chain.then(step.bind(setting))
     chain = of_one_size(chain)

@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer, sides
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.layouts import image_key
 from towerfeed.inputs.columns.schema import Schema
+from towerfeed.inputs.transforms.compose import image_of
+from towerfeed.inputs.transforms.masks import FILL, Mask, masks_of
 from towerfeed.inputs.transforms.paint import draws, paint
 from towerfeed.inputs.transforms.plan import Plan
 from towerfeed.inputs.transforms.rows import Rows
@@ -93,7 +95,7 @@ class Recipe(Step):
         return dataclasses.replace(self, shift=0, flip=False, brightness=0, contrast=None, cutout=0)
 
     def bind(self, setting: Setting) -> Painting:
-        name = image_key(setting.schema)
+        name = image_of(setting)
         plan = Plan.make(self, setting.schema[name], setting.evaluate)
         if plan.dtype == np.float32 and self.normalize == "scale" and len(rows := setting.sample()):
             low, high = rows[name].min(), rows[name].max()
@@ -102,14 +104,22 @@ class Recipe(Step):
                     f"{name!r} holds floats from {low:.3g} to {high:.3g}, and the recipe divides "
                     "them by 255. If they are already scaled, pass Recipe(normalize=None)."
                 )
-        return Painting(plan, name, setting.schema, setting.place)
+        size, kept = (plan.height, plan.width), plan.recipe
+        resized = size != (plan.out_height, plan.out_width)
+        moves = resized or kept.flip or kept.shift or (kept.pad and not plan.centred)
+        masks = masks_of(setting, name, size, bool(moves))
+        return Painting(plan, name, setting.schema, setting.place, masks)
 
 
 class Painting(Transform):
     """Runs a Recipe on the column `name`, straight from where its rows lie."""
 
-    def __init__(self, plan: Plan, name: str, schema: Schema, place: int = 0) -> None:
+    def __init__(
+        self, plan: Plan, name: str, schema: Schema, place: int = 0, masks: tuple[Mask, ...] = ()
+    ) -> None:
         self.plan, self._name, self.schema = plan, name, schema | {name: plan.output}
+        self.schema |= {m.name: m.column((plan.out_height, plan.out_width)) for m in masks}
+        self._masks = masks
         self._purpose = ("draws", place) if place else ("draws",)
 
     def __call__(self, rows: Rows) -> Rows:
@@ -120,7 +130,33 @@ class Painting(Transform):
         if rows.notes is not None:
             for name, values in draws(self.plan, rows.positions, key).items():
                 rows.note(name, values)
-        return rows.replace({self._name: out})
+        rows = rows.replace({self._name: out})
+        return self._with_masks(rows, key) if self._masks else rows
+
+    def _with_masks(self, rows: Rows, key: int) -> Rows:
+        plan, drawn = self.plan, draws(self.plan, rows.positions, key)
+        still = np.zeros((len(rows), 2), np.int64)
+        corners = (drawn.get("crop", still) - drawn.get("shift", still) - plan.recipe.pad).tolist()
+        flips = drawn.get("flip", still[:, 0])
+
+        def move(mask: np.ndarray, row: int) -> np.ndarray:
+            top, left = corners[row]
+            out = np.full((plan.out_height, plan.out_width, *mask.shape[2:]), FILL, mask.dtype)
+            shown, kept = out[max(0, -top) :, max(0, -left) :], mask[max(0, top) :, max(0, left) :]
+            height, width = map(min, shown.shape[:2], kept.shape[:2])
+            shown[:height, :width] = kept[:height, :width]
+            return out[:, ::-1] if flips[row] else out
+
+        moved, errors = {}, dict[int, Exception]()
+        for mask in self._masks:
+            shape = self.schema[mask.name].shape
+            out = moved[mask.name] = rows.work.empty((len(rows), *shape), mask.dtype)
+            for row in range(len(rows)):
+                try:
+                    out[row] = mask.follow(rows, row, (plan.height, plan.width), move)
+                except DataError as error:
+                    errors[row] = error
+        return rows.replace(moved).without_failed(errors)
 
     def identity(self) -> dict[str, Any]:
         recipe, default = dataclasses.asdict(self.plan.recipe), dataclasses.asdict(Recipe())

@@ -37,6 +37,10 @@ class Transform:
     def __call__(self, rows: Rows) -> Rows:
         raise NotImplementedError
 
+    def for_sample(self) -> Transform:
+        """One that gives the same rows, and costs less to start on a few."""
+        return self
+
     def identity(self) -> dict[str, Any] | None:
         """Named options for a saved state, in place of the text of a recipe of this one step."""
         return None
@@ -57,8 +61,9 @@ class Setting:
         schema: The input columns, with `index`.
         place: Numbers the steps of a recipe, from 0, so that each can have draws of its own.
         sample: Gives a few input rows (none, if all failed), at the cost of computing them.
+            Their `work` has no threads left.
         earlier: The transforms before this one.
-        keys: The columns that any step of the recipe is aimed at by name.
+        keys: The columns that any step of the recipe is aimed at.
         seen: How many steps of each class have been bound. A step that draws by it adds itself.
     """
 

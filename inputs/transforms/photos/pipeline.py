@@ -19,7 +19,8 @@ from towerfeed.inputs.transforms.rows import Rows, Work
 from towerfeed.inputs.transforms.sizes import any_size
 from towerfeed.inputs.transforms.transform import Transform
 
-_RUN_ROWS = 16
+_RUN_ROWS = 16  # Their pixels stay in the cache from stage to stage.
+_ONE_PASS_ROWS = 64  # A run costs about 100 microseconds of the GIL, whatever its length.
 _HEAVY_PIXELS = 128 * 128
 _RUN_PIXELS = 2**19  # of small images, whose runs are longer
 
@@ -34,10 +35,16 @@ class Branch:
     seen: collections.Counter[str]
 
 
-def spread(work: Work, function: Callable[[int, int], object], count: int, pixels: float) -> None:
-    """Calls `function` on runs of images of about this many pixels."""
+def spread(
+    work: Work,
+    function: Callable[[int, int], object],
+    count: int,
+    pixels: float,
+    most: int = _RUN_ROWS,
+) -> None:
+    """Calls `function` on runs of images of this many pixels: of `most`, if they are large."""
     if pixels >= _HEAVY_PIXELS:
-        return work.spread(function, count, max(1, min(_RUN_ROWS, count // work.threads)))
+        return work.spread(function, count, max(1, min(most, -(-count // work.threads))))
     grain = int(_RUN_PIXELS // pixels)  # The runtime gives each core whole steps of these.
     for start in range(0, count, grain):
         function(start, min(start + grain, count))
@@ -101,7 +108,8 @@ class Pipeline(Transform):
                 except DataError as error:
                     errors[row] = error
 
-        spread(rows.work, run, len(rows), self._pixels)
+        one_pass = sum(len(job.stages) for job in jobs) == 1 and not self._masks
+        spread(rows.work, run, len(rows), self._pixels, _ONE_PASS_ROWS if one_pass else _RUN_ROWS)
         return rows.replace(outs, self._gone).without_failed(errors | self._errors(rows, failures))
 
     def _sizes(self, rows: Rows) -> tuple[np.ndarray, batch.Failures]:

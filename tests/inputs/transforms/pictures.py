@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageEnhance, ImageOps
 
 import towerfeed
 
@@ -39,7 +39,8 @@ def opened(image):
 
 
 def feed_of(images, recipe, batch_size=12, columns=None, **options):
-    source = towerfeed.from_arrays({"image": images} | (columns or {}))
+    layout = "HWC" if getattr(images, "ndim", 0) == 4 and images.shape[3] <= 3 else None
+    source = towerfeed.from_arrays({"image": images} | (columns or {}), layout=layout)
     return towerfeed.Feed(source, batch_size, recipe=recipe, **{"seed": 3} | options)
 
 
@@ -53,3 +54,22 @@ def distance(ours, right):
     right = np.atleast_3d(np.asarray(right))
     assert np.atleast_3d(ours).shape == right.shape
     return np.abs(np.atleast_3d(ours).astype(float) - right).max()
+
+
+def pillow_op(image, name, amount, kind, fill):
+    """One of RandAugment's operations."""
+    warps = {
+        "ShearX": lambda: (1, amount, 0, 0, 1, 0),
+        "ShearY": lambda: (1, 0, 0, amount, 1, 0),
+        "TranslateX": lambda: (1, 0, -amount, 0, 1, 0),
+        "TranslateY": lambda: (1, 0, 0, 0, 1, -amount),
+    }
+    if name in warps:
+        return image.transform(image.size, Image.AFFINE, warps[name](), kind, fillcolor=fill)
+    if name == "Rotate":
+        return image.rotate(amount, kind, fillcolor=fill)
+    if hasattr(ImageEnhance, name):
+        return getattr(ImageEnhance, name)(image).enhance(amount)
+    if name == "Identity":
+        return image
+    return getattr(ImageOps, name.lower())(image, *[] if amount is None else [amount])

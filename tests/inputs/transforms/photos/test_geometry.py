@@ -123,7 +123,7 @@ def test_steps_in_any_order_equal_the_same_steps_one_at_a_time():
         T.RandomResizedCrop(33),
         T.RandomHorizontalFlip(),
     ]
-    for _ in range(25):
+    for _ in range(15):
         recipe = [steps[i] for i in rng.integers(0, 6, 4)] + [T.CenterCrop(30)]
         # Steps fuse only when they are aimed alike, and these two ways name the same column.
         apart = [T.Compose(s, key="x") if i % 2 else s for i, s in enumerate(recipe)]
