@@ -1,4 +1,3 @@
-import gc
 import multiprocessing
 import os
 import pickle
@@ -19,7 +18,6 @@ SOURCE = from_arrays({"x": np.arange(20.0), "text": [f"row {i}" for i in range(2
 
 
 def assert_no_process_is_left():
-    gc.collect()  # The traceback of an error refers to the iterator that raised it.
     deadline = time.monotonic() + 20
     while multiprocessing.active_children():
         assert time.monotonic() < deadline
@@ -41,9 +39,12 @@ def test_threads_and_processes_give_one_stream():
 @pytest.mark.parametrize("processes", [0, 1])
 def test_an_error_names_its_row_and_keeps_its_cause(processes):
     feed = Feed(SOURCE, 20, seed=1, recipe=T.MapRows(row_functions.failing, processes))
+    steps = feed.numpy()
     with pytest.raises(GeneratorError, match=r"On row 11 .* raised KeyError") as caught:
-        next(feed.numpy())
+        next(steps)
     assert isinstance(caught.value.__cause__, KeyError)
+    steps.close()
+    assert_no_process_is_left()
 
 
 def test_a_process_that_dies_is_an_error():
