@@ -1,42 +1,71 @@
-"""Looks at data as a training binary would see it.
+"""Looks at data as a training program would see it.
 
-Usage: towerfeed COMMAND --data_dir=D [flags]
+Usage: towerfeed COMMAND PATH [flags]           for photos, records, shards or tables
+       towerfeed COMMAND --data_dir=D [flags]   for MNIST and the other named data sets
 
   info     What was found and why: rows, shapes and class counts.
   show     Draws one step, as each tower gets it, to --output.
-  verify   Checks every checksum and count. Exits with 1 if anything is damaged.
+  verify   Checks every checksum, count and photo. Exits with 1 if anything is damaged.
   bench    Measures the rate of the feed.
+  index    Stores the index of PATH's shards beside them, for other machines to use.
+  check    Tests each installed framework on this machine's devices. It needs no data.
 """
 
 import importlib
 import sys
+from typing import Any
 
 from absl import flags
 
 from towerfeed.flags import define_input_flags, program
 
-_COMMANDS = ("info", "show", "verify", "bench")
+_COMMANDS = ("info", "show", "verify", "bench", "index", "check")
+
+
+def define_flags(values: flags.FlagValues) -> None:
+    define_input_flags(values)
+    own: dict[str, Any] = {"flag_values": values}
+    flags.DEFINE_string("split", None, "train or test; show and bench use train.", **own)
+    flags.DEFINE_string("table", None, "One of several tables in a folder of records.", **own)
+    flags.DEFINE_integer("step", 0, "show: the step to draw.", 0, **own)
+    flags.DEFINE_string("output", "grid.png", "show: the picture to write.", **own)
+    flags.DEFINE_float("seconds", 3, "bench, check: how long to measure.", 0.01, **own)
+
+
+def split(values: flags.FlagValues, arguments: list[str]) -> tuple[list[str], list[str]]:
+    """The command and its paths, and the flags with their values."""
+    words, others, is_value = list[str](), list[str](), False
+    for at, word in enumerate(arguments):
+        if word == "--" and not is_value:
+            return words + arguments[at + 1 :], others
+        is_flag, name = word.startswith("-") and not is_value, word.lstrip("-")
+        (others if is_flag or is_value else words).append(word)
+        is_value = is_flag and name in values and not values[name].boolean
+    return words, others
+
+
+def run(values: flags.FlagValues, words: list[str]) -> int | None:
+    if not words or words[0] not in _COMMANDS:
+        unexpected = f"Unexpected argument {words[0]!r}. " if words else ""
+        raise ValueError(f"{unexpected}Name a command: {', '.join(_COMMANDS)}. See --help.")
+    name, *paths = words
+    path = paths[0] if len(paths) == 1 else paths or None
+    if name == "check" and paths:
+        raise ValueError(f"check needs no data. To check {paths[0]}, use verify.")
+    command = importlib.import_module(f"towerfeed.commands.{name}")
+    if name == "check":
+        return command.run(values)
+    if name == "index":
+        if not (path := path or values.data_dir):
+            raise ValueError("index needs a PATH: the shards' folder, or a glob.")
+        return command.run(values, path)
+    return importlib.import_module("towerfeed.commands.target").run(command, values, path)
 
 
 def main() -> None:
-    define_input_flags()
-    flags.DEFINE_string("split", None, "train or test; show and bench use train.")
-    flags.DEFINE_integer("step", 0, "show: the step to draw.", 0)
-    flags.DEFINE_string("output", "grid.png", "show: the picture to write.")
-    flags.DEFINE_float("seconds", 3, "bench: how long to measure.", 0.01)
-    arguments = sys.argv[1:] or ["--help"]
-    command = next((word for word in arguments if word in _COMMANDS), None)
-    if command:
-        arguments.remove(command)
-
-    def run() -> int:
-        if command is None:
-            raise ValueError(f"Name a command: {', '.join(_COMMANDS)}. See --help.")
-        if not flags.FLAGS.data_dir:
-            raise ValueError("--data_dir is required: the folder that holds the data.")
-        return importlib.import_module(f"towerfeed.commands.{command}").run(flags.FLAGS)
-
-    program.run(run, __doc__, [sys.argv[0], *arguments])
+    define_flags(flags.FLAGS)
+    words, others = split(flags.FLAGS, sys.argv[1:] or ["--help"])
+    program.run(lambda: run(flags.FLAGS, words), __doc__, [sys.argv[0], *others])
 
 
 if __name__ == "__main__":

@@ -256,6 +256,7 @@ def from_images(
         files = image_labels.by_folder(root, classes, walk)
     else:
         files = image_labels.by_list(image_files.listed(folder, "folder"), labels, classes)
+    paired: list[str] | None
     if mask_root is not None:
         paired = image_files.paired(files.paths, root, mask_root)
     else:

@@ -29,7 +29,7 @@ _DATA = bytes.__basicsize__ - 1  # from a bytes object's address, which is its i
 
 def _function(name: str, library: str | None = None) -> int:
     """A C function's address, or 0 if there is none."""
-    return ctypes.cast(getattr(ctypes.CDLL(library), name, None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(ctypes.CDLL(library), name, 0), ctypes.c_void_p).value or 0
 
 
 @once
@@ -67,7 +67,7 @@ def _file_kernel() -> Compiled:
     return Compiled(body, 4)
 
 
-def _run(paths: Sequence[str], table: array.array, jobs: int) -> bool:  # type: ignore[type-arg]
+def _run(paths: Sequence[str], table: array.array, jobs: int) -> bool:
     names = os.fsencode("\0".join(paths))
     return not _file_kernel().call(id(names) + _DATA, table.buffer_info()[0], len(paths), jobs)
 

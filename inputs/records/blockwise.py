@@ -80,7 +80,8 @@ class _InPlace(Filling):
         parts = source.part_starts.searchsorted(self._firsts[share])
         for part, at in zip(parts, self._offsets[share], strict=True):
             check_cancelled()
-            source._checked(*source._blocks[part], records[at:].data.cast("B"))
+            shard, number = source._blocks[part]
+            source._checked(shard, number, records[at:].data.cast("B"))
 
     def finish(self) -> Batch:
         records = self._columns["records"]

@@ -9,6 +9,7 @@ from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.pictures import encode, picture
 from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.pictures import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.columns.schema import Batch, describe
 from towerfeed.inputs.columns.text import objects
 from towerfeed.inputs.sources.source import Source
@@ -42,13 +43,6 @@ class Shrinking:
             raise picture.Unreadable(where, error.cause) from error
 
 
-def _is_picture(data: bytes) -> bool:
-    try:
-        return bool(picture.size(data))
-    except picture.Unreadable:
-        return False
-
-
 def shrinking(
     source: Source,
     key: str | None,
@@ -63,8 +57,8 @@ def shrinking(
     quality = encode.DEFAULT_QUALITY if quality is None else integer("quality", quality, 1, 100)
     encoded = [name for name, c in source.schema.items() if c.is_text and not c.shape]
     with source.open(encoded) as read:
-        first = read(np.zeros(1, np.int64)) if encoded else {}
-    pictures = [name for name in encoded if _is_picture(bytes(first[name][0]))]
+        first = read(np.arange(min(len(source), SAMPLED_ROWS))) if encoded else {}
+    pictures = [name for name in encoded if holds_pictures(first[name])]
     if masks is None:
         masks = ["segmentation"] if "segmentation" in pictures else []
     masks = [masks] if isinstance(masks, str) else list(masks)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import google_crc32c
@@ -17,7 +18,7 @@ from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.stored import REMEDY, Stored
 from towerfeed.inputs.sources.access import How
-from towerfeed.inputs.sources.source import Keys, Reader
+from towerfeed.inputs.sources.source import Keys, Read
 
 # An index has these three for each row: where its record ends in its shard, the record's CRC-32C,
 # and that of the record's fixed part, so that labels can be had without the photos.
@@ -52,8 +53,9 @@ class Singly(Stored):
         super().check_sizes()
         self._file(self._index_name, self._index_bytes)
 
-    def reader(self, keys: Keys) -> Reader:
-        return contextlib.nullcontext(functools.partial(self._read, keys))
+    @contextlib.contextmanager
+    def reader(self, keys: Keys) -> Iterator[Read]:
+        yield functools.partial(self._read, keys)
 
     def _check_shard(self, number: int) -> None:
         shard = self._entry.shards[number]

@@ -6,14 +6,21 @@ from typing import Any
 
 from absl.flags import FlagValues
 
+from towerfeed import transforms
+from towerfeed.commands import target
 from towerfeed.flags import feed_from_flags, program
+from towerfeed.inputs.adapters.numpy import open_steps
+from towerfeed.inputs.base.threads import cores
+from towerfeed.inputs.columns.pictures import named_as_mask
+from towerfeed.inputs.runtime.meter import Meter
+from towerfeed.inputs.seeing.captions import printable
 
 
-def _steps_a_second(open_steps: Callable[[], Iterable[Any]], seconds: float) -> float:
+def _steps_a_second(opened: Callable[[], Iterable[Any]], seconds: float) -> float:
     """An evaluation that ends early is opened again, and that counts towards its time."""
     steps, start = 0, time.perf_counter()
     while True:
-        for _ in open_steps():
+        for _ in opened():
             steps += 1
             if (elapsed := time.perf_counter() - start) >= seconds:
                 return steps / elapsed
@@ -30,7 +37,33 @@ def run(flags: FlagValues) -> int:
     print(
         f"first batch     {opening + time.perf_counter() - start:.2f} s, after importing TensorFlow"
     )
-    for name, open_steps in (("feed.dataset()", lambda: dataset), ("feed.towers()", feed.towers)):
-        rate = _steps_a_second(open_steps, flags.seconds)
+    for name, opened in (("feed.dataset()", lambda: dataset), ("feed.towers()", feed.towers)):
+        rate = _steps_a_second(opened, flags.seconds)
         print(f"{name:<15} {rate * feed.batch_size:,.0f} images/s, {rate:,.0f} steps/s")
+    return 0
+
+
+def run_on(flags: FlagValues, sources: target.Sources) -> int:
+    source, recipe = target.the_one(flags, sources)[1], None
+    pictures = sorted(
+        target.sampled_pictures(source), key=lambda n: (n != "image", named_as_mask(n))
+    )
+    if pictures:
+        key, masks = pictures[0], [name for name in pictures[1:] if name == "segmentation"]
+        steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
+        recipe = transforms.Compose(steps, key, masks)
+        print(f"recipe          RandomResizedCrop(224), RandomHorizontalFlip() on {printable(key)}")
+    start = time.perf_counter()
+    feed = target.feed_of(flags, source, recipe)
+    # With a meter of its own, the feed does not complain that this loop only waits for it.
+    unread = [open_steps(feed._outlet(), meter=Meter())]
+    next(unread[0])
+    print(f"first batch     {time.perf_counter() - start:.2f} s, after opening the path")
+    rate = _steps_a_second(
+        lambda: unread.pop() if unread else open_steps(feed._outlet(), meter=Meter()), flags.seconds
+    )
+    # An evaluation's padding costs nothing, and is not counted.
+    rows = rate * (feed.num_examples / feed.steps_per_epoch if feed.evaluate else feed.batch_size)
+    unit = "images" if pictures else "rows"
+    print(f"feed.numpy()    {rows:,.0f} {unit}/s, {rate:,.1f} steps/s on {cores()} core(s)")
     return 0

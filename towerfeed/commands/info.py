@@ -5,19 +5,64 @@ import logging
 import numpy as np
 from absl.flags import FlagValues
 
+from towerfeed.commands import target
+from towerfeed.datasets.sources.images import Images
 from towerfeed.flags import options_from_flags
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import log
+from towerfeed.inputs.base.pictures import batch
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.catalog.load import load_options
 from towerfeed.inputs.catalog.pairs import Pairs
 from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.sources.memory import (
-    fits_in_memory,
-    read_columns,
-)
+from towerfeed.inputs.records.singly import Singly
+from towerfeed.inputs.records.stored import Stored
+from towerfeed.inputs.seeing.captions import printable
+from towerfeed.inputs.sources.memory import fits_in_memory, read_columns
+from towerfeed.inputs.sources.source import Source
+
+_LABELS = ("label", "cls", "image/class/label")
+_LISTED_CLASSES = 20
+
+
+def run_on(flags: FlagValues, sources: target.Sources) -> int:
+    for title, source in sources.items():
+        if isinstance(source, Stored):
+            source.check_sizes()
+        access = source.access
+        units = "" if access.units is None else f" ({len(access.units) - 1} of them)"
+        lines = [
+            f"{title}: {len(source)} rows of about {source.row_bytes:,} bytes",
+            f"  read     {access.how.value}{units}",
+            f"  stored   {describe(source.schema)}",
+        ]
+        for name, files in target.sampled_pictures(source).items():
+            sizes, failed = batch.sizes(files)
+            sides = [f"{w} x {h}" for row, (h, w) in enumerate(sizes) if row not in failed]
+            lines.append(f"  images   {name}, such as {', '.join([*dict.fromkeys(sides)][:3])}")
+        if classes := _classes(source):
+            lines.append(f"  classes  {classes}")
+        print("\n".join(map(printable, lines)))
+    return 0
+
+
+def _classes(source: Source) -> str:
+    """The rows of each class, if counting them does not mean reading a large source whole."""
+    names, columns = source.classes or [], source.schema
+    keys = [k for k in _LABELS if k in columns and columns[k].dtype.kind in "iu"]
+    if not (keys := [key for key in keys if not columns[key].shape]):
+        return ""
+    if not (isinstance(source, (Images, Singly)) or fits_in_memory(source)):
+        return ", ".join(names[:_LISTED_CLASSES]) + ", ..." * (len(names) > _LISTED_CLASSES)
+    labels, counts = np.unique(read_columns(source, keys[:1])[keys[0]], return_counts=True)
+    found = dict.fromkeys(range(len(names)), 0) | dict(zip(labels.tolist(), counts, strict=True))
+    listed = [f"{names[k] if 0 <= k < len(names) else k}: {n}" for k, n in found.items()]
+    if len(listed) > _LISTED_CLASSES:
+        least, most = min(found.values()), max(found.values())
+        listed[_LISTED_CLASSES:] = [f"... ({len(found)} classes of {least} to {most} rows)"]
+    return ", ".join(listed)
 
 
 def run(flags: FlagValues) -> int:

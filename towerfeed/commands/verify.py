@@ -1,23 +1,80 @@
 """`towerfeed verify`: reads everything under a folder that towerfeed would."""
 
+import contextlib
 import functools
 import itertools
 import re
+import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
 from absl.flags import FlagValues
 
+from towerfeed.commands import target
+from towerfeed.commands.faults import faults
 from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.search import Search
-from towerfeed.inputs.base import storage
-from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.datasets.sources.any_path import from_path
+from towerfeed.datasets.sources.images import from_images
+from towerfeed.inputs.base import paths, signatures, storage
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import table_of
+from towerfeed.inputs.records.stored import Stored
+from towerfeed.inputs.seeing.captions import printable
 from towerfeed.inputs.sources.memory import run_starts
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source
+
+_SHARD_KINDS = ("tfrecord", "arrayrecord", "tar", "parquet", "arrow")
+_SHARD_SUFFIXES = (".tfrecord", ".tfrecords", ".array_record", ".tar", ".tgz", ".parquet", ".arrow")
+
+
+def _problems(source: Source) -> list[str]:
+    if not isinstance(source, Stored):
+        return faults(source)
+    return source.problems() or (faults(source) if target.sampled_pictures(source) else [])
+
+
+def _report(problems: list[str]) -> int:
+    for problem in dict.fromkeys(problems):
+        print(f"PROBLEM  {printable(problem)}")
+    return int(bool(problems))
+
+
+def run_on(flags: FlagValues, sources: target.Sources) -> int:
+    problems = []
+    for title, source in sources.items():
+        problems += (found := _problems(source))
+        if not found:
+            print(f"ok       {printable(title)}: {len(source)} rows")
+    return _report(problems)
+
+
+def run_broken(flags: FlagValues, path: target.Path, error: DataError) -> int:
+    """Opening stops at the first bad shard, so each is opened by itself."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            files = paths.expand(path, _SHARD_SUFFIXES)
+    except DataError:  # Among photos, a link to nothing or a Git LFS pointer is one bad file.
+        with contextlib.suppress(ValueError):
+            if problems := faults(from_images(path)):
+                return _report(problems)
+        raise error from None
+    kinds = {file: signatures.kind_of(file) for file in files}
+    named = any(file.name.removesuffix(".gz").endswith(_SHARD_SUFFIXES) for file in files)
+    if len(files) == 1 or not (named or set(kinds.values()) & set(_SHARD_KINDS)):
+        if not named and str(error).startswith(f"{files[0].path} is in no format"):
+            raise error
+        return _report([str(error)])
+    problems = []
+    for file in files:
+        try:
+            problems += faults(from_path(file.path)) if kinds[file] != "empty" else []
+        except DataError as fault:
+            problems.append(str(fault))
+    return _report(problems or [str(error)])
 
 
 def _others(folder: str, names: list[str]) -> Iterator[tuple[str, Callable[[], Source | None]]]:
@@ -40,7 +97,7 @@ def run(flags: FlagValues) -> int:
     folder = storage.normalise(flags.data_dir)
     tables, good, problems = manifest.read(folder), 0, []
     for table, entry in tables.items():
-        found = table_of(folder, table, entry).problems()
+        found = _problems(table_of(folder, table, entry))
         problems += found
         if not found:
             good += 1
@@ -61,12 +118,10 @@ def run(flags: FlagValues) -> int:
                 raise
             problems.append(str(error))
     if not good and not problems:
-        raise MissingDataError(
+        raise registry.SplitNotFoundError(
             f"{folder} holds no records and no known data set. Check --data_dir."
         )
-    for problem in dict.fromkeys(problems):
-        print(f"PROBLEM  {problem}")
-    return int(bool(problems))
+    return _report(problems)
 
 
 def _our_shards(folder: str) -> list[str]:

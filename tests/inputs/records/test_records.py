@@ -1,5 +1,6 @@
 import errno
 import json
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -227,3 +228,13 @@ def test_stock_tensorflow_reads_bytes_and_ragged_columns(tmp_path, size):
     assert got["tokens"].numpy().tolist() == [row.tobytes() for row in right.columns["tokens"]]
     example = tf.train.Example.FromString(serialized[3].numpy())
     assert example.features.feature["words"].bytes_list.value == right.columns["words"][3].tolist()
+
+
+def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
+    builders.save(tmp_path / "train/cat/a.png", builders.png(np.zeros((300, 1000, 3), np.uint8)))
+    monkeypatch.chdir(tmp_path)
+    found, text = {}, (support.ROOT / "docs/records.md").read_text()
+    for block in re.findall(r"(?s)```python\n(.*?)```", text):
+        exec(block, found)
+    assert found["converted"].classes == ["cat"]
+    assert tf.io.decode_jpeg(next(iter(found["rows"]))["image"]).shape == (150, 500, 3)
