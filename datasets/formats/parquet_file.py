@@ -1,5 +1,6 @@
 """A Parquet file's footer and column chunks, each fetched by its exact range."""
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -28,6 +29,26 @@ def footer_size(file: File) -> int:
 
 def parse_footer(footer: bytes) -> Any:
     return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
+
+
+class _Reached(Exception):
+    pass
+
+
+class _Unread(Fetched):
+    def read(self, size: int = -1) -> Any:
+        raise _Reached
+
+
+def check_chunks(file: File, metadata: Any) -> None:
+    """Raises if a column chunk's description is damaged. It reads nothing.
+
+    `RowGroupMetaData.column` would abort the process on one. Planning to read ahead looks at
+    every chunk too, but raises.
+    """
+    reader = pq.ParquetFile(pa.PythonFile(_Unread(file), "r"), metadata=metadata, pre_buffer=True)
+    with contextlib.suppress(_Reached):
+        next(reader.iter_batches(1, use_threads=False), None)
 
 
 class Reader:

@@ -17,7 +17,7 @@ from towerfeed.datasets.formats.arrow_columns import (
     leaves_of,
 )
 from towerfeed.datasets.formats.index_file import Index
-from towerfeed.datasets.formats.parquet_file import Reader, footer_size, parse_footer
+from towerfeed.datasets.formats.parquet_file import Reader, check_chunks, footer_size, parse_footer
 from towerfeed.datasets.sources.index_cache import indexes
 from towerfeed.datasets.sources.selection import Names
 from towerfeed.datasets.sources.table_columns import Plan, Shard, select
@@ -46,11 +46,15 @@ def _index(file: File) -> Index:
     """All of it comes from the footer."""
     with blaming(file, "parquet"):
         footer, metadata, reader = _open(file)
+        check_chunks(file, metadata)
         leaves = leaves_of(reader.schema)
         groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         items, sizes, nulls = (np.zeros(metadata.num_columns, np.int64) for _ in range(3))
         for leaf in leaves.values():
             chunks = [group.column(leaf.number) for group in groups]
+            stored = metadata.schema.column(leaf.number).physical_type
+            if any(chunk.physical_type != stored for chunk in chunks):  # Arrow would abort.
+                raise unreadable(file, "is damaged: its footer contradicts itself", "parquet")
             items[leaf.number] = sum(chunk.num_values for chunk in chunks)
             sizes[leaf.number] = sum(chunk.total_uncompressed_size for chunk in chunks)
             # The count of nulls in a list also has its empty lists.

@@ -134,6 +134,19 @@ def test_bad_files_are_named(tmp_path):
         from_parquet(good).read([0])
 
 
+def test_damage_to_a_footer_never_ends_the_process(tmp_path):
+    content, refused = write_parquet(tmp_path / "a", mixed(3)[1:].select([0, 3])).read_bytes(), 0
+    footer = int.from_bytes(content[-8:-4], "little") + 8
+    for place, value in itertools.product(range(-footer, 250 - footer), (0x19, 0x7F)):
+        path = tmp_path / f"{place}.{value}"
+        path.write_bytes(content[:place] + bytes([value]) + content[place + 1 :])
+        try:
+            rows(from_parquet(path))
+        except DataError as error:
+            refused += str(path) in str(error)
+    assert refused > 100
+
+
 def test_a_partition_that_is_only_in_folder_names_is_pointed_out(tmp_path):
     pq.write_to_dataset(pa.table({"x": [1, 2], "label": [0, 1]}), tmp_path, ["label"])
     with pytest.warns(UserWarning, match="label=..., which does not become a column"):
