@@ -43,7 +43,8 @@ def schema_of(
     """The columns of `sample`, whose rows were made of rows with these `shapes`."""
     chosen, special = dict(given), Schema()
     for name, first in sample[0].items():
-        values, old = [row.get(name, first) for row in sample], before.get(name)
+        values: list[Any] = [row.get(name, first) for row in sample]
+        old = before.get(name)
         if isinstance(choice := given.get(name), (tuple, list)):
             choice = Column(*choice)
         if isinstance(choice, Column) and any_size(choice):
@@ -59,6 +60,9 @@ def schema_of(
             special[name] = dataclasses.replace(old, dtype=first.values.dtype)
         elif images := _images(values, old):
             special[name] = images
+        elif first.dtype.name == "bfloat16":  # Steps make it, though no source may hold it.
+            same = old and old.shape == first.shape
+            special[name] = Column(first.shape, first.dtype, old.layout if old and same else None)
         elif old and not old.sparse and [v.shape for v in values] == [s[name] for s in shapes]:
             # Rows that keep their shapes keep their column: its layout, and a length that varies.
             dtype = np.result_type(*(value for value in values if value.size), first)

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from towerfeed.inputs.base.jit import F32, F64, U8, Kernel, Value, Variable
 from towerfeed.inputs.transforms.photos.tones import blend, clipped, floats
 
@@ -12,7 +14,7 @@ _LANES = 32
 _SLACK = 4 * _LANES  # Vectors may run past the end of a line.
 
 
-def scratch_bytes(height: int, width: int, channels: int) -> int:
+def scratch_bytes(height: np.ndarray, width: np.ndarray, channels: int) -> np.ndarray:
     return (height * width + width + 4 * (width + 2 * MAX_RADIUS)) * channels + 3 * _SLACK
 
 

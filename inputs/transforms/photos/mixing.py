@@ -249,6 +249,6 @@ class _Mixing(Transform):
             labels.fill(0)
             labels[np.arange(len(rows)), given.astype(np.intp)] = 1
         if self._step is not None:
-            rows = rows.replace({n: np.require(rows[n], None, "CW") for n in self.layouts})
+            rows = rows.replace({n: np.require(rows[n], None, ["C", "W"]) for n in self.layouts})
             self._step.plan(_Pairs(rows, self, labels), np.ones(len(rows), bool))
         return rows.replace({self._label: labels})

@@ -28,7 +28,8 @@ _KERNELS: dict[str, Callable[..., None]] = {
     "equalize": tones.equalize,
     "sharpness": filters.sharpness,
     "blur": filters.blur,
-} | {name: functools.partial(filters.warp, name) for name in _WARPS}
+    **{name: functools.partial(filters.warp, name) for name in _WARPS},  # last, for `move`
+}
 _CODES = {name: code for code, name in enumerate(_KERNELS, 1)}
 _WORDS = 8  # of an order: a kernel's code, or 0 for none, and its terms
 
@@ -58,7 +59,9 @@ class Retouch(Stage):
 
     def __init__(self, job: Job, turns: int = 1) -> None:
         self._sizes, self._channels = np.ascontiguousarray(job.sizes), job.channels
-        self._scratch = filters.scratch_bytes(*job.sizes.max(0).tolist(), job.channels)
+        self._scratch = int(
+            filters.scratch_bytes(job.sizes[:, 0], job.sizes[:, 1], job.channels).max()
+        )
         self._orders = np.zeros((len(job.sizes), turns, _WORDS), np.int64)
         self._names, self.held = frozenset[str](), list[np.ndarray]()
 

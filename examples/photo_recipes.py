@@ -1,0 +1,65 @@
+"""Prints a batch of a modern recipe, of two views of each photo, or of photos with their masks.
+
+python examples/photo_recipes.py --recipe=modern --photos=D/train
+python examples/photo_recipes.py --recipe=views --photos=D/unlabelled
+python examples/photo_recipes.py --recipe=segmentation --photos=D/images --masks=D/masks
+"""
+
+from absl import flags
+
+import towerfeed
+from towerfeed import transforms as T
+from towerfeed.flags import program
+
+RECIPE = flags.DEFINE_enum("recipe", "modern", ["modern", "views", "segmentation"], "What to show.")
+PHOTOS = flags.DEFINE_string("photos", None, "The folder of photos.", required=True)
+MASKS = flags.DEFINE_string("masks", None, "For segmentation, masks named as the photos are.")
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def modern(photos):
+    if not photos.classes:
+        raise ValueError("Mixing needs labels. Give --photos one sub-folder for each class.")
+    classes = len(photos.classes)
+    return [
+        T.RandomResizedCrop(224, interpolation="bicubic"),
+        T.RandomHorizontalFlip(),
+        T.RandAugment(),
+        T.Normalize(MEAN, STD, dtype="bfloat16", layout="CHW"),
+        T.RandomErasing(0.25),
+        T.RandomChoice([T.MixUp(0.2, classes), T.CutMix(1.0, classes)]),
+    ]
+
+
+def views(photos):
+    view = [
+        T.RandomResizedCrop(224),
+        T.RandomHorizontalFlip(),
+        T.RandomApply([T.ColorJitter(0.8, 0.8, 0.8, 0.2)], p=0.8),
+        T.RandomGrayscale(0.2),
+        T.RandomApply([T.GaussianBlur(23)]),
+        T.Normalize(MEAN, STD),
+    ]
+    return T.Views(first=view, second=view)
+
+
+def segmentation(photos):
+    steps = [
+        T.RandomResizedCrop(480, (0.25, 1)),
+        T.RandomHorizontalFlip(),
+        T.Normalize(MEAN, STD),
+    ]
+    return T.Compose(steps, masks=["segmentation"])
+
+
+def main() -> None:
+    photos = towerfeed.from_images(PHOTOS.value, masks=MASKS.value)
+    recipe = {"modern": modern, "views": views, "segmentation": segmentation}[RECIPE.value](photos)
+    feed = towerfeed.Feed(photos, 8, seed=1, recipe=recipe)
+    for name, values in next(feed.numpy()).items():
+        print(name, values.dtype, values.shape)
+    print("The first row:", feed.explain(0)[0])
+
+
+if __name__ == "__main__":
+    program.run(main, __doc__)
