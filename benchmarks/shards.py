@@ -138,10 +138,7 @@ def _memory(name: str, path: str, scale: float, *feed: Any) -> Iterator[Figure]:
         peaks.append(_fresh_peak(some, *feed))
         size = len(some) * os.path.getsize(path) / 1e9
         yield Figure(f"{name}, {size:.0f} GB, {len(source):,} rows: peak MB", peaks[-1])
-    index = 16 * (len(source) * 2 / 3) / 1e6
-    yield Figure(
-        f"{name}: the ratio, less 16 bytes a row", (peaks[1] - index) / peaks[0], at_most=1.1
-    )
+    yield Figure(f"{name}: the ratio, index included", peaks[1] / peaks[0], at_most=1.1)
 
 
 def _bytes_read() -> int:

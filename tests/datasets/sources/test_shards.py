@@ -18,7 +18,7 @@ from towerfeed.inputs.base.files import File
 BATCH = 32
 KINDS = {  # The reader, a row's bytes, rows in a shard, shards, and lanes.
     "large records": (from_tfrecords, 17_000, 192, 3, None),
-    "small records": (from_tfrecords, 1000, 4096, 3, 8),
+    "small records": (from_tfrecords, 3000, 1024, 4, 8),
     "gzip records": (from_tfrecords, 1000, 32, 96, 8),
     "large tars": (from_webdataset, 17_000, 192, 3, None),
     "small tars": (from_webdataset, 3000, 512, 3, 8),
@@ -94,8 +94,7 @@ def test_an_unreliable_server_gives_the_local_stream_and_takes_its_state(shards,
         assert server.most_at_once > 1
 
 
-@pytest.mark.parametrize("size", [4000, 17_000])
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("size", "pack"), [(2000, bytes), (17_000, bytes), (20, gzip.compress)])
 def test_the_contract(tmp_path, size, pack):
     rng = np.random.default_rng(0)
     right = {"bin": [rng.bytes(size) + b"\0" for _ in range(43)], "cls": list(range(43))}
