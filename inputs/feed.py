@@ -215,15 +215,16 @@ class Feed:
         y: Any = None,
         start_step: int = 0,
         *,
-        weight: str | None = None,
+        weight: Any = None,
         transpose: bool | None = None,
     ) -> tf.data.Dataset:
         """Tuples for Keras, with images channels last unless `transpose` is False.
 
         `x` and `y` are keys, or tuples or dicts of keys: by default `images` and `labels`, else
-        `image` and `label`. `weight` is the key of the sample weights. Training never ends, so
-        give `fit` `steps_per_epoch=feed.steps_per_epoch`. Evaluation leaves its padding out,
-        which makes the loss and every metric that Keras reports exact.
+        `image` and `label` or `segmentation`. `y=()` is no target. `weight` is the key of the
+        sample weights, or keys arranged as `y` is. Training never ends, so give `fit`
+        `steps_per_epoch=feed.steps_per_epoch`. Evaluation leaves its padding out, which makes
+        the loss and every metric that Keras reports exact.
         """
         from towerfeed.inputs.adapters.tensorflow.keras import keras_batches
 
