@@ -110,6 +110,8 @@ class Fetcher:
             with source.open(keys) as read:
                 parts[start] = read(wanted[start:stop])
 
-        threads.spread(read_run, len(wanted), -(-len(wanted) // threads.count))
+        threads.spread(
+            read_run, len(wanted), max(source.access.grain, -(-len(wanted) // threads.count))
+        )
         batch = join([parts[start] for start in sorted(parts)])
         return {name: Take(column, places) for name, column in batch.items()}

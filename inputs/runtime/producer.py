@@ -4,7 +4,9 @@ import collections
 import contextlib
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +63,10 @@ class Producer:
         self._threads, self._lock = Threads(self._parallel, "call"), threading.Lock()
         self._ahead: collections.deque[Future[Batch]] = collections.deque()
         self._given = 0
-        self.close = weakref.finalize(self, _close, self._threads, workshop, self._ahead)
+        # A failed call's traceback leads back here, so the queue is held weakly.
+        self.close = weakref.finalize(
+            self, _close, self._threads, workshop, weakref.ref(self._ahead)
+        )
         self.close.atexit = False
 
     def _upcoming(self) -> Future[Batch] | None:
@@ -87,12 +92,23 @@ class Producer:
                 future.exception(seconds)
         return future is None or future.done()
 
-    def failure(self, call: int) -> Exception | None:
+    def failure(self, call: int | None = None) -> BaseException | None:
         """The error of the next call, if it has failed and is not later than `call`."""
         with self._lock:
-            future = self._upcoming() if self._given <= call else None
-        failed = future is not None and future.done() and not future.cancelled()
-        return future.exception() if failed else None  # type: ignore[return-value, union-attr]
+            future = self._upcoming() if call is None or self._given <= call else None
+            return self._error_of(future) if future and future.done() else None
+
+    def _error_of(self, future: Future[Batch]) -> BaseException | None:
+        """After an error, nothing is computed or held any more."""
+        error = (
+            CancelledError("The iterator was closed.") if future.cancelled() else future.exception()
+        )
+        if error is not None:
+            self._threads.close()
+            self._job[0].close()
+            self._ahead.clear()
+            self._ahead.append(future)
+        return error
 
     def take(self) -> Batch | None:
         """The next call, or None after the last."""
@@ -101,6 +117,8 @@ class Producer:
                 if (future := self._upcoming()) is None:
                     return None
                 if future.done():
+                    if error := self._error_of(future):
+                        raise error
                     batch = future.result()
                     self._given += 1
                     self._ahead.popleft()
@@ -109,10 +127,11 @@ class Producer:
             future.exception()
 
 
-def _close(threads: Threads, workshop: Workshop, ahead: collections.deque[Future[Batch]]) -> None:
+def _close(threads: Threads, workshop: Workshop, ahead: Callable[[], Any]) -> None:
     threads.close()
     workshop.close()
-    ahead.clear()
+    if (calls := ahead()) is not None:
+        calls.clear()
 
 
 def _sizes(workshop: Workshop, rows: int, single_steps: bool) -> tuple[int, int]:

@@ -46,13 +46,14 @@ class Strand:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Access:
-    """All but `threads` decide the stream, so they must be the same on every machine.
+    """All but `threads` and `grain` decide the stream, so they must be the same on every machine.
 
     Attributes:
         row_bytes: The decoded size of a row, or its mean. 0 takes it from the schema.
         units: The first row of each run that can only be read whole, then the source's length.
             No unit is empty. CHUNKS and UNITS need them; with BLOCKS they only guide reading.
         threads: How many readers may run at once. Remote rows want dozens.
+        grain: The fewest rows, read singly, that are worth a reader of their own.
         strands: For a mixture, its parts.
     """
 
@@ -61,6 +62,7 @@ class Access:
     units: np.ndarray | None = None
     threads: int = dataclasses.field(default_factory=lambda: min(cores(), 8))
     strands: tuple[Strand, ...] = ()
+    grain: int = 1
 
     @property
     def resident(self) -> bool:

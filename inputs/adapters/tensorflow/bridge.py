@@ -97,6 +97,9 @@ def _is_late(ticket: np.ndarray) -> bool:
 
 def _take(names: list[str], ticket: np.ndarray) -> list[np.ndarray]:
     tap = _taps[ticket[0]]
+    if error := tap.producer.failure():
+        # TensorFlow passes on only text. The error's own traceback would keep the ticket for good.
+        raise ValueError(f"{type(error).__name__}: {error}")
     batch = tap.producer.take()
     assert batch is not None
     if tap.meter:

@@ -28,7 +28,7 @@ class StepIterator(private.OwnedIterator):
         plain = all(isinstance(spec, tf.TensorSpec) for spec in specs)
         self._types = [spec.dtype.as_datatype_enum for spec in specs] if plain else None
         self._lock, self._taken, self._mapped = threading.Lock(), 0, bool(pipeline.outlet.maps)
-        self._error: Exception | None = None
+        self._error: BaseException | None = None
 
     def __next__(self) -> Tensors:
         if not tf.executing_eagerly():
@@ -47,6 +47,7 @@ class StepIterator(private.OwnedIterator):
                 raise StopIteration from None
             except tf.errors.OpError as error:
                 self._error = self._producer.failure(call) or error
+                self.close()
             else:
                 self._taken += 1
                 self._meter.count(start and time.perf_counter() - start)

@@ -130,6 +130,21 @@ def test_a_dropped_iterator_closes_without_a_garbage_collection(view, monkeypatc
     assert first_row(step) == 0
 
 
+@pytest.mark.parametrize("view", [*VIEWS, "prefetched"])
+def test_an_iterator_that_has_failed_is_freed(view):
+    source = Rows(lambda rows: rows[0] < 1024 or divmod(1, 0))
+    steps, alive = (VIEWS | IN_A_GRAPH)[view](windowed(source)), weakref.ref(source)
+    with pytest.raises((ZeroDivisionError, tf.errors.OpError), match="by zero"):
+        list(steps)
+    del steps, source
+    for _ in range(100):  # Threads end, and TensorFlow lets go, a moment later.
+        gc.collect()
+        tf.numpy_function(lambda: 0, [], tf.int64)
+        if alive() is None:
+            break
+    assert alive() is None
+
+
 def test_two_iterators_of_one_dataset_keep_their_own_windows():
     reads = collections.Counter()
     dataset = windowed(Rows(lambda rows: reads.update([rows[0]]), 16_384)).dataset()
