@@ -1,0 +1,225 @@
+"""What `feed.torch()` returns."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from towerfeed.inputs.adapters.torch import ranks
+from towerfeed.inputs.adapters.torch.cursor import Cursor, FeedLike
+from towerfeed.inputs.adapters.torch.tensors import Tensors
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.runtime.schedule import Slices
+
+
+class Loader:
+    """Dicts of tensors, in place of a DataLoader and its DistributedSampler.
+
+    In training, each `for` goes on from where the last stopped, to the next multiple of `len`.
+    In evaluation, each is a whole pass. Nothing is read, and torch.distributed is not asked,
+    before the first step is taken: a loader may be made before the process group is.
+
+    Attributes:
+        dataset: The feed's source.
+    """
+
+    # Scripts and trainers read these of a DataLoader.
+    batch_sampler = None
+    drop_last = False
+    num_workers = 0
+
+    def __init__(self, feed: FeedLike, device: Any = None, shard: Any = None) -> None:
+        outlet = feed._outlet_after(0)
+        self.dataset, self._evaluate = outlet.schedule.source, outlet.schedule.evaluate
+        self.device, self._shard = _checked(device), None
+        self._rows, self._length = outlet.schedule.batch_size, feed.steps_per_epoch
+        if outlet.schedule.steps is not None:
+            self._length = outlet.schedule.steps  # fewer, if it was restored
+        if shard is not None:
+            slices = Slices.of_rank(shard)
+            slices.places(self._rows)
+            self._shard = slices.mine[0], slices.count
+        self._feed, self._monitor = feed, outlet.monitor
+        self._cursor = Cursor(feed, self._monitor)
+        self._first = outlet.schedule.position // self._rows
+        self._compared: tuple[int, int] | None = None
+        self._named_epoch: int | None = None
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[Tensors]:
+        return _Evaluation(self) if self._evaluate else _Epoch(self)
+
+    def __repr__(self) -> str:
+        return f"<Loader of {self._feed!r} on {self.device}, at step {self.step}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_compared": None}
+
+    @property
+    def shard(self) -> tuple[int, int]:
+        """(rank, world)."""
+        return self._shard or ranks.own_shard()
+
+    @property
+    def batch_size(self) -> int:
+        """This rank's rows in a step."""
+        return self._rows // self.shard[1]
+
+    @property
+    def pin_memory(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def sampler(self) -> Sampler:
+        return Sampler(self)
+
+    @property
+    def step(self) -> int:
+        """Steps handed out since training began, over all restarts; or in the latest evaluation."""
+        return self._first + self._cursor.taken
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next step, from 0."""
+        return self.step // max(1, self._length)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Skips to the start of `epoch`, if that lies ahead. It never goes back.
+
+        A script need not call this. It serves those that resume from an epoch's number alone, as
+        Lightning does from a checkpoint taken between epochs. A loader that has a state trusts
+        that over the number, which Lightning's restarts can advance: for it, a change of number
+        only drops what is left of the epoch under way.
+        """
+        epoch, before = integer("epoch", epoch), self._named_epoch
+        skipped, self._named_epoch = epoch * self._length - self.step, epoch
+        if self._first and not self._evaluate:
+            skipped = 0 if before in (None, epoch) else -self.step % self._length
+        if skipped > 0 and not self._evaluate:
+            self._move_to(self._cursor.feed, self._cursor.taken + skipped)
+
+    def state_dict(self) -> dict[str, Any]:
+        """`feed.state` after the steps handed out. It is the same on every rank."""
+        return self._cursor.feed.state(self._cursor.taken)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a `state_dict` or a `feed.state`, saved on any number of ranks.
+
+        Raises:
+            ValueError: The data or options differ.
+        """
+        self._move_to(self._feed.restore(state))
+        self._compared = self._named_epoch = None
+
+    def close(self) -> None:
+        """Stops reading ahead, as dropping the loader does. A later `for` goes on from here."""
+        self._cursor.close()
+
+    def _move_to(self, feed: FeedLike, taken: int = 0) -> None:
+        self._cursor.close()
+        self._cursor = Cursor(feed, self._monitor, taken)
+        self._first = feed._outlet_after(0).schedule.position // self._rows
+
+    def _open(self, cursor: Cursor) -> None:
+        shard, device = self.shard, self.device
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        # Comparing comes first: a rank that left on an error of its own would hang the others.
+        if self._compared != shard:
+            ranks.compare(cursor.outlet(), shard, device)
+            self._compared = shard
+        cursor.open(shard, device)
+
+
+class _Epoch(Iterator[Tensors]):
+    """It finds its end at its first step, since trainers make it before they restore the loader."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._end = loader, 0
+        self._cursor: Cursor | None = None
+        self._ended = False
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Tensors:
+        loader, cursor = self._loader, self._loader._cursor
+        with cursor.lock:
+            if cursor is not self._cursor and not self._ended:
+                loader._open(cursor)
+                self._cursor = cursor
+                self._end = cursor.taken + len(loader) - loader.step % len(loader)
+            if self._ended or cursor.taken >= self._end:
+                self._ended = True
+                raise StopIteration
+            if not cursor.is_open:
+                loader._open(cursor)
+            return cursor.take()
+
+
+class _Evaluation(Iterator[Tensors]):
+    """A pass of its own. The loader only follows its count, so dropping it stops its threads."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._cursor = loader, Cursor(loader._feed, loader._monitor)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Tensors:
+        loader, cursor = self._loader, self._cursor
+        with cursor.lock:
+            if cursor.taken == len(loader):
+                raise StopIteration
+            if not cursor.is_open:
+                loader._open(cursor)
+                loader._move_to(loader._feed)
+            step = cursor.take()
+            loader._cursor.taken = cursor.taken
+            if cursor.taken == len(loader):  # A trainer that knows `len` never asks for more.
+                cursor.close()
+            return step
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler:
+    """What scripts use of a DistributedSampler."""
+
+    loader: Loader
+
+    def __len__(self) -> int:
+        """This rank's rows in an epoch, with any padding."""
+        return len(self.loader) * self.loader.batch_size
+
+    @property
+    def rank(self) -> int:
+        return self.loader.shard[0]
+
+    @property
+    def num_replicas(self) -> int:
+        return self.loader.shard[1]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.loader.set_epoch(epoch)
+
+
+def _checked(device: Any) -> torch.device:
+    try:
+        # torch.device(0) needs an accelerator, and would not say so as clearly.
+        found = torch.device(f"cuda:{device}" if type(device) is int else device or "cpu")
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"device must be a torch.device, or a name such as 'cuda:0', not {device!r}. A rank's "
+            "slice is given as shard=(rank, world)."
+        ) from error
+    if found.type == "cuda" and (found.index or 0) >= (count := torch.cuda.device_count()):
+        raise ValueError(
+            f"device is {found}, but PyTorch sees {count} GPUs. Check CUDA_VISIBLE_DEVICES and "
+            "that this PyTorch was built for CUDA, or leave `device` out."
+        )
+    return found
