@@ -185,7 +185,8 @@ def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
             f"Mixing takes images of one size, in one of {tuple(_TYPES)}, but {name!r} has rows of "
             f"{schema[name]}. Put it after RandomResizedCrop and Normalize."
         )
-    masks = masks_of(setting, name, form.size, moves=False)
+    cuts = not setting.evaluate and any(isinstance(mix, CutMix) for mix in mixes)
+    masks = masks_of(setting, name, form.size, moves=cuts)
     if masks and any(isinstance(mix, MixUp) for mix in mixes):
         raise ValueError("MixUp cannot blend masks. Use CutMix, or put it outside the Compose.")
     if any(schema[mask.name].is_text for mask in masks):

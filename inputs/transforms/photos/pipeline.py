@@ -27,9 +27,15 @@ _RUN_PIXELS = 2**19  # of small images, whose runs are longer
 
 @dataclasses.dataclass(frozen=True)
 class Branch:
-    """One output image. `seen` counts the steps of each class that come before its own."""
+    """One output image.
+
+    Attributes:
+        prefix: Of the names of its masks.
+        seen: Counts the steps of each class that come before its own.
+    """
 
     name: str
+    prefix: str
     plan: Callable[[Job, np.ndarray], None]
     form: Form
     seen: collections.Counter[str]
@@ -65,7 +71,7 @@ class Pipeline(Transform):
         self._encoded, self._outputs = schema[name].is_text, Schema()
         for branch in branches:
             self._outputs[branch.name] = branch.form.column
-            self._outputs |= {self._key(branch, m): m.column(branch.form.size) for m in masks}
+            self._outputs |= {branch.prefix + m.name: m.column(branch.form.size) for m in masks}
         inputs = {name, *(mask.name for mask in masks)}
         if taken := sorted(self._outputs.keys() & schema.keys() - inputs):
             raise ValueError(f"There is already a column {taken[0]!r}. Give the view another name.")
@@ -74,9 +80,6 @@ class Pipeline(Transform):
         forms = stored, *(branch.form for branch in branches)
         self._pixels = max(math.prod(form.size or [math.inf]) for form in forms)
         self.heavy = self._pixels >= _HEAVY_PIXELS
-
-    def _key(self, branch: Branch, mask: Mask) -> str:
-        return mask.name if branch.name == self._name else f"{branch.name}_{mask.name}"
 
     def __call__(self, rows: Rows) -> Rows:
         sizes, failures = self._sizes(rows)
@@ -137,7 +140,7 @@ class Pipeline(Transform):
         for mask in self._masks:
             follow = functools.partial(mask.follow, rows, row, size)
             for branch, job in zip(self._branches, jobs, strict=True):
-                outs[self._key(branch, mask)][row] = follow(job.move)
+                outs[branch.prefix + mask.name][row] = follow(job.move)
 
     def _errors(self, rows: Rows, failures: batch.Failures) -> dict[int, Exception]:
         return {

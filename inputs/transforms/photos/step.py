@@ -48,7 +48,7 @@ class ImageStep(Step):
 
     def bind(self, setting: Setting) -> Transform | None:
         name = image_of(setting)
-        return pipeline(setting, name, {name: self})
+        return pipeline(setting, name, {name: self}, views=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Series(ImageStep):
             yield from step.walk()
 
 
-def pipeline(setting: Setting, name: str, outputs: dict[str, ImageStep]) -> Pipeline:
+def pipeline(setting: Setting, name: str, outputs: dict[str, ImageStep], views: bool) -> Pipeline:
     """Binds the steps that make each of `outputs` from the column `name`."""
     stored = Form.of(name, setting.schema[name])
     start = dataclasses.replace(stored, layout="HWC") if stored.dtype == np.uint8 else stored
@@ -94,6 +94,6 @@ def pipeline(setting: Setting, name: str, outputs: dict[str, ImageStep]) -> Pipe
                 "evaluation skips. Follow it with a step that gives one size, such as "
                 "Resize((224, 224)) or CenterCrop(224)."
             )
-        branches.append(Branch(output, step.plan, form, before))
+        branches.append(Branch(output, f"{output}_" if views else "", step.plan, form, before))
     masks = masks_of(setting, name, stored.size, any(branch.form.moved for branch in branches))
     return Pipeline(setting.schema, name, stored, tuple(branches), masks)

@@ -34,8 +34,7 @@ class Views(Step):
         heads, rest = {}, list[tuple[Step, Target]]()
         for name, steps in self.views:
             head: Any = tuple(itertools.takewhile(lambda step: isinstance(step, ImageStep), steps))
-            prefix = "" if name == (target.key or "image") else f"{name}_"
-            view = Target(name, tuple(prefix + mask for mask in target.masks))
+            view = Target(name, tuple(f"{name}_{mask}" for mask in target.masks))
             heads[name] = Series(head)
             rest += [(step, view) for step in steps[len(head) :]]
         return [(_Branching(heads), target), *rest]
@@ -63,4 +62,4 @@ class _Branching(Step):
         return True
 
     def bind(self, setting: Setting) -> Transform:
-        return pipeline(setting, image_of(setting), self.heads)
+        return pipeline(setting, image_of(setting), self.heads, views=True)

@@ -22,8 +22,9 @@ def test_every_view_gives_the_same_rows_in_bfloat16(evaluate):
         T.RandAugment(),
         T.Normalize(0.5, 0.25, "bfloat16", "CHW"),
         T.RandomErasing(),
+        T.CutMix(1, 7),
     ]
-    mixing = T.RandomChoice([T.MixUp(1, 7), T.CutMix(1, 7)])
+    mixing = T.RandomApply([T.MixUp(1, 7)])
     recipe = [
         T.Compose(steps, masks="m"),
         mixing,

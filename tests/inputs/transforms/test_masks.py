@@ -92,10 +92,10 @@ def test_a_mask_of_many_bytes_a_pixel_is_warped_as_a_plain_one():
 
 def test_each_view_has_its_own_masks():
     images = IMAGES.clip(1)
-    views = T.Views(a=T.RandomCrop(20), b=[T.RandomCrop(30), Recipe(flip=True, normalize=None)])
+    views = T.Views(a=T.RandomCrop(20), image=[T.RandomCrop(30), Recipe(flip=True, normalize=None)])
     batch = next(feed_of(images, T.Compose(views, masks="m"), 12, {"m": images[..., 1]}).numpy())
-    assert set(batch) == {"a", "b", "a_m", "b_m", "index", "mask"}
-    assert all(np.array_equal(batch[f"{name}_m"], batch[name][..., 1]) for name in "ab")
+    assert set(batch) == {"a", "image", "a_m", "image_m", "index", "mask"}
+    assert all(np.array_equal(batch[f"{name}_m"], batch[name][..., 1]) for name in ("a", "image"))
 
 
 def test_sixteen_bit_masks_keep_their_numbers():
@@ -131,6 +131,7 @@ def test_a_bad_mask_is_named_or_masked(bad, words):
         (IMAGES, Recipe(flip=True), {"parts": IMAGES[..., 0]}),
         (IMAGES, Recipe(crop=20), {"parts": np.moveaxis(IMAGES, 3, 1)}),
         (IMAGES, T.RandAugment(), {"parts": IMAGES[..., :1]}),
+        (IMAGES, T.CutMix(1, 6), {"parts": IMAGES[..., 0], "label": np.arange(6)}),
         (IMAGES, Recipe(shift=1), ENCODED),
         (files(), T.Resize((9, 9)), ENCODED),
     ],
