@@ -39,11 +39,9 @@ def test_threads_and_processes_give_one_stream():
 @pytest.mark.parametrize("processes", [0, 1])
 def test_an_error_names_its_row_and_keeps_its_cause(processes):
     feed = Feed(SOURCE, 20, seed=1, recipe=T.MapRows(row_functions.failing, processes))
-    steps = feed.numpy()
     with pytest.raises(GeneratorError, match=r"On row 11 .* raised KeyError") as caught:
-        next(steps)
+        next(feed.numpy())
     assert isinstance(caught.value.__cause__, KeyError)
-    steps.close()
     assert_no_process_is_left()
 
 
