@@ -1,9 +1,14 @@
 """What every source promises, whatever it is made from."""
 
 import json
+import tarfile
 
+import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
+import tensorflow as tf
 
 import towerfeed
 from tests import builders, reference
@@ -110,12 +115,79 @@ def mixture(folder):
     return towerfeed.mix(parts), columns | {"part": np.arange(2 * N) // N, "weight": [0.5] * 2 * N}
 
 
+RAW = {"image": ((6, 5, 3), np.uint8)}
+
+
+def tfrecords(folder):
+    with tf.io.TFRecordWriter(str(folder / "shard")) as writer:
+        for image, label in zip(IMAGES, LABELS, strict=True):
+            example = tf.train.Example()
+            example.features.feature["image"].bytes_list.value.append(image.tobytes())
+            example.features.feature["label"].int64_list.value.append(label)
+            writer.write(example.SerializeToString())
+    return towerfeed.from_tfrecords(folder / "shard", schema=RAW), PICTURES
+
+
+def webdataset(folder):
+    with tarfile.open(folder / "a.tar", "w") as tar:
+        for row in range(N):
+            tar.add(save(folder / "x", IMAGES[row].tobytes()), f"{row}.raw")
+            tar.add(save(folder / "x", b"%d" % LABELS[row]), f"{row}.cls")
+    keys = {"image": "raw", "label": "cls"}
+    return towerfeed.from_webdataset(folder / "a.tar", keys, schema=RAW), PICTURES
+
+
+TABLE = pa.table({"image": [image.tobytes() for image in IMAGES], "label": LABELS})
+
+
+def parquet(folder):
+    pq.write_table(TABLE, folder / "a.parquet", row_group_size=5)
+    return towerfeed.from_parquet(folder / "a.parquet", schema=RAW), PICTURES
+
+
+def arrow(_):
+    return towerfeed.from_arrow(TABLE, schema=RAW), PICTURES
+
+
+def csv(folder):
+    path = save(
+        folder / "a.csv", "\n".join(["name;label", *map("n{0};{0}".format, LABELS)]).encode()
+    )
+    return towerfeed.from_csv(path), {"name": [b"n%d" % label for label in LABELS], "label": LABELS}
+
+
+def dataset(_):
+    return towerfeed.from_dataset(list(zip(IMAGES, LABELS, strict=True)), list(PICTURES)), PICTURES
+
+
+def lazy(folder):
+    with h5py.File(folder / "a.h5", "w") as file:
+        file.update(PICTURES)
+    return towerfeed.from_arrays(dict(h5py.File(folder / "a.h5")), lazy=True), PICTURES
+
+
+def joined(folder):
+    parts = (
+        towerfeed.subset(parquet(folder)[0], range(9)),
+        towerfeed.subset(dataset(0)[0], range(9, N)),
+    )
+    return towerfeed.concat(parts), PICTURES
+
+
+def packed(folder):
+    path = save(folder / "a.bin", np.arange(2 * N, dtype="u2").tobytes())
+    source = towerfeed.pack(towerfeed.from_token_file(path, "u2"), 2)
+    own = {"segment_ids": [[1, 1]] * N, "positions": [[0, 1]] * N}
+    return source, own | {"tokens": np.arange(2 * N).reshape(N, 2)}
+
+
 def cut_row(columns, rows):
     return {name: np.asarray(column)[rows] for name, column in columns.items()}
 
 
 IMAGE_SOURCES = [arrays, records, nnef, lmdb, images, tfds, generator, split, outside, mixture]
-SOURCES = [*IMAGE_SOURCES, libsvm, multilabel, tokens]
+IMAGE_SOURCES += [tfrecords, webdataset, parquet, arrow, dataset, lazy, joined]
+SOURCES = [*IMAGE_SOURCES, libsvm, multilabel, tokens, csv, packed]
 
 
 def row_numbers(batch):
