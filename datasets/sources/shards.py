@@ -28,7 +28,7 @@ _UNITS = 1024
 _PORTION_BYTES = 2**21  # Of rows read singly, at a time: so much stays in the CPU's cache.
 _REMOTE_PORTION_BYTES = 2**25
 _REMOTE_UNIT_THREADS = 16
-_REMOTE_ROW_THREADS = 4  # Each has dozens of requests in flight.
+_REMOTE_ROW_THREADS, _REMOTE_GRAIN = 8, 64  # Each has dozens of requests in flight.
 
 
 class Wanted(NamedTuple):
@@ -84,7 +84,9 @@ class Shards(Source):
         total, length = sum(fact["bytes"] for fact in facts.values()), self._starts[-1]
         remote, threads = self.files[0].is_remote, Access().threads
         if total >= SINGLE_ROW_BYTES * length and all(fact["single"] for fact in facts.values()):
-            return Access(How.ROWS, row_bytes, threads=_REMOTE_ROW_THREADS if remote else threads)
+            if remote:
+                return Access(How.ROWS, row_bytes, threads=_REMOTE_ROW_THREADS, grain=_REMOTE_GRAIN)
+            return Access(How.ROWS, row_bytes)
         size = int(np.clip(total // _UNITS, *_UNIT_BYTES))
         units = [self._starts[shard] + self.units_in(shard, size) for shard in facts]
         threads = _REMOTE_UNIT_THREADS if remote else threads
