@@ -33,6 +33,17 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def test_the_readmes_three_frameworks_get_the_same_values(tmp_path):
+    for row in range(6):
+        builders.save(tmp_path / f"train/{row % 2}/{row}.png", builders.png(IMAGES[row]))
+    (tmp_path / "val").symlink_to("train")
+    first, in_tensorflow, in_torch, in_jax = run("README.md")
+    right = next(first["feed"].numpy(1))["image"]
+    np.testing.assert_array_equal(in_tensorflow["x"], right[:8])
+    np.testing.assert_array_equal(in_torch["x"], next(first["feed"].numpy())["image"])  # One epoch.
+    np.testing.assert_array_equal(in_jax["x"], right)
+
+
 def test_usage(data, tmp_path):
     (tmp_path / "D").symlink_to(data.dir)
     loaded, features, recipe = run("docs/usage.md")
