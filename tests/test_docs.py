@@ -44,6 +44,7 @@ def test_the_readmes_three_frameworks_get_the_same_values(tmp_path):
     np.testing.assert_array_equal(in_jax["x"], right)
 
 
+@pytest.mark.filterwarnings("ignore:.*official CIFAR-10")
 def test_usage(data, tmp_path):
     (tmp_path / "D").symlink_to(data.dir)
     loaded, features, recipe = run("docs/usage.md")
