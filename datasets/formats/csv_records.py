@@ -76,7 +76,7 @@ def parse(run: bytes, layout: Layout, columns: Sequence[int] | None, name: str, 
             arrow_csv.ConvertOptions(
                 check_utf8=False,
                 column_types=dict.fromkeys(names, pa.string()),
-                include_columns=columns and [names[number] for number in columns],
+                include_columns=[names[number] for number in columns or ()],
             ),
         )
     except pa.ArrowInvalid:
@@ -106,7 +106,7 @@ def without_blank_rows(table: Any) -> Any:
 def line_of(run: bytes, layout: Layout, row: int) -> int:
     """How many lines of a run come before a row that is not blank."""
     text = io.StringIO(run.decode(), "")
-    quoting = 0 if layout.quotes else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if layout.quotes else csv.QUOTE_NONE
     reader, before = csv.reader(text, delimiter=layout.delimiter, quoting=quoting), 0
     with contextlib.suppress(csv.Error):
         for cells in reader:

@@ -78,10 +78,10 @@ def _way(name: str, sheets: list[_Sheet], marks: set[str], selection: Selection)
             remedy = f"Correct it, or pass schema={{{name!r}: bytes}} to say so."
             warn(str(line_error(odd[0].path, odd[1][0], cause, remedy)))
         return "text"
-    marked = next(((sheet, *cells.marked) for sheet, cells in held if cells.marked), None)
+    marked = next(((sheet, cells.marked) for sheet, cells in held if cells.marked), None)
     if not marked:
         return ways[0]
-    (sheet, line, value), own = marked, _marks(ways)
+    (sheet, (line, value)), own = marked, _marks(ways)
     # Only semicolons suggest decimal commas: elsewhere "1,2" may be a list. With them, 1.234 may
     # well be 1234.
     semicolons = sheet.layout.delimiter == ";"

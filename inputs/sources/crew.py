@@ -34,7 +34,8 @@ def _serve(connection: Any) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=leave_with_parent, daemon=True).start()
-    function = None
+    function: Any = None
+    answer: tuple[Any, Any, Any]
     with contextlib.suppress(EOFError, ConnectionError):
         pickled = connection.recv_bytes()
         while True:
