@@ -7,6 +7,7 @@ caller then goes the plain way, which names the file and the cause.
 
 import array
 import ctypes
+import operator
 import os
 from collections.abc import Sequence
 
@@ -20,16 +21,34 @@ _OPEN_AT_ONCE = 32
 _OFFSET, _SIZE, _TARGET, _DESCRIPTOR, _CRC, _FIELDS = range(6)
 _OPENS, _READS, _CHECKS = 1, 2, 4
 
-# An unfilled bytes object may be written to, until it is shared.
-_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
 _DATA = bytes.__basicsize__ - 1  # from a bytes object's address, which is its id, to its content
 
 
 def _function(name: str, library: str | None = None) -> int:
     """A C function's address, or 0 if there is none."""
     return ctypes.cast(getattr(ctypes.CDLL(library), name, 0), ctypes.c_void_p).value or 0
+
+
+@once
+def _bytes_kernel() -> Compiled:
+    """Puts unfilled bytes objects in a list, and where their content lies in the table."""
+
+    def body(k: Kernel, pieces: Value, table: Value, count: Value) -> None:
+        for number in k.range(count):
+            row = table + number * (8 * _FIELDS)
+            piece = k.call(_function("PyBytes_FromStringAndSize"), 0, k.load(row + 8 * _SIZE))
+            k.leave_if(~piece.differs(0))  # Python then raises the MemoryError.
+            k.call(_function("PyList_SetItem"), pieces, number, piece)
+            k.store(row + 8 * _TARGET, piece + _DATA)
+
+    return Compiled(body, 3, brief=True)
+
+
+def _new_bytes(table: int, count: int) -> list[bytes]:
+    """Bytes objects of the table's sizes. They may be written to, until they are shared."""
+    pieces = [b""] * count
+    _bytes_kernel().call(id(pieces), table, count)
+    return pieces
 
 
 @once
@@ -82,8 +101,7 @@ def whole_files(paths: Sequence[str], limit: int) -> list[bytes] | None:
             _run(run, table, _OPENS)
             sizes = table[_SIZE::_FIELDS]
             if min(sizes) >= 0 and max(sizes) <= limit:
-                contents = [_new_bytes(None, size) for size in sizes]
-                table[_TARGET::_FIELDS] = array.array("q", [id(c) + _DATA for c in contents])
+                contents = _new_bytes(table.buffer_info()[0], len(run))
         finally:
             if not contents:
                 table[_SIZE::_FIELDS] = array.array("q", [0]) * len(run)
@@ -119,20 +137,19 @@ def read_spans(
 def _copy_kernel() -> Compiled:
     def body(k: Kernel, origin: Value, table: Value, count: Value) -> None:
         for number in k.range(count):
-            start, size, target = k.fields(table + number * 24, 3)
+            start, size, target = k.fields(table + number * (8 * _FIELDS), _DESCRIPTOR)
             k.copy(target, origin + start, size)
 
     return Compiled(body, 3)
 
 
-def cut(raw: np.ndarray, starts: Sequence[int], stops: Sequence[int]) -> list[bytes]:
-    """`raw[start:stop]` of contiguous uint8 as bytes, for pieces of several KiB."""
-    pieces, rows, length = [], list[int](), raw.nbytes * raw.flags.c_contiguous
-    for start, stop in zip(starts, stops, strict=True):
-        if not 0 <= start <= stop <= length:
-            raise IndexError("A piece is outside its buffer.")
-        pieces.append(piece := _new_bytes(None, stop - start))
-        rows += start, stop - start, id(piece) + _DATA
-    table = array.array("q", rows)
-    _copy_kernel().call(raw, table.buffer_info()[0], len(pieces))
+def cut(raw: np.ndarray, starts: list[int], stops: list[int]) -> list[bytes]:
+    """`raw[start:stop]` of contiguous uint8 as bytes, for one or more pieces of several KiB."""
+    sizes = array.array("q", map(operator.sub, stops, starts))
+    if min(starts) < 0 or min(sizes) < 0 or max(stops) > raw.nbytes * raw.flags.c_contiguous:
+        raise IndexError("A piece is outside its buffer.")
+    table = array.array("q", [0]) * (_FIELDS * len(sizes))
+    table[_OFFSET::_FIELDS], table[_SIZE::_FIELDS] = array.array("q", starts), sizes
+    pieces = _new_bytes(address := table.buffer_info()[0], len(sizes))
+    _copy_kernel().call(raw, address, len(sizes))
     return pieces
