@@ -27,6 +27,8 @@ _DESKTOP = frozenset(("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "deskto
 _NOTES = re.compile(r"(?i)^(readme|licen[cs]e)|\.(txt|md|csv|tsv|jsonl?|ya?ml|xml|zip|tar|gz|py)$")
 _WORTH_LISTING = 64  # With this many files to find in a folder, one listing beats asking for each.
 
+Route = tuple[str, ...]  # the real paths of the folders that led to one, and then its own
+
 
 def nfc(name: str) -> str:
     """One spelling for each accented letter: a Mac stores "é" as "e" and an accent."""
@@ -48,32 +50,34 @@ class Walk:
     broken: list[str] = dataclasses.field(default_factory=list)
     loops: list[str] = dataclasses.field(default_factory=list)
 
-    def top(self, folder: str) -> tuple[list[str], list[str]]:
-        """The names of the sub-folders, and the paths of the images beside them."""
-        folders, images, above = [], [], (os.path.realpath(folder),)
+    def top(self, folder: str) -> tuple[dict[str, Route], list[str]]:
+        """The sub-folders by name, and the paths of the images beside them."""
+        folders, images, route = {}, [], (os.path.realpath(folder),)
         for path, is_folder in self._entries(folder):
             if not is_folder:
                 images.append(path)
-            elif self._enters(path, above):
-                folders.append(os.path.basename(path))
+            elif inner := self._enter(path, route):
+                folders[os.path.basename(path)] = inner
         return folders, images
 
-    def below(self, folder: str, above: tuple[str, ...] = ()) -> list[str]:
-        """The images in and below a folder. `above` has the real paths that led to it."""
-        images, above = [], (*above, os.path.realpath(folder))
+    def below(self, folder: str, route: Route) -> list[str]:
+        """The images in and below a folder."""
+        images = []
         for path, is_folder in self._entries(folder):
             if not is_folder:
                 images.append(path)
-            elif self._enters(path, above):
-                images += self.below(path, above)
+            elif inner := self._enter(path, route):
+                images += self.below(path, inner)
         return images
 
-    def _enters(self, folder: str, above: tuple[str, ...]) -> bool:
-        real = os.path.realpath(folder)
-        if any(os.path.commonpath([real, passed]) == real for passed in above):
-            self.loops.append(folder)
-            return False
-        return real != self.skipped
+    def _enter(self, folder: str, route: Route) -> Route | None:
+        real = os.path.join(route[-1], os.path.basename(folder))
+        if os.path.islink(folder):
+            real = os.path.realpath(folder)
+            if any(os.path.commonpath([real, passed]) == real for passed in route):
+                self.loops.append(folder)
+                return None
+        return None if real == self.skipped else (*route, real)
 
     def _entries(self, folder: str) -> Iterable[tuple[str, bool]]:
         """(path, whether it is a folder) for folders and images. Only links need a system call."""
@@ -171,8 +175,7 @@ def relative(paths: list[str], folder: str | None = None) -> list[str]:
 
 def paired(images: list[str], folder: str | None, masks: str) -> list[str]:
     """Each image's mask: the file with its path but for the type, or else with just its name."""
-    walk = Walk()
-    found = walk.below(masks)
+    found = Walk().below(masks, (os.path.realpath(masks),))
     by_path, by_name = collections.defaultdict(list), collections.defaultdict(list)
     for path, name in zip(found, relative(found, masks), strict=True):
         stem = os.path.splitext(name)[0]

@@ -83,9 +83,9 @@ def _warn_of_folders(folder: str, classes: list[str]) -> None:
 
 def by_folder(folder: str, classes: list[str] | None, walk: Walk) -> Labelled:
     """The images in one sub-folder a class. If there are none, those in `folder`, unlabelled."""
-    names, beside = walk.top(folder)
-    links, above = list(walk.broken), (os.path.realpath(folder),)
-    members = [walk.below(os.path.join(folder, name), above) for name in names]
+    routes, beside = walk.top(folder)
+    names, links = list(routes), list(walk.broken)
+    members = [walk.below(os.path.join(folder, name), route) for name, route in routes.items()]
     if beside and not any(members):
         if classes is not None:
             raise DataError(

@@ -306,3 +306,23 @@ def test_a_bad_photo_is_named_and_leaves_the_old_records(tmp_path, photos):
     with pytest.raises(DataError, match=r"c/c\.jpg \(row 2\) is not a readable image"):
         write_records(photos, tmp_path / "records", quality=90, max_shard=1)
     assert sorted(os.listdir(tmp_path / "records")) == before
+
+
+@pytest.mark.parametrize("size", [9, 20000])
+def test_sparse_columns_lie_among_the_others(tmp_path, size):
+    right = varied(7, size)
+    right.schema = {
+        "blob": right.schema["blob"],
+        "x": Column((9,), "f4", sparse=True),
+    } | right.schema
+    lengths = np.arange(7) % 3
+    right.columns["x"] = towerfeed.SparseRows.from_lengths(lengths, np.arange(6), np.ones(6, "f4"))
+    write_records(right, tmp_path)
+    assert_holds(from_records(tmp_path), right)
+
+
+def test_a_fault_of_the_source_is_not_blamed_on_the_records_folder(tmp_path, photos):
+    os.remove(photos.paths[1])
+    os.mkdir(photos.paths[1])
+    with pytest.raises(IsADirectoryError, match=r"directory: .*b/b\.jpg"):
+        write_records(photos, tmp_path / "records")

@@ -112,3 +112,13 @@ def test_showing_leaves_the_feeds_stats_alone_and_says_when_there_is_nothing_to_
     table = from_arrays({"boxes": np.zeros((2, 9, 4)), "text": ["a", "b"]})
     with pytest.raises(ValueError, match=r"nothing to draw.*boxes: float64 \[9, 4\]"):
         Feed(table, 2, seed=0).show()
+
+
+def test_each_view_gets_a_line_and_each_mask_lies_over_its_own_view(photos):
+    views = T.Views(a=T.CenterCrop(8), b=[T.CenterCrop(8), T.RandomHorizontalFlip(1)])
+    feed = Feed(photos, 1, seed=0, recipe=T.Compose(views, masks="segmentation"))
+    figure = feed.show()
+    names = [axes.get_ylabel().split("\n")[1][:3] for axes in figure.axes]
+    assert names == ["a", "b", "a_s", "b_s"]
+    a, b, mask_a, mask_b = drawn(figure)
+    np.testing.assert_array_equal([a, mask_a], [b[:, ::-1], mask_b[:, ::-1]])
