@@ -84,7 +84,8 @@ def write_tables(
             entries = _earlier_entries(folder)
             cleanup.callback(_remove_unlisted, folder, list(sources))
             draft = _Draft(folder, cleanup, progress or shrinking is not None)
-            options = compression, max_shard, cleanup.enter_context(Threads(cores(), "write"))
+            # They read too, and only threads of this name get a source's worker processes.
+            options = compression, max_shard, cleanup.enter_context(Threads(cores(), "read"))
             for name, source in sources.items():
                 if shrinking is None and encoding.fits_format_1(source):
                     with contextlib.suppress(encoding.TooNarrow):

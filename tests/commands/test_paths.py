@@ -133,6 +133,11 @@ def test_index_is_stored_beside_the_shards(run, tmp_path):
     assert set((tmp_path / "rows").rglob("*")) > before
 
 
+def test_check_needs_no_data(run, monkeypatch):
+    monkeypatch.setattr("towerfeed.commands.check.VIEWS", {"no_such_framework": None})
+    assert "not installed" in run("check")
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
