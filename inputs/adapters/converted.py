@@ -18,9 +18,14 @@ from towerfeed.inputs.runtime.schedule import Slices
 STEPS_AHEAD = 2
 
 
+class _Uncounted(Meter):
+    def count(self, waited: float = 0.0, steps: int = 1) -> None:
+        pass
+
+
 def unmetered_steps(outlet: Outlet, slices: Slices, meter: Meter) -> Steps:
     """Steps that tell `meter` what they are busy with, but leave the counting to `Converted`."""
-    own = Meter()
+    own = _Uncounted()
     own.busy = meter.busy
     return open_steps(outlet, slices, own)
 

@@ -58,16 +58,13 @@ class Placer:
         arrays, made = {}, dict[int, jax.Array]()
         for name, values in step.items():
             if (array := made.get(id(values))) is None:
-                array = made[id(values)] = self._place(name, values)
+                if not isinstance(values, np.ndarray):
+                    raise refusal(name, "sparse" if isinstance(values, SparseRows) else "ragged")
+                wide = values.itemsize >= 8 and not self._x64 and values.dtype in _NARROWER
+                own = self._narrowed(name, values) if wide else values
+                array = made[id(values)] = self._putter(name, own.shape, own.dtype)(own)
             arrays[name] = array
         return arrays
-
-    def _place(self, name: str, values: Any) -> jax.Array:
-        if not isinstance(values, np.ndarray):
-            raise refusal(name, "sparse" if isinstance(values, SparseRows) else "ragged")
-        if not self._x64 and values.dtype in _NARROWER:
-            values = self._narrowed(name, values)
-        return self._putter(name, values.shape, values.dtype)(values)
 
     def _narrowed(self, name: str, values: np.ndarray) -> np.ndarray:
         dtype = _NARROWER[values.dtype]
@@ -78,7 +75,7 @@ class Placer:
             with np.errstate(over="ignore"):
                 narrow = values.astype(dtype)
             lost = np.isinf(narrow) & np.isfinite(values)
-        if lost.any():
+        if np.count_nonzero(lost):
             raise ValueError(
                 f"Column {name!r} holds {values[lost][0]}, which does not fit in {dtype}, and JAX "
                 f"has no {values.dtype} until you {_X64}. Do that, or store smaller numbers."
@@ -102,11 +99,12 @@ def _putter(
     shape, sharding = (batch_size, *own[1:]), layout.for_axes(sharding, len(own))
     parts = layout.own_parts(name, shape, sharding)
     devices, indices, kind = list(parts), list(parts.values()), None
+    whole = sharding.shard_shape(shape) == own
     targets = [SingleDeviceSharding(d, memory_kind=sharding.memory_kind) for d in devices]
 
     def put(values: np.ndarray) -> jax.Array:
         nonlocal kind
-        pieces = [values[index] for index in indices]
+        pieces = [values] * len(devices) if whole else [values[index] for index in indices]
         if kind is not None:
             return _batched_put(kind, sharding, pieces, devices, enable_x64=x64)
         with jax.enable_x64(x64):
