@@ -35,12 +35,15 @@ PLOT = flags.DEFINE_string("plot", None, "Where to draw the loaders' rates.")
 SECTIONS = {
     name: module
     for module, names in {
+        "photos": "photos photo_records photo_folder",
         "images": "loaders towers datasets training",
         "scale": "start conversion windows",
         "shuffling": "mixing",
         "own_data": "own_data own_memory",
         "sequences": "sequences sampling",
         "shards": "shard_photos shard_rows shard_scale",
+        "tables": "parquet tables",
+        "frameworks": "frameworks",
     }.items()
     for name in names.split()
 }

@@ -144,7 +144,8 @@ def _sizes(workshop: Workshop, rows: int, single_steps: bool) -> tuple[int, int]
         steps, calls = 1, min(3 + _RUN_ROWS * max(0, cores() - 2) // rows, _MOST_CALLS)
     if single_steps or any(isinstance(column, Padded) for column in schedule.schema.values()):
         steps = 1
-    steps = max(1, min(steps, _CALL_STEPS, reach))
+    most = _CALL_STEPS * min(2, schedule.batch_size // rows)  # A rank's steps are small.
+    steps = max(1, min(steps, most, reach))
     fit = max(2, _MOST_BYTES_AHEAD // (steps * rows * schedule.row_bytes))
     return steps, max(1, min(calls, fit, reach // steps))
 
