@@ -93,7 +93,7 @@ def sequences(work: str, settings: Settings) -> Iterator[Figure]:
     documents = _Documents(path + ".bin", _corpus(path, settings.rows(200_000)))
     packed = towerfeed.pack(towerfeed.from_token_file(path), LENGTH)
     grains = {f"Grain, {n} processes": _grain(documents, n) for n in (0, os.cpu_count() or 1)}
-    steps = {
+    steps: dict[str, Any] = {
         "towerfeed": towerfeed.Feed(packed, ROWS, seed=1),
         "memory map": _slices(path + ".bin"),
     }

@@ -29,7 +29,7 @@ def jpegs(folder: str | None, count: int) -> list[bytes]:
     rng, photos = np.random.default_rng(0), []
     for _ in range(min(count, 32)):
         coarse = Image.fromarray(rng.integers(256, size=(12, 16, 3), dtype=np.uint8))
-        pixels = coarse.resize((500, 375)) + rng.normal(0, 7, (375, 500, 1))
+        pixels = np.asarray(coarse.resize((500, 375))) + rng.normal(0, 7, (375, 500, 1))
         photos.append(stream := io.BytesIO())
         Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
             stream, "JPEG", quality=95, subsampling=0

@@ -31,7 +31,7 @@ def tf_data(paths: Sequence[str], schema: Schema, batch: int, batch_first: bool)
 
 def _cropped(sample: dict[str, Any]) -> tuple[np.ndarray, int]:
     """The Pillow calls of torchvision's RandomResizedCrop(224) and RandomHorizontalFlip."""
-    image = Image.open(io.BytesIO(sample["jpg"]))
+    image: Image.Image = Image.open(io.BytesIO(sample["jpg"]))
     image = image if image.mode == "RGB" else image.convert("RGB")
     for _ in range(10):
         area = image.width * image.height * random.uniform(0.08, 1)
@@ -41,8 +41,8 @@ def _cropped(sample: dict[str, Any]) -> tuple[np.ndarray, int]:
             x, y = random.randint(0, image.width - width), random.randint(0, image.height - height)
             image = image.crop((x, y, x + width, y + height))
             break
-    image = image.resize((224, 224), Image.BILINEAR)
-    image = image.transpose(Image.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
+    image = image.resize((224, 224), Image.Resampling.BILINEAR)
+    image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
     return np.asarray(image), int(sample["cls"])
 
 

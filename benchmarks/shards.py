@@ -43,6 +43,7 @@ def _server(folder: str) -> Iterator[tuple[str, psutil.Process]]:
     command = [sys.executable, "-m", "benchmarks.server", folder, str(LATENCY)]
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
+        assert process.stdout is not None
         yield process.stdout.readline().strip(), psutil.Process(process.pid)
 
 
@@ -172,7 +173,7 @@ def shard_scale(work: str, settings: Settings) -> Iterator[Figure]:
         feed = towerfeed.Feed(source, BATCH, seed=1, lanes=8, shuffle_bytes=window)
         before = _bytes_read()
         seconds = seconds_of(lambda: next(feed.numpy(10**6)))
-        stored = sum(file.size for file in source.files) / len(source)
+        stored = sum(file.size for file in source.files) / len(source)  # type: ignore[attr-defined]
         windows = (_bytes_read() - before) / (window / source.row_bytes * stored)
         yield Figure("seconds to the batch at step 1,000,000, with 8 lanes", seconds)
         yield Figure("windows read by then, for each lane", windows, at_most=1)

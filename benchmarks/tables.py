@@ -106,8 +106,7 @@ def _start_peer() -> None:
 
 def _peer_rate(files: list[str], choice: Choice, seconds: float) -> float:
     """Of a whole pass, if that takes under `seconds`: its rows come in bursts."""
-    import datasets
-
+    datasets = importlib.import_module("datasets")  # The checkout has a folder of that name.
     stream = datasets.load_dataset("parquet", data_files=files, split="train", streaming=True)
     stream = stream.with_format(choice.format).shuffle(
         seed=1, buffer_size=choice.buffer, max_buffer_input_shards=choice.shards
@@ -151,7 +150,7 @@ def parquet(work: str, settings: Settings) -> Iterator[Figure]:
             theirs(Choice(), 0)  # Its first pass imports more.
             best = max(CHOICES, key=lambda choice: theirs(choice, settings.seconds))
             ours = _rate(towerfeed.from_parquet(folder), settings)
-            contenders = {
+            contenders: dict[str, Any] = {
                 "ours": ours,
                 "best": functools.partial(theirs, best, 4 * settings.seconds),
                 "usual": functools.partial(

@@ -19,7 +19,7 @@ from towerfeed.datasets.conversion.download import Download
 from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.search import Search, canonical, the_same
 from towerfeed.datasets.formats import affnist_mat
-from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.raw_files import RawFile
 from towerfeed.inputs.base.errors import MissingDataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
@@ -44,19 +44,19 @@ _SCHEMA = {"image": Column((40, 40, 1), np.uint8, "HWC"), "label": Column((), np
 class _Survey(NamedTuple):
     """`content` does not depend on the order of the rows, so that packagings can be compared."""
 
-    file: File
+    file: RawFile
     rows: int
     kind: str
     content: int
 
 
-def _read(file: File) -> affnist_mat.Digits:
+def _read(file: RawFile) -> affnist_mat.Digits:
     data = io.BytesIO(file.read(affnist_mat.MAX_BYTES)) if file.sequential else None
     with file.open() as stream:
         return affnist_mat.read(data or stream, file.name)
 
 
-def _survey(file: File) -> _Survey:
+def _survey(file: RawFile) -> _Survey:
     images, labels, kind = _read(file)
     rows = np.ascontiguousarray(images).reshape(len(images), -1)
     pairs = zip(rows, labels.tolist(), strict=True)

@@ -14,7 +14,7 @@ from towerfeed.datasets.discovery.prepared import find_prepared
 from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats import cifar_pickle
 from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.raw_files import RawFile
 from towerfeed.datasets.sources.row_file import RowFile, checked_labels
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
@@ -67,7 +67,7 @@ def open_split(data_dir: str, split: str) -> Source:
     return the_one(sources)
 
 
-def _batch(file: File) -> Source:
+def _batch(file: RawFile) -> Source:
     with file.open() as stream:
         pickled = stream.read(1) in (b"\x80", b"(", b"}")  # A binary batch starts with a label.
     if pickled:
@@ -86,7 +86,7 @@ def _batch(file: File) -> Source:
     return Mapped(file.name, _SCHEMA, functools.partial(_unpack, file), records)
 
 
-def _unpack(file: File, batch: Batch) -> Batch:
+def _unpack(file: RawFile, batch: Batch) -> Batch:
     records = batch["record"]
     labels = checked_labels(records[:, 0], 10, file)
     return {"image": records[:, 1:].reshape(-1, 3, 32, 32), "label": labels}

@@ -13,7 +13,7 @@ from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.prepared import find_prepared
 from towerfeed.datasets.discovery.search import Search, the_one
 from towerfeed.datasets.formats import norb_matrix
-from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.raw_files import RawFile
 from towerfeed.datasets.sources.row_file import (
     RowFile,
     header_of,
@@ -69,7 +69,7 @@ def open_split(data_dir: str, split: str) -> Source:
     return the_one(sources)
 
 
-def _matrix(file: File, key: str) -> Source:
+def _matrix(file: RawFile, key: str) -> Source:
     header, column = header_of(file, norb_matrix.read_header), _SCHEMA[key]
     if key == "label":
         return label_rows(file, header, 5)

@@ -5,6 +5,8 @@ python examples/photo_recipes.py --recipe=views --photos=D/unlabelled
 python examples/photo_recipes.py --recipe=segmentation --photos=D/images --masks=D/masks
 """
 
+from typing import Any
+
 from absl import flags
 
 import towerfeed
@@ -17,7 +19,7 @@ MASKS = flags.DEFINE_string("masks", None, "For segmentation, masks named as the
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
-def modern(photos):
+def modern(photos: Any) -> Any:
     if not photos.classes:
         raise ValueError("Mixing needs labels. Give --photos one sub-folder for each class.")
     classes = len(photos.classes)
@@ -31,7 +33,7 @@ def modern(photos):
     ]
 
 
-def views(photos):
+def views(photos: Any) -> Any:
     view = [
         T.RandomResizedCrop(224),
         T.RandomHorizontalFlip(),
@@ -43,7 +45,7 @@ def views(photos):
     return T.Views(first=view, second=view)
 
 
-def segmentation(photos):
+def segmentation(photos: Any) -> Any:
     steps = [
         T.RandomResizedCrop(480, (0.25, 1)),
         T.RandomHorizontalFlip(),

@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats.header import Header
 from towerfeed.datasets.formats.protos import example_features
-from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.raw_files import RawFile
 from towerfeed.datasets.sources.row_file import RowFile, checked_labels
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.options import Options
@@ -46,7 +46,7 @@ class _Numbered(RowFile):
         return run
 
 
-def open_file(file: File, num_classes: int) -> Source:
+def open_file(file: RawFile, num_classes: int) -> Source:
     """One file. Its records are all of one size, which lets any be found without an index."""
     with file.open() as stream:
         length = framing.payload_length(stream.read(framing.HEADER_BYTES))
@@ -69,14 +69,14 @@ def _payload(record: np.ndarray) -> bytes:
     return record[framing.HEADER_BYTES : -4].tobytes()
 
 
-def _foreign(file: File, error: Exception) -> DataError:
+def _foreign(file: RawFile, error: Exception) -> DataError:
     return DataError(
         f"{file.name} does not hold the 2017 capsule records ({type(error).__name__}: {error}). "
         f"{_REMEDY}"
     )
 
 
-def _layout(file: File, record: np.ndarray) -> tuple[dict[bytes, str], Schema]:
+def _layout(file: RawFile, record: np.ndarray) -> tuple[dict[bytes, str], Schema]:
     try:
         features = example_features(_payload(record))
         sizes = [features[key].integers.value[0] for key in (b"height", b"width", b"depth")]
@@ -94,7 +94,7 @@ def _layout(file: File, record: np.ndarray) -> tuple[dict[bytes, str], Schema]:
 
 
 def _decode(
-    file: File, keys: dict[bytes, str], schema: Schema, num_classes: int, framed: Batch
+    file: RawFile, keys: dict[bytes, str], schema: Schema, num_classes: int, framed: Batch
 ) -> Batch:
     def pixels(key: bytes, shape: tuple[int, ...]) -> np.ndarray:
         data = b"".join([row[key].bytes.value[0] for row in rows])
@@ -131,9 +131,9 @@ def names(search: Search, kind: str = "shifted-[^/]*|duo-") -> list[str]:
 def open_named(search: Search, name: str, num_classes: int) -> Source | None:
     """The records called `name`, as one file or as numbered shards."""
     stem = re.escape(canonical(name))
-    sets: dict[tuple[str, int, bool], dict[int, File]] = {}
+    sets: dict[tuple[str, int, bool], dict[int, RawFile]] = {}
     for found in search.loose(rf"(sharded-)?{stem}(-\d+(-of-\d+)?)?"):
-        file = File(found.path, remedy=_REMEDY)
+        file = RawFile(found.path, remedy=_REMEDY)
         number, total = re.findall(r"tfrecords(?:-(\d+))?(?:-of-(\d+))?$", canonical(file.path))[0]
         group = (
             (os.path.dirname(file.path), int(total or 0), file.path.endswith(".gz"))

@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from towerfeed.datasets.sources.files import File, drain
+from towerfeed.datasets.sources.raw_files import RawFile, drain
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.registry import SplitNotFoundError
@@ -62,14 +62,14 @@ class Search:
                 )
         return paths
 
-    def file(self, path: str, member: str | None = None, content: bytes | None = None) -> File:
-        return File(path, member, self.remedy, content)
+    def file(self, path: str, member: str | None = None, content: bytes | None = None) -> RawFile:
+        return RawFile(path, member, self.remedy, content)
 
-    def loose(self, pattern: str) -> list[File]:
+    def loose(self, pattern: str) -> list[RawFile]:
         """Files whose canonical path ends with a match of `pattern`."""
         return [self.file(path) for path in self.paths if _matches(pattern, path)]
 
-    def find(self, pattern: str) -> list[File]:
+    def find(self, pattern: str) -> list[RawFile]:
         """As `loose`, with the members of zip archives that have not been unpacked."""
         found = self.loose(pattern)
         unpacked = {canonical(file.path) for file in found}
@@ -83,7 +83,7 @@ class Search:
                     found.append(file)
         return found
 
-    def find_in_tars(self, pattern: str) -> list[File]:
+    def find_in_tars(self, pattern: str) -> list[RawFile]:
         """Members of this data set's tar archives. Reading those is slow, so it comes last."""
         found, room = [], MAX_TAR_BYTES
         for archive in filter(self.is_own, self.loose(r".*-(tar|tgz)")):
@@ -102,12 +102,12 @@ class Search:
                 ) from error
         return found
 
-    def is_own(self, archive: File) -> bool:
+    def is_own(self, archive: RawFile) -> bool:
         return archive.path == self.root or _matches(
             f".*({self._archives}).*", os.path.basename(archive.path)
         )
 
-    def members(self, archive: File) -> list[str]:
+    def members(self, archive: RawFile) -> list[str]:
         try:
             return archive.members()
         except DataError:
@@ -125,7 +125,7 @@ class Search:
             f"It holds {held}. Check data_dir and the file names, or run: {self._command}"
         )
 
-    def complete(self, roles: dict[str, list[File]]) -> bool:
+    def complete(self, roles: dict[str, list[RawFile]]) -> bool:
         """Whether each of the files that go together is there; an error if only some are."""
         missing = [role for role, files in roles.items() if not files]
         if missing and len(missing) < len(roles):

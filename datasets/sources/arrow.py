@@ -15,7 +15,7 @@ from towerfeed.datasets.formats.arrow_file import Reader
 from towerfeed.datasets.formats.index_file import Index
 from towerfeed.datasets.sources.arrow_table import ArrowTable
 from towerfeed.datasets.sources.selection import Names
-from towerfeed.datasets.sources.table_columns import Plan, select
+from towerfeed.datasets.sources.table_columns import ColumnPlan, select
 from towerfeed.datasets.sources.tables import Batches, Tables, indexed, shards_of, table_index
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError
@@ -61,7 +61,9 @@ class ArrowFiles(Tables):
         files, found = indexed(files, "arrow1", _index)
         shards, surveys = shards_of(files, found), [index.facts.pop("surveys") for index in found]
         selection = select(shards, describe(files), *choices)
-        plan = Plan(shards, selection, lambda name, _: [Survey(**s.get(name, {})) for s in surveys])
+        plan = ColumnPlan(
+            shards, selection, lambda name, _: [Survey(**s.get(name, {})) for s in surveys]
+        )
         if not any(index.facts["compressed"] for index in found):
             self.unit_bytes = _MAPPED_UNIT_BYTES
         super().__init__(files, found, shards, plan)

@@ -10,7 +10,7 @@ import numpy as np
 
 from towerfeed.datasets.formats.arrow_columns import Survey, class_names, leaves_of, pa, take
 from towerfeed.datasets.sources.selection import Misfit
-from towerfeed.datasets.sources.table_columns import Plan, Shard, select
+from towerfeed.datasets.sources.table_columns import ColumnPlan, TableFile, select
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import join, pick
 from towerfeed.inputs.columns.ragged import offsets_of
@@ -75,8 +75,8 @@ class ArrowTable(Source):
         if not len(self._data):
             raise DataError(f"There are no rows in {name}.")
         self._leaves = leaves_of(self._rows.schema)
-        shards = [Shard(name, self._leaves)]
-        self._plan = Plan(shards, select(shards, name, *choices), self._surveys)
+        shards = [TableFile(name, self._leaves)]
+        self._plan = ColumnPlan(shards, select(shards, name, *choices), self._surveys)
         length = len(self._data)
         size = max(1, self._plan.row_bytes(length))
         access = Access(How.ROWS, size)

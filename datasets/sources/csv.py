@@ -14,7 +14,7 @@ from towerfeed.datasets.formats.csv_layout import Layout, Options
 from towerfeed.datasets.formats.text import line_error
 from towerfeed.datasets.sources.csv_index import index_csv, open_text, unzipping
 from towerfeed.datasets.sources.selection import Names, Selection
-from towerfeed.datasets.sources.table_columns import Plan, Shard, select
+from towerfeed.datasets.sources.table_columns import ColumnPlan, TableFile, select
 from towerfeed.datasets.sources.tables import Batches, Tables, indexed
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.files import File
@@ -116,11 +116,11 @@ class Csv(Tables):
         marks = {decimal} if decimal else set().union(*(each for each in allowed if len(each) == 1))
         if not decimal and sheets[0].layout.delimiter != ";":
             marks &= {"."}
-        stand_in = Shard("", {name: _leaf(0, "text") for name in names})
+        stand_in = TableFile("", {name: _leaf(0, "text") for name in names})
         selection = select([stand_in], describe(files), *choices)
         ways = {old: _way(new, sheets, marks, selection) for new, old in selection.names.items()}
         shards = [
-            Shard(
+            TableFile(
                 sheet.path, {n: _leaf(c[0], ways[n]) for n, c in sheet.columns.items() if n in ways}
             )
             for sheet in sheets
@@ -132,7 +132,7 @@ class Csv(Tables):
                 null = f"line {cells.missing}" if cells.missing and ways[name] != "text" else ""
                 yield Survey(null=null, items=rows, size=cells.size + OBJECT_BYTES * rows)
 
-        plan = Plan(shards, selection, lambda *asked: list(surveys(*asked)))
+        plan = ColumnPlan(shards, selection, lambda *asked: list(surveys(*asked)))
         self._blank_is_null = {
             old
             for new, old in selection.names.items()

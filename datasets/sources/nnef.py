@@ -8,7 +8,7 @@ from typing import IO, Any
 import numpy as np
 
 from towerfeed.datasets.formats import nnef
-from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.raw_files import RawFile
 from towerfeed.datasets.sources.row_file import RowFile
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.columns.schema import Column, check_schema
@@ -38,7 +38,7 @@ class _ByteBools(RowFile):
 
 
 def _tensor(path: storage.PathLike, key: str, layout: str | None) -> Source:
-    file = File.at(path)
+    file = RawFile.at(path)
     with file.open() as stream:
         header, bits = nnef.read_header(stream, file.name)
     kind = _PackedBools if bits == 1 else _ByteBools if header.dtype == bool else RowFile

@@ -20,7 +20,7 @@ from towerfeed.datasets.formats.index_file import Index
 from towerfeed.datasets.formats.parquet_file import Reader, check_chunks, footer_size, parse_footer
 from towerfeed.datasets.sources.index_cache import indexes
 from towerfeed.datasets.sources.selection import Names
-from towerfeed.datasets.sources.table_columns import Plan, Shard, select
+from towerfeed.datasets.sources.table_columns import ColumnPlan, TableFile, select
 from towerfeed.datasets.sources.tables import Batches, Tables, indexed, shards_of, table_index
 from towerfeed.inputs.base.files import File
 from towerfeed.inputs.base.messages import warn
@@ -94,7 +94,7 @@ def _scans(files: list[File], name: str, whole: bool) -> list[Survey]:
 
 
 def _surveys(
-    files: list[File], found: list[Index], shards: list[Shard], name: str, shaped: bool
+    files: list[File], found: list[Index], shards: list[TableFile], name: str, shaped: bool
 ) -> list[Survey]:
     surveys = [Survey() for _ in files]
     leaves = {n: shard.leaves[name] for n, shard in enumerate(shards) if name in shard.leaves}
@@ -158,7 +158,7 @@ class Parquet(Tables):
         files, found = indexed(files, "parquet1", _index)
         shards = shards_of(files, found)
         selection = select(shards, describe(files), *choices)
-        plan = Plan(shards, selection, functools.partial(_surveys, files, found, shards))
+        plan = ColumnPlan(shards, selection, functools.partial(_surveys, files, found, shards))
         for index in found:
             del index.arrays["items"], index.arrays["sizes"], index.arrays["nulls"]
         self._footers = _Footers()

@@ -78,7 +78,7 @@ def surveys_in(index: Index) -> dict[Key, Survey]:
     return {Key(name, group): Survey(dict(kinds), *rest) for name, group, kinds, *rest in listed}
 
 
-class Fetcher:
+class RecordFetcher:
     """One thread's access to payloads. It keeps its place in the last gzip file that it read."""
 
     def __init__(self, files: Sequence[File], indexes: Sequence[Index]) -> None:

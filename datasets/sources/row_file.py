@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.sources.files import File, drain
+from towerfeed.datasets.sources.raw_files import RawFile, drain
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError
@@ -25,7 +25,7 @@ from towerfeed.inputs.sources.source import Keys, Read, Source
 class RowFile(Source):
     """The array that `header` describes, as a source with one column, `key`."""
 
-    def __init__(self, file: File, header: Header, key: str, layout: str | None = None) -> None:
+    def __init__(self, file: RawFile, header: Header, key: str, layout: str | None = None) -> None:
         self._file, self._header, self._key = file, header, key
         self._column = Column(header.shape[1:], header.dtype, layout)
         size, most = self.file_size(), file.most_bytes
@@ -88,12 +88,12 @@ class RowFile(Source):
                 )
 
 
-def header_of(file: File, read_header: Callable[[IO[bytes], str], Header]) -> Header:
+def header_of(file: RawFile, read_header: Callable[[IO[bytes], str], Header]) -> Header:
     with file.open() as stream:
         return read_header(stream, file.name)
 
 
-def image_rows(file: File, header: Header, layout: str) -> Source:
+def image_rows(file: RawFile, header: Header, layout: str) -> Source:
     """An `image` column. Rows with two axes get one channel."""
     if header.dtype != np.uint8 or len(header.shape) not in (3, 4):
         raise DataError(
@@ -103,7 +103,7 @@ def image_rows(file: File, header: Header, layout: str) -> Source:
     return RowFile(file, header._replace(shape=(*header.shape, 1)[:4]), "image", layout)
 
 
-def label_rows(file: File, header: Header, num_classes: int) -> Source:
+def label_rows(file: RawFile, header: Header, num_classes: int) -> Source:
     """An int32 `label` column."""
     if header.dtype.kind not in "iu" or header.shape[1:] not in ((), (1,)):
         raise DataError(
@@ -115,11 +115,11 @@ def label_rows(file: File, header: Header, num_classes: int) -> Source:
     return Mapped(file.name, {"label": Column((), np.int32)}, convert, stored)
 
 
-def _labels(num_classes: int, file: File, batch: Batch) -> Batch:
+def _labels(num_classes: int, file: RawFile, batch: Batch) -> Batch:
     return {"label": checked_labels(batch["label"], num_classes, file)}
 
 
-def checked_labels(labels: np.ndarray, num_classes: int, file: File) -> np.ndarray:
+def checked_labels(labels: np.ndarray, num_classes: int, file: RawFile) -> np.ndarray:
     wrong = labels[(labels < 0) | (labels >= num_classes)]
     if len(wrong):
         raise DataError(

@@ -8,7 +8,7 @@ import numpy as np
 
 from towerfeed.datasets.formats import libsvm
 from towerfeed.datasets.formats.text import line_error
-from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.raw_files import RawFile
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
@@ -62,7 +62,7 @@ def from_libsvm(
         )
     limit = MAX_LABELS if num_labels is None else integer("num_labels", num_labels, 1, MAX_LABELS)
     files = [
-        File.at(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)
+        RawFile.at(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)
     ]
     runs: list[Batch] = []
     entries, ranked = 0, None

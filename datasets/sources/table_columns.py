@@ -23,7 +23,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Schema
 _UNKNOWN = (None, 0)  # No schema gives this shape.
 
 
-class Shard(NamedTuple):
+class TableFile(NamedTuple):
     """A file or table that has rows."""
 
     name: str
@@ -120,7 +120,7 @@ def _row_of(item: int, offsets: np.ndarray) -> int:
     return int(offsets.searchsorted(item, "right")) - 1
 
 
-def select(shards: Sequence[Shard], where: str, keys: Names, *choices: Any) -> Selection:
+def select(shards: Sequence[TableFile], where: str, keys: Names, *choices: Any) -> Selection:
     """Without `keys`, every column but the paths that go with files' content."""
     distinct = {id(shard.leaves): shard.leaves for shard in shards}.values()
     stored = {name: leaf for leaves in distinct for name, leaf in leaves.items()}
@@ -130,7 +130,7 @@ def select(shards: Sequence[Shard], where: str, keys: Names, *choices: Any) -> S
     return Selection(stored, where, usual if keys is None else keys, *choices)
 
 
-class Plan:
+class ColumnPlan:
     """The columns of shards that must agree. It pickles.
 
     Attributes:
@@ -138,7 +138,7 @@ class Plan:
         labelled: The first shard and the stored name of the column whose class names count.
     """
 
-    def __init__(self, shards: Sequence[Shard], selection: Selection, surveys: Surveys) -> None:
+    def __init__(self, shards: Sequence[TableFile], selection: Selection, surveys: Surveys) -> None:
         self.selection, self.size = selection, 0
         self._readings: dict[str, Reading] = {}
         labelled = {}
@@ -152,7 +152,9 @@ class Plan:
         self.labelled = next(iter(labelled.values())) if alone else labelled.get("label")
         self.schema: Schema = {name: made.column for name, made in self._readings.items()}
 
-    def _reading(self, name: str, leaf: Leaf, shards: Sequence[Shard], surveys: Surveys) -> Reading:
+    def _reading(
+        self, name: str, leaf: Leaf, shards: Sequence[TableFile], surveys: Surveys
+    ) -> Reading:
         selection, stored, dtype = self.selection, self.selection.names[name], leaf.dtype
         textual = isinstance(selection.fill.get(name), (str, bytes)) or leaf.role == "file"
         if leaf.kind == "null" and (textual or selection.is_overridden(name)):
@@ -201,7 +203,7 @@ def _described(leaf: Leaf) -> str:
     return "lists of " * len(leaf.sizes) + leaf.kind + (f" {leaf.tensor}" if leaf.tensor else "")
 
 
-def _agreed(name: str, shards: Sequence[Shard], selection: Selection) -> Leaf:
+def _agreed(name: str, shards: Sequence[TableFile], selection: Selection) -> Leaf:
     """The leaf that stands for all shards'. One of nothing but nulls agrees with any."""
     stored = selection.names[name]
     distinct = list({id(shard.leaves): shard for shard in reversed(shards)}.values())[::-1]

@@ -14,7 +14,7 @@ from towerfeed.datasets.formats.index_file import Index
 from towerfeed.datasets.sources.index_cache import indexes
 from towerfeed.datasets.sources.selection import Misfit
 from towerfeed.datasets.sources.shards import Decode, Shards, Wanted, require_rows
-from towerfeed.datasets.sources.table_columns import Plan, Shard
+from towerfeed.datasets.sources.table_columns import ColumnPlan, TableFile
 from towerfeed.inputs.base.files import File
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.signatures import unreadable
@@ -45,7 +45,7 @@ def indexed(
     return [files[number] for number in filled], [found[number] for number in filled]
 
 
-def shards_of(files: list[File], found: list[Index]) -> list[Shard]:
+def shards_of(files: list[File], found: list[Index]) -> list[TableFile]:
     """Takes the fact "leaves" from each index. It is JSON text, so equal ones are parsed once."""
 
     @functools.cache
@@ -53,7 +53,7 @@ def shards_of(files: list[File], found: list[Index]) -> list[Shard]:
         return {name: Leaf(*leaf) for name, leaf in json.loads(text).items()}
 
     pairs = zip(files, found, strict=True)
-    return [Shard(file.path, parse(index.facts.pop("leaves"))) for file, index in pairs]
+    return [TableFile(file.path, parse(index.facts.pop("leaves"))) for file, index in pairs]
 
 
 class Tables(Shards):
@@ -64,7 +64,7 @@ class Tables(Shards):
     unit_bytes = 2**29  # The most in a unit, once decoded. It is part of the order.
 
     def __init__(
-        self, files: list[File], found: list[Index], shards: list[Shard], plan: Plan
+        self, files: list[File], found: list[Index], shards: list[TableFile], plan: ColumnPlan
     ) -> None:
         self._plan, self._leaves = plan, [shard.leaves for shard in shards]
         self._row_bytes = max(1, plan.row_bytes(sum(index.facts["rows"] for index in found)))

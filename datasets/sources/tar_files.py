@@ -116,7 +116,7 @@ def _parts(ranges: list[tuple[File, int, int]]) -> Iterator[Any]:
         at += size
 
 
-class Fetcher:
+class MemberFetcher:
     """One thread's access to samples. It keeps its place in the last gzip file that it read."""
 
     def __init__(self, files: Sequence[File], indexes: Sequence[Index], fields: set[str]) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.datasets.formats import tfds_examples
-from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.raw_files import RawFile
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
@@ -54,7 +54,7 @@ def _info(folder: str) -> Any:
             raise DataError(f"TFDS cannot open {folder} ({error}). {_REMEDY}") from error
 
 
-def _files(folder: str, info: Any, split: str) -> list[File]:
+def _files(folder: str, info: Any, split: str) -> list[RawFile]:
     if split not in list(info.splits):
         raise MissingDataError(f"{folder} has no split {split!r}. Choose from {list(info.splits)}.")
     if info.file_format is not None and info.file_format.value != "tfrecord":
@@ -67,7 +67,7 @@ def _files(folder: str, info: Any, split: str) -> list[File]:
             raise MissingDataError(
                 f"{path} is listed in dataset_info.json but is missing. {_REMEDY}"
             )
-    return [File(path, remedy=_REMEDY) for path in paths]
+    return [RawFile(path, remedy=_REMEDY) for path in paths]
 
 
 def _schema(folder: str, tensors: Mapping[str, Any], stored: Mapping[str, str]) -> Schema:
@@ -163,7 +163,7 @@ class _Shards(PartedSource):
         return contextlib.nullcontext(read)
 
 
-def _offsets(file: File, count: int) -> np.ndarray:
+def _offsets(file: RawFile, count: int) -> np.ndarray:
     """Where each record of a shard starts. Counting them finds a file cut between two."""
     offsets = [0]
     with file.open() as stream:

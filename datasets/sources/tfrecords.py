@@ -10,7 +10,7 @@ from towerfeed.datasets.formats.example import MAX_FEATURES, Key, Parser, Survey
 from towerfeed.datasets.formats.tfrecord import BadRecord, Payloads
 from towerfeed.datasets.sources import features
 from towerfeed.datasets.sources.index_cache import indexes
-from towerfeed.datasets.sources.record_files import Fetcher, index_records, surveys_in
+from towerfeed.datasets.sources.record_files import RecordFetcher, index_records, surveys_in
 from towerfeed.datasets.sources.selection import Misfit, Names, Selection
 from towerfeed.datasets.sources.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.sources.spans import Spans
@@ -66,7 +66,7 @@ class Examples(Shards):
             by_key.setdefault(made.key, made)
         kinds = [made.kind for made in by_key.values()]
         counts = [made.count for made in by_key.values() if made.count]
-        parser, fetcher = Parser(list(by_key)), Fetcher(self.files, self._indexes)
+        parser, fetcher = Parser(list(by_key)), RecordFetcher(self.files, self._indexes)
 
         def parse(payloads: Payloads, before: int) -> Batch:
             try:

@@ -27,12 +27,12 @@ _LLM_C = b"\x88\xd8\x34\x01"  # llm.c's files start with 20240520, in a header o
 
 
 class _Tokens(NamedTuple):
-    """A file's tokens start at byte `offset`. A Megatron file has an `index`."""
+    """A file's tokens start at byte `offset`. A Megatron file has an `idx`."""
 
     file: File
     dtype: np.dtype
     offset: int = 0
-    index: File | None = None
+    idx: File | None = None
 
     @property
     def size(self) -> int:
@@ -44,9 +44,11 @@ class TokenFiles(Source):
 
     def __init__(self, parts: list[_Tokens], eos: int | None) -> None:
         self._files, self._dtype = [part.file for part in parts], parts[0].dtype
-        flat = [part for part in parts if part.index is None]
+        flat = [part for part in parts if part.idx is None]
         ends = iter(_document_ends(flat, eos))
-        found = [megatron.read_header(part.index) if part.index else next(ends) for part in parts]
+        found: list[Any] = [
+            megatron.read_header(part.idx) if part.idx else next(ends) for part in parts
+        ]
         counts = [f.documents if isinstance(f, megatron.Header) else len(f) for f in found]
         name = describe(self._files)
         if not 0 < sum(counts) <= MAX_LISTED_ROWS:
@@ -56,8 +58,8 @@ class TokenFiles(Source):
         places = mapping.places(self._files).tolist()
         for number, (part, own) in enumerate(zip(parts, found, strict=True)):
             starts = self._offsets[self._firsts[number] + number :][: counts[number] + 1]
-            if part.index and isinstance(own, megatron.Header):
-                megatron.read_starts(part.index, own, part.file, starts)
+            if part.idx:
+                megatron.read_starts(part.idx, own, part.file, starts)
             else:
                 starts[1:] = own
             starts += (places[number] + part.offset) // self._dtype.itemsize
@@ -132,7 +134,7 @@ def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
     if head.startswith(megatron.MAGIC):
         if (data := _sibling(file, ".bin")) is None:
             raise MissingDataError(f"{file.path} has no .bin of the same name beside it. Add it.")
-        return _Tokens(data, megatron.read_header(file).dtype, index=file)
+        return _Tokens(data, megatron.read_header(file).dtype, idx=file)
     if head.startswith(b"\x93NUMPY"):
         header = npy.read_header(file.open(), file.path)
         if header.dtype.kind == "f" or not header.dtype.isnative or len(header.shape) != 1:
@@ -148,7 +150,7 @@ def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
         return _Tokens(file, header.dtype, header.offset)
     index = _sibling(file, ".idx")
     if index and (dtype is None or index.head().startswith(megatron.MAGIC)):
-        return _Tokens(file, megatron.read_header(index).dtype, index=index)
+        return _Tokens(file, megatron.read_header(index).dtype, idx=index)
     kind = signatures.kind_of_bytes(head)
     if kind == "gzip":
         raise DataError(f"{file.path} is compressed, and tokens are read in place. Unpack it.")

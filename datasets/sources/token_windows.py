@@ -11,7 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from towerfeed.datasets.formats import tokens
 from towerfeed.datasets.formats import vectors as vector_files
-from towerfeed.datasets.sources.files import File
+from towerfeed.datasets.sources.raw_files import RawFile
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
@@ -88,7 +88,7 @@ class TokenWindows(Source):
 
 def _table(vectors: storage.PathLike | Mapping[str, Any]) -> tuple[dict[str, int], np.ndarray]:
     if not isinstance(vectors, Mapping):
-        file = File.at(vectors)
+        file = RawFile.at(vectors)
         with file.open() as stream:
             return vector_files.read(stream, file.name)
     shapes = {np.shape(vector) for vector in vectors.values()}
@@ -118,7 +118,7 @@ def from_tokens(
     names = [] if isinstance(classes, (str, set)) else [str(name) for name in classes]
     if not 0 < len(set(names)) == len(names) <= tokens.MAX_CLASSES:
         raise ValueError(f"classes must be a list of 1 to {tokens.MAX_CLASSES} different labels.")
-    file = File.at(path)
+    file = RawFile.at(path)
     words, table = _table(vectors)
     with file.open() as stream:
         source = TokenWindows(

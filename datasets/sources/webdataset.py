@@ -10,7 +10,7 @@ from towerfeed.datasets.sources.index_cache import indexes
 from towerfeed.datasets.sources.selection import Misfit, Names, Selection, convert
 from towerfeed.datasets.sources.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.sources.spans import Spans, group_starts
-from towerfeed.datasets.sources.tar_files import BLOCK, KEY, Fetcher, Sample, index_tar
+from towerfeed.datasets.sources.tar_files import BLOCK, KEY, MemberFetcher, Sample, index_tar
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.files import File
 from towerfeed.inputs.base.messages import warn
@@ -60,7 +60,9 @@ class Samples(Shards):
         return group_starts(offsets_of(blocks * BLOCK), size)[:-1]
 
     def decoder(self, names: list[str]) -> Decode:
-        fetcher = Fetcher(self.files, self._indexes, {self._selection.names[n] for n in names})
+        fetcher = MemberFetcher(
+            self.files, self._indexes, {self._selection.names[n] for n in names}
+        )
 
         def decode(wanted: list[Wanted]) -> Batch:
             samples = fetcher.fetch(wanted)

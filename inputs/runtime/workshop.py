@@ -109,13 +109,13 @@ class Workshop:
             rows = chain(given)
         finally:
             self._current.step = None
+        self._busy["transforming"] += (transformed := time.perf_counter()) - read
         if np.array_equal(rows.positions, positions):
             batch = rows.batch() | {"mask": self.empty((len(rows),), np.float32)}
             batch["mask"].fill(1)
         else:
             batch = padded(rows, positions, known, chain, lambda: self._stand_in(positions[0]))
-        self._busy["reading"] += read - start
-        self._busy["transforming"] += time.perf_counter() - read
+        self._busy["reading"] += read - start + time.perf_counter() - transformed
         return batch
 
     def sample(self, position: int = 0, count: int = _SAMPLED_ROWS) -> Rows:

@@ -27,10 +27,10 @@ class Source:
     Attributes:
         name: What messages call this source.
         access: How it is best read.
-        classes: The names that `label` indexes, if it has any.
+        classes: The names that `label` indexes, or None.
     """
 
-    classes: list[str] | None = None
+    classes: Any = None
 
     def __init__(
         self, name: str, schema: Schema, length: int, access: Access | None = None

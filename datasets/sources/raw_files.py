@@ -34,7 +34,7 @@ _UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
 
 
 @dataclasses.dataclass(eq=False)
-class File:
+class RawFile:
     """A file, or a member of an archive.
 
     Attributes:
@@ -52,7 +52,7 @@ class File:
             self._stat = storage.stat(self.path)
 
     @classmethod
-    def at(cls, path: storage.PathLike) -> File:
+    def at(cls, path: storage.PathLike) -> RawFile:
         return cls(existing(path))
 
     @property
