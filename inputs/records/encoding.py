@@ -198,7 +198,7 @@ def class_names(source: Source) -> list[str] | None:
     """A user's own source may keep anything under `classes`."""
     classes = source.classes
     listed = isinstance(classes, (list, tuple, np.ndarray))
-    return list(map(str, classes)) if listed and all(isinstance(c, str) for c in classes) else None  # type: ignore[arg-type,union-attr]
+    return list(map(str, classes)) if listed and all(isinstance(c, str) for c in classes) else None
 
 
 def fits_format_1(source: Source) -> bool:

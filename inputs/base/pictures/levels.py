@@ -42,12 +42,12 @@ def _terms(means: tuple[float, ...], stds: tuple[float, ...], channels: int) -> 
     return terms
 
 
-def _bfloat16(value: Value) -> Value:
+def to_bfloat16(value: Value) -> Value:
     bits = value.view(I32, value.lanes)
     return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(I16)
 
 
-def _float16(value: Value) -> Value:
+def to_float16(value: Value) -> Value:
     """Rounds to the nearest, ties to even. Not every CPU has an instruction for it."""
     lanes = value.lanes
     bits = value.view(I32, lanes)
@@ -61,7 +61,7 @@ def _float16(value: Value) -> Value:
 @jit.once
 def writer(channels: int, dtype: np.dtype, planar: bool) -> Compiled:
     """(pixels, count, target, terms, images): writes uint8 HWC images of `count` pixels each."""
-    narrow = {"float16": _float16, "bfloat16": _bfloat16}.get(dtype.name, lambda value: value)
+    narrow = {"float16": to_float16, "bfloat16": to_bfloat16}.get(dtype.name, lambda value: value)
     planes, size = channels if planar else 1, dtype.itemsize
 
     def write_image(k: Kernel, pixels: Value, count: Value, target: Value, terms: Value) -> None:

@@ -37,8 +37,8 @@ def _from_float16(bits: Value) -> Value:
 _TYPES: dict[str, tuple[Any, Callable[[Value], Value], Callable[[Value], Value]]] = {
     "uint8": (U8, floats, lambda value: (value + 0.5).to(I32).to(U8)),
     "float32": (F32, lambda value: value, lambda value: value),
-    "float16": (I16, _from_float16, levels._float16),
-    "bfloat16": (I16, lambda bits: (bits.to(I32) << 16).view(F32, bits.lanes), levels._bfloat16),
+    "float16": (I16, _from_float16, levels.to_float16),
+    "bfloat16": (I16, lambda bits: (bits.to(I32) << 16).view(F32, bits.lanes), levels.to_bfloat16),
 }
 
 
