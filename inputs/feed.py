@@ -71,6 +71,7 @@ class Feed:
         for message in stream.advice:
             warn(message)
         self._epoch_length = stream.epoch_length
+        self._quick = not (stream.loads_windows or stream.singly or self._schedule.chain.heavy)
         self._identity = states.options_of(self._schedule, stream.identity)
         self._monitor = Monitor(stream.loads_windows and lanes is None)
         self._options = dataclasses.replace(options, weights=None, balance=None, on_error="raise")
@@ -133,7 +134,7 @@ class Feed:
                 "the number of feed.map functions": len(maps),
             }
 
-        return Outlet(schedule, maps, self._monitor, describe)
+        return Outlet(schedule, maps, self._monitor, self._quick, describe)
 
     def _changed(self, **attributes: Any) -> Feed:
         feed = copy.copy(self)

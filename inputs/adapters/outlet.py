@@ -47,10 +47,12 @@ class Outlet:
 
     Attributes:
         maps: The `feed.map` functions that apply.
+        quick: All rows are in memory, and no step takes long to compute.
         describe: Gives what workers must agree on, for `agreement.check`.
     """
 
     schedule: Schedule
     maps: tuple[MapFunction, ...]
     monitor: Monitor
+    quick: bool
     describe: Callable[[], dict[str, Any]]

@@ -80,8 +80,7 @@ class _Keys(Transform):
         firsts = np.arange(0, hot.size, classes)
         for stored, name in self._labels.items():
             check_labels(rows[stored], rows["index"], classes)
-            out[name] = rows.work.empty((len(rows),), np.int32)
-            out[name][:] = rows[stored]
+            out[name] = rows[stored].astype(np.int32, copy=False)
             hot.ravel()[firsts + out[name]] = 1
         return rows.replace(out, without=("image", "label"))
 

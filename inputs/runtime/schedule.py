@@ -85,7 +85,8 @@ class Schedule:
 
     def positions(self, first: int, steps: int, places: np.ndarray) -> np.ndarray:
         """The positions at some `places` of several steps. A step lists its rows lane by lane."""
-        lanes = self.order.lanes or 1
-        lane, turn = np.divmod(places, self.batch_size // lanes)
+        if lanes := self.order.lanes:
+            lane, turn = np.divmod(places, self.batch_size // lanes)
+            places = turn * lanes + lane
         starts = self.position + np.arange(first, first + steps) * self.batch_size
-        return (starts[:, None] + (turn * lanes + lane)).ravel()
+        return (starts[:, None] + places).ravel()

@@ -12,6 +12,7 @@ from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.order import derive_key
 from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.ragged import spans
 from towerfeed.inputs.columns.schema import Batch, Take
 from towerfeed.inputs.runtime.fetching import Fetched, Fetcher
@@ -102,18 +103,20 @@ class Workshop:
         pieces = self.stream.pieces(real, np.arange(len(real))) if len(real) else ()
         fetched = self._fetcher.fetch(pieces, ahead)
         given = self._rows(fetched, real, notes)
-        read, known = time.perf_counter(), (real, given.columns["index"].copy())
-        whole = len(positions) == self.schedule.batch_size > np.ptp(positions) and not chain.mixes
+        read = time.perf_counter()
+        whole = len(positions) == self.schedule.batch_size and not chain.mixes
+        whole = whole and np.ptp(positions) < len(positions)
         self._current.step = fetched if whole else None  # Spares `longest` a second reading.
         try:
             rows = chain(given)
         finally:
             self._current.step = None
         self._busy["transforming"] += (transformed := time.perf_counter()) - read
-        if np.array_equal(rows.positions, positions):
+        if rows.positions is positions or np.array_equal(rows.positions, positions):
             batch = rows.batch() | {"mask": self.empty((len(rows),), np.float32)}
             batch["mask"].fill(1)
         else:
+            known = real, self.schedule.source.index(given.stored) if len(real) else real
             batch = padded(rows, positions, known, chain, lambda: self._stand_in(positions[0]))
         self._busy["reading"] += read - start + time.perf_counter() - transformed
         return batch
@@ -139,7 +142,8 @@ class Workshop:
         source, stored = self.schedule.source, np.empty(len(positions), np.int64)
         index = self.empty((len(positions),), np.int64)
         for _, piece in fetched:
-            stored[piece.slots], index[piece.slots] = piece.stored, source.index(piece.stored)
+            slots = slice(None) if len(fetched) == 1 and in_order(piece.slots) else piece.slots
+            stored[slots], index[slots] = piece.stored, source.index(piece.stored)
         columns = {
             name: Unread(column, [(takes[name], piece.slots) for takes, piece in fetched])
             for name, column in source.schema.items()

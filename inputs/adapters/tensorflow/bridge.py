@@ -9,7 +9,7 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -88,14 +88,15 @@ def _open(opener: Opener) -> tuple[np.ndarray, np.int64]:
     return ticket[:1], np.int64(-1 if count is None else count)
 
 
-def _is_late(ticket: np.ndarray) -> bool:
+def _is_late(ticket: np.ndarray, patience: float | None = _PATIENCE) -> bool:
     tap, start = _taps[ticket[0]], time.perf_counter()
-    ready = tap.producer.wait(_PATIENCE)
+    ready = tap.producer.wait(patience)
     tap.waited += time.perf_counter() - start
     return not ready
 
 
 def _take(names: list[str], ticket: np.ndarray) -> list[np.ndarray]:
+    _is_late(ticket, None)
     tap = _taps[ticket[0]]
     if error := tap.producer.failure():
         # TensorFlow passes on only text. The error's own traceback would keep the ticket for good.
@@ -108,10 +109,14 @@ def _take(names: list[str], ticket: np.ndarray) -> list[np.ndarray]:
     return [array for name in names for array in flat_arrays(batch[name])]
 
 
-def calls(opener: Opener, schema: Schema, rows: int | None) -> tf.data.Dataset:
+def calls(
+    opener: Opener, schema: Schema, aliases: Mapping[str, str], rows: int | None, watchful: bool
+) -> tf.data.Dataset:
     """Dicts of calls, from a Producer that `opener` gives for each iterator.
 
-    `rows` is the rows in each call, if they are the same in all.
+    Args:
+        rows: The rows in each call, if they are the same in all.
+        watchful: Whether a wait may be long, and must end if TensorFlow drops the iterator.
     """
     types = [dtype for column in schema.values() for dtype in flat_types(column)]
 
@@ -119,10 +124,11 @@ def calls(opener: Opener, schema: Schema, rows: int | None) -> tf.data.Dataset:
         def is_late(_: tf.Tensor) -> tf.Tensor:
             return tf.reshape(_visitors.call(_is_late, [ticket], tf.bool), [])
 
-        # A loop is where TensorFlow notices that an iterator has been dropped.
-        (ticket,) = tf.while_loop(is_late, lambda same: [same], [ticket])
+        if watchful:  # A loop is where TensorFlow notices that an iterator has been dropped.
+            (ticket,) = tf.while_loop(is_late, lambda same: [same], [ticket])
         flat = iter(_visitors.call(lambda t: _take(list(schema), t), [ticket], types))
-        return {name: from_flat(flat, column, rows) for name, column in schema.items()}
+        call = {name: from_flat(flat, column, rows) for name, column in schema.items()}
+        return call | {alias: call[name] for alias, name in aliases.items()}
 
     def one_pass(_: tf.Tensor) -> tf.data.Dataset:
         ticket, count = _visitors.call(lambda: _open(opener), [], [tf.int64, tf.int64])

@@ -52,9 +52,9 @@ class Pipeline:
         size, aliases = schedule.batch_size // slices.count, schedule.chain.aliases
         schema = schedule.schema | ({SEEDS: Column((2,), np.int64)} if self._maps else {})
         rows = schedule.batch_size if self._maps else size * len(slices.mine)
-        dataset = bridge.calls(opener or self._open, schema, None if self._even else rows)
-        if aliases:
-            dataset = dataset.map(as_written(lambda b: b | {a: b[n] for a, n in aliases.items()}))
+        # Whoever gives an opener also closes its Producer, which ends any wait.
+        watchful, known = opener is None and not self.outlet.quick, None if self._even else rows
+        dataset = bridge.calls(opener or self._open, schema, aliases, known, watchful)
         if self._even:  # rebatch gives views of a call's buffers; unbatch would copy.
             rows = rows if self._maps else size
             dataset = dataset.rebatch(rows, drop_remainder=True)
