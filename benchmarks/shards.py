@@ -70,6 +70,8 @@ def shard_photos(work: str, settings: Settings) -> Iterator[Figure]:
                 loader = shard_peers.web_loader(tars, batch, workers)
                 timed[f"webdataset, {workers} workers"] = Rate(loader, batch, settings)
         peers = list(timed)
+        # The peers' workers go on filling their queues, which would slow whoever comes next.
+        timed["rest"] = functools.partial(time.sleep, 3 * settings.seconds)
         sources = {
             "folder": towerfeed.from_images(shard_data.photo_folder(f"{folder}/f", photos, copies)),
             "TFRecords": towerfeed.from_tfrecords(records),
@@ -82,7 +84,7 @@ def shard_photos(work: str, settings: Settings) -> Iterator[Figure]:
             )
         timed["remote"] = functools.partial(_beside, server, timed["remote"])
         rates = interleave(timed, settings.rounds)
-        del timed
+        del timed, rates["rest"]
     far, share = rates.pop("remote").T
     yield from (Figure(name, rate) for name, rate in rates.items())
     yield Figure(f"TFRecords over HTTP, {1000 * LATENCY:.0f} ms a request", far)
