@@ -10,7 +10,7 @@ def test_it_reports_each_installed_peer_and_draws_the_plot(tmp_path):
     save(tmp_path / "mock_peer.py", b"""print('{"images_per_s": 7000}')""")
     save(tmp_path / "absent_peer.py", b"import absent")
     flags = ["--rounds=1", "--seconds=0.01", "--scale=0.001", f"--plot={tmp_path}/plot.png"]
-    only = "--only=loaders,towers,datasets,training,own_data,sampling"
+    only = "--only=loaders,towers,datasets,training,mixing,own_data"
     out, err = python("-m", "benchmarks", *flags, only, f"--peers={tmp_path}")
     assert "| cifar10: mock | 7 |" in out and "left out: absent" in err
     assert out.count("| Median |") == 6
