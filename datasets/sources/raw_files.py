@@ -27,8 +27,8 @@ _WEB_PAGE = (b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")
 _MAGIC = {"gzip": rb"\x1f\x8b", "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", "xz": rb"\xfd7zXZ\0"}
 _UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
     "gzip": gzip.open,
-    "bzip2": bz2.open,
-    "xz": lzma.open,
+    "bzip2": lambda stream: io.BufferedReader(_Streams(bz2.BZ2Decompressor, stream)),
+    "xz": lambda stream: io.BufferedReader(_Streams(lzma.LZMADecompressor, stream)),
     "zlib": lambda stream: io.BufferedReader(_Zlib(stream)),
 }
 
@@ -199,11 +199,14 @@ def drain(stream: IO[bytes]) -> int:
     return sum(map(len, iter(functools.partial(stream.read, 2**20), b"")))
 
 
-class _Zlib(io.RawIOBase):
-    """A zlib stream as a file. The standard library has such a class only for gzip."""
+class _Streams(io.RawIOBase):
+    """Compressed streams, one after another, as a file.
 
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream, self._inflater, self._position = stream, zlib.decompressobj(), 0
+    The standard library's files take a later stream that fails at its start for the end.
+    """
+
+    def __init__(self, new: Callable[[], Any], stream: IO[bytes]) -> None:
+        self._new, self._stream, self._unpacker, self._position = new, stream, new(), 0
 
     def readable(self) -> bool:
         return True
@@ -214,21 +217,49 @@ class _Zlib(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
+    def _packed(self) -> bytes | None:
+        """What the unpacker is to be given next, or None at the end."""
+        if not self._unpacker.eof:
+            packed = self._stream.read(2**16) if self._unpacker.needs_input else b""
+            if not packed and self._unpacker.needs_input:
+                raise EOFError
+            return packed
+        packed = self._unpacker.unused_data
+        while not (packed := packed.lstrip(b"\0")):  # Zeros may pad a stream.
+            if not (packed := self._stream.read(2**16)):
+                return None
+        self._unpacker = self._new()
+        return packed
+
     def readinto(self, buffer: Any) -> int:
         data = b""
-        while not data and not self._inflater.eof:
-            packed = self._inflater.unconsumed_tail or self._stream.read(2**16)
-            data = self._inflater.decompress(packed, len(buffer))
-            if not packed and not data:
-                raise EOFError
+        while not data and (packed := self._packed()) is not None:
+            data = self._unpacker.decompress(packed, len(buffer))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
 
     def seek(self, offset: int, whence: int = 0) -> int:
+        if whence:
+            offset += self._position if whence == os.SEEK_CUR else self.seek(2**62)
         if offset < self._position:
             self._stream.seek(0)
-            self._inflater, self._position = zlib.decompressobj(), 0
+            self._unpacker, self._position = self._new(), 0
         while self._position < offset and self.read(min(2**20, offset - self._position)):
             pass
         return self._position
+
+
+class _Zlib(_Streams):
+    """One zlib stream, whose unpacker leaves it to the caller to keep what it has not used."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(zlib.decompressobj, stream)
+
+    def _packed(self) -> bytes | None:
+        if self._unpacker.eof:
+            return None
+        # Its checksum comes last, so input is left for as long as output is.
+        if not (packed := self._unpacker.unconsumed_tail or self._stream.read(2**16)):
+            raise EOFError
+        return packed

@@ -39,8 +39,10 @@ def test_a_file_as_people_save_it_gives_the_clean_rows(tmp_path, form):
 def test_compression_is_known_by_content_and_its_damage_is_named(tmp_path, pack):
     path = tmp_path / "a.txt"
     assert_same(fed(save(path, pack(CLEAN[:9]) + pack(CLEAN[9:])), 4), RIGHT)
+    assert_same(fed(save(path, pack(CLEAN[:9]) + bytes(8) + pack(CLEAN[9:]) + bytes(4)), 4), RIGHT)
     whole = pack(CLEAN * 50)
-    for broken in (whole[:-9], whole[:40] + bytes([whole[40] ^ 1]) + whole[41:]):
+    damaged = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in (40, 0)]
+    for broken in (whole[:-9], damaged[0], whole + damaged[0], whole + damaged[1]):
         with pytest.raises(DataError, match=f"{path} is (damaged or )?cut short"):
             towerfeed.from_libsvm(save(path, broken), 4)
 
