@@ -53,13 +53,14 @@ class Cells:
         ways: Those that fit every cell.
         missing: The line of the first cell that is empty or says NA, while there are ways.
         marked: The line and text of the first cell that is a number with a point or a comma.
-        odd: The same for the first word among numbers.
+        spaced, odd: The same for the first with a plain space, and the first word among numbers.
         filled, size: Whether any cell has a value, and the bytes of all.
     """
 
     ways: list[str] = dataclasses.field(default_factory=lambda: list(_WAYS))
     missing: int = 0
     marked: Any = None
+    spaced: Any = None
     odd: Any = None
     filled: bool = False
     size: int = 0
@@ -82,6 +83,9 @@ class Cells:
         if self.ways and "int" not in self.ways and not self.marked:
             marked = _first(pc.match_substring_regex(cells, "[.,]"))
             self.marked = place(marked) if marked >= 0 else None
+        if self.ways and "int" not in self.ways and not self.spaced:
+            spaced = _first(pc.match_substring_regex(cells, r"\d \d"))
+            self.spaced = place(spaced) if spaced >= 0 else None
         if not self.ways:
             numeric = pc.match_substring_regex(whole, _LOOKS_NUMERIC).true_count
             word = _first(

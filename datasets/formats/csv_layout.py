@@ -15,6 +15,7 @@ HEAD_BYTES = 2**18  # looked at to find the header, and more if its line is long
 _HEAD_ROWS = 64
 BOM = b"\xef\xbb\xbf"
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
+_ENDING = re.compile(r"\.[A-Za-z]\w{1,3}$")
 
 
 class Options(NamedTuple):
@@ -89,6 +90,7 @@ def layout_of(head: bytes, name: str, options: Options) -> Layout:
     if head[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\0" in head[:4]:
         raise DataError(f"{name} is not UTF-8 text (UTF-16?). Save it as CSV in UTF-8.")
     lines, delimiter, header = head.removeprefix(BOM).splitlines(True), *options[:2]
+    hint = None
     if lines and (hint := re.fullmatch(rb'"?sep=([ -~\t])"?\s*', lines[0], re.I)):  # Excel's
         delimiter, lines[0] = delimiter or hint[1].decode(), b" " * (len(lines[0]) - 1) + b"\n"
     above = header - 1 if isinstance(header, int) else 0
@@ -102,17 +104,30 @@ def layout_of(head: bytes, name: str, options: Options) -> Layout:
         cells, last = rows[place] if place < len(rows) else ([], len(lines))
         last += above
         if header is None:
-            note = _doubt(name, cells, last, any(row.width for row in rows[:place]))
+            below = [row.cells for row in rows[place + 1 :] if row.width]
+            note = _doubt(name, cells, last, any(row.width for row in rows[:place]), below)
         require_text(b"".join(lines[:last]), name, 1)
     else:
-        cells = list(header)
+        cells, last = list(header), int(bool(hint))
     start = sum(map(len, lines[:last])) + len(BOM) * head.startswith(BOM)
     padded = len(cells) > 1 and all(cell[:1] == " " for cell in cells[1:] if cell)
     names = [cell.strip() for cell in cells]
     return Layout(delimiter, options.quotes, names, start, last + 1, padded, note)
 
 
-def _doubt(name: str, cells: list[str], line: int, titled: bool) -> str:
+def _like_its_values(cells: list[str], below: list[list[str]]) -> str | None:
+    """A name that recurs in its column, ends as all its files' names do, or is among integers."""
+    for name, *values in zip(cells, *below, strict=False):
+        ending = _ENDING.search(name)
+        if name.strip() and values and name in values:
+            return name
+        if ending and values and all(value.endswith(ending[0]) for value in values):
+            return name
+    integers = below and all(cell.isdigit() for row in [cells, *below] for cell in row)
+    return cells[0] if integers else None
+
+
+def _doubt(name: str, cells: list[str], line: int, titled: bool, below: list[list[str]]) -> str:
     named = [cell.strip() for cell in cells if cell.strip()]
     numbers = [cell for cell in named if _NUMBER.fullmatch(cell)]
     remedy = f"If that is the header, pass header={line}. If there is none, pass header=[names]."
@@ -120,6 +135,9 @@ def _doubt(name: str, cells: list[str], line: int, titled: bool) -> str:
         cause = f"the header has a number, {quoted(numbers[0])}, for a name"
         if numbers == named:
             raise line_error(name, line, cause, remedy)
+        return str(line_error(name, line, cause, remedy))
+    if like := _like_its_values(cells, below):
+        cause = f"{quoted(like)} is taken as a column's name, but is like the values below it"
         return str(line_error(name, line, cause, remedy))
     if titled:
         cause = "this is taken as the header, and what is above it as a title"

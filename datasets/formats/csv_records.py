@@ -94,6 +94,8 @@ def parse(run: bytes, layout: Layout, columns: Sequence[int] | None, name: str, 
 
 def without_blank_rows(table: Any) -> Any:
     """Spreadsheets save an empty row as delimiters alone."""
+    if table.num_columns == 1:  # Arrow has skipped empty lines, so this "" was written as a value.
+        return table.filter(pc.invert(pc.ascii_is_space(table.column(0))))
     blank = None
     for column in table.columns:
         empty = pc.invert(pc.binary_length(pc.ascii_trim_whitespace(column)).cast(pa.bool_()))
@@ -110,7 +112,7 @@ def line_of(run: bytes, layout: Layout, row: int) -> int:
     reader, before = csv.reader(text, delimiter=layout.delimiter, quoting=quoting), 0
     with contextlib.suppress(csv.Error):
         for cells in reader:
-            row -= any(cell.strip() for cell in cells)
+            row -= any(map(str.strip, cells)) or (len(layout.names) == 1 and cells == [""])
             if row < 0:
                 break
             before = reader.line_num

@@ -78,13 +78,18 @@ def _way(name: str, sheets: list[_Sheet], marks: set[str], selection: Selection)
             remedy = f"Correct it, or pass schema={{{name!r}: bytes}} to say so."
             warn(str(line_error(odd[0].path, odd[1][0], cause, remedy)))
         return "text"
+    spaced = next(((sheet, cells.spaced) for sheet, cells in held if cells.spaced), None)
+    if spaced and ways[0].startswith("int") and not overridden:
+        cause = f"{spaced[1][1]!r} is read as one number, with spaces between its thousands"
+        remedy = f"If it is a list, pass schema={{{name!r}: bytes}}; if not, give its dtype there."
+        warn(str(line_error(spaced[0].path, spaced[1][0], cause, remedy)))
     marked = next(((sheet, cells.marked) for sheet, cells in held if cells.marked), None)
     if not marked:
         return ways[0]
     (sheet, (line, value)), own = marked, _marks(ways)
     # Only semicolons suggest decimal commas: elsewhere "1,2" may be a list. With them, 1.234 may
     # well be 1234.
-    semicolons = sheet.layout.delimiter == ";"
+    semicolons = all(each.layout.delimiter == ";" for each in sheets)
     likely = own if own == {"."} or (semicolons and own == {","}) else own & marks
     if not likely and not semicolons and "," not in value:
         likely = own & {"."}
@@ -102,7 +107,7 @@ class Csv(Tables):
     )
 
     def __init__(self, files: list[File], options: Options, decimal: Any, *choices: Any) -> None:
-        kind = "csv1-" + fingerprint_of(options)[:12]
+        kind = "csv2-" + fingerprint_of(options)[:12]
         files, found = indexed(files, kind, functools.partial(index_csv, options))
         sheets = [_sheet(file, index.facts) for file, index in zip(files, found, strict=True)]
         self._layouts = [sheet.layout for sheet in sheets]
@@ -114,7 +119,7 @@ class Csv(Tables):
                 cells.ways = [way for way in cells.ways if way[-1] in (decimal, "t", "l")]
         allowed = [_marks(_ways(sheets, name)) for name in names]
         marks = {decimal} if decimal else set().union(*(each for each in allowed if len(each) == 1))
-        if not decimal and sheets[0].layout.delimiter != ";":
+        if not decimal and any(sheet.layout.delimiter != ";" for sheet in sheets):
             marks &= {"."}
         stand_in = TableFile("", {name: _leaf(0, "text") for name in names})
         selection = select([stand_in], describe(files), *choices)

@@ -174,3 +174,33 @@ def test_runs_are_never_cut_inside_a_record(tmp_path_factory, cells, delimiter, 
         patch.setattr(csv_index, "_RUN_BYTES", (7, 7))
         patch.setattr(csv_index, "_COLUMN_BYTES", 1)
         assert rows(from_csv(path)) == right({"text": cells, "n": range(len(cells))})
+
+
+@pytest.mark.parametrize("text", ["a.jpg,cat\nb.jpg,dog\n", "x,cat\ny,cat\n", "0,1\n0,2\n"])
+def test_a_first_row_that_is_like_the_rest_is_doubted(opened, text):
+    with pytest.warns(UserWarning, match=r"line 1: .* like the values below.*header=\[names\]"):
+        opened(text, warns=True)
+    assert len(opened(text, header=1)) == 1
+    assert len(opened("sep=,\n" + text, header=["a", "b"])) == 2
+
+
+def test_integers_with_spaces_may_be_lists(opened):
+    text = "id,tags\n1,310\n2,101 205\n"
+    with pytest.warns(UserWarning, match="line 3: '101 205' is read as one number"):
+        opened(text, warns=True)
+    assert rows(opened(text, schema={"tags": bytes}))["tags"] == [b"310", b"101 205"]
+    assert rows(opened(text, schema={"tags": "int32"}))["tags"] == [310, 101205]
+
+
+def test_a_lone_column_keeps_its_quoted_empty_cells(opened):
+    text = 'x\n1\n\n \n""\n2\n'
+    assert rows(opened(text, fill={"x": -1})) == {"x": [1, -1, 2]}
+    with pytest.raises(DataError, match="line 5 has a null"):
+        opened(text)
+
+
+def test_one_file_s_decimal_comma_does_not_decide_for_a_file_of_commas(tmp_path):
+    (tmp_path / "1.csv").write_text("a;b\n1;2,5\n")
+    (tmp_path / "2.csv").write_text("a,b\n3,1.234\n")
+    with pytest.raises(DataError, match="can be read in two ways"):
+        from_csv(tmp_path)
