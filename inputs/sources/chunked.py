@@ -21,6 +21,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.fingerprint import Digest
 from towerfeed.inputs.sources.source import Keys, Read, Source
+from towerfeed.inputs.sources.zarr_chunks import ChunkFiles
 
 # These decide the units, so they are part of the order.
 _UNIT_BYTES = 2**16, 2**20  # Between them, small chunks are joined into about `_UNITS`.
@@ -51,6 +52,7 @@ class Stored:
                 array.file.flush()
             self._file = File.at(array.file.filename)
             self.path = self._file.path
+        self._chunk_files = ChunkFiles.of(array)
         # HDF5's rows of varying length. Those of uint8 are how it holds encoded files.
         items = (self.dtype.metadata or {}).get("vlen")
         self._items = None if items in (None, str, bytes) else np.dtype(items)
@@ -82,13 +84,13 @@ class Stored:
         except DataError:
             raise
         except Exception as error:  # Each codec has errors of its own.
-            self._check()
+            self._check(start, stop)
             raise DataError(
                 f"Rows {start} to {stop - 1} of {self._name!r} in {self.path or 'its store'} "
                 f"cannot be read ({error}). Keep the file open while it feeds; if it is damaged, "
                 "restore it."
             ) from error
-        self._check()
+        self._check(start, stop)
         if len(rows) != stop - start:
             raise DataError(f"{self._name!r} has shrunk since it was opened. Open it again.")
         if self._items == np.uint8:
@@ -102,9 +104,11 @@ class Stored:
             return words
         return rows.astype(rows.dtype.newbyteorder("="), copy=False)
 
-    def _check(self) -> None:
+    def _check(self, start: int, stop: int) -> None:
         if self._file is not None:
             self._file.check()
+        if self._chunk_files is not None:
+            self._chunk_files.check(start, stop)
 
 
 class _Cursor:

@@ -103,3 +103,14 @@ def test_closed_changed_and_damaged_files_are_named(stored, tmp_path):
         source.read([0])
     with pytest.raises(DataError, match=r"Rows 4 to 7 of 'x' in .*b\.h5 cannot be read"):
         from_arrays({"x": h5py.File(path)["x"]}, lazy=True).read([5])
+
+
+@pytest.mark.parametrize("options", [{}, {"shards": (8, 2, 3)}, {"zarr_format": 2}])
+@pytest.mark.parametrize("value", [0, 7], ids=["removed", "written"])
+def test_a_changed_zarr_array_is_named(tmp_path, options, value):
+    array = zarr.create_array(tmp_path / "a.zarr", name="g/x", data=X, chunks=(4, 1, 3), **options)
+    source = pickle.loads(pickle.dumps(from_arrays({"x": array}, lazy=True)))
+    array[8:16, 1] = value
+    np.testing.assert_array_equal(source.read([7, 16])["x"], X[[7, 16]])
+    with pytest.raises(DataError, match=r"a\.zarr/g/x has changed"):
+        source.read([9])
