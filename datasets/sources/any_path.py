@@ -3,18 +3,17 @@
 import collections
 import glob
 import importlib
-import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from towerfeed.datasets.sources import image_files
 from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.files import File, find
-from towerfeed.inputs.base.paths import Paths, expand
+from towerfeed.inputs.base.paths import Paths, expand, walk
 from towerfeed.inputs.base.signatures import kind_of, unreadable
 from towerfeed.inputs.base.stores import concurrently
 from towerfeed.inputs.records import manifest
@@ -53,6 +52,7 @@ _CONTENT = {
     "libsvm": rb"(#.*\s+)*[-+.,\deE]+[ \t]+(qid|\d+):[-+.\d]",
     "json": rb"\s*[{\[]",
 }
+_ANNOTATION = (".json", ".xml", ".txt")
 _NOTE = re.compile(r"\.(md|rst|pbtxt|py|ya?ml|html?|xml|svg)$|^(readme|licen[cs]e)", re.I)
 
 
@@ -65,11 +65,10 @@ def from_path(path: Paths) -> Source:
         path = storage.normalise(path, "path")
         if (source := _described_folder(path)) is not None:
             return source
-        local = os.path.isdir(path)
-        files = [file for name in _first_names(path) if (file := find(name))] if local else []
+        files = _telling(_files_in(path)) if os.path.isdir(path) else []
     else:
-        path, files = list(path), []
-    files = (files or expand(path))[:_LOOKED_AT]
+        path, files = list(path) if isinstance(path, Iterator) else path, []
+    files = files or _telling(expand(path))
     kinds = concurrently(_kind, files) if files[0].is_remote else list(map(_kind, files))
     examples = dict(zip(kinds[::-1], files[::-1], strict=True))
     calls = {_SHARDS[kind]: file for kind, file in examples.items() if kind in _SHARDS}
@@ -86,6 +85,10 @@ def from_path(path: Paths) -> Source:
         if kind == "image" and not (isinstance(path, str) and os.path.isdir(path)):
             images = [file.path for file in expand(path) if _kind(file) == "image"]
             return _call("from_images", images)
+        if kind == "csv" and examples[kind].name.endswith(".txt"):  # In a folder it is skipped.
+            tables = [file for file in expand(path) if not _NOTE.search(file.name)]
+            if all(file.name.endswith(".txt") for file in tables):
+                return _call("from_csv", [file.path for file in tables])
         if kind in _LOOSE:
             return _call(_LOOSE[kind], path)
         if kind in _NEEDS:
@@ -149,13 +152,21 @@ def _tfds_splits(info: str) -> list[str]:
         return []
 
 
-def _first_names(folder: str) -> Iterator[str]:
-    def walk() -> Iterator[str]:
-        for inside, folders, names in os.walk(folder, followlinks=True):
-            folders[:] = sorted(name for name in folders if name[0] not in "._")
-            yield from (os.path.join(inside, name) for name in sorted(names) if name[0] not in "._")
+def _files_in(folder: str) -> Iterator[File]:
+    """Links to nothing and pipes are left for the call that is picked to judge."""
+    return (File.at(name) for name in walk(folder) if os.path.isfile(name))
 
-    return itertools.islice(walk(), _LOOKED_AT)
+
+def _telling(files: Iterable[File]) -> list[File]:
+    """The first files. Annotations are counted apart, since a folder of them may come first."""
+    data, annotations = list[File](), list[File]()
+    for file in files:
+        kept = annotations if file.name.lower().endswith(_ANNOTATION) else data
+        if len(kept) < _LOOKED_AT:
+            kept.append(file)
+        if len(data) == _LOOKED_AT:
+            break
+    return data + annotations
 
 
 def _kind(file: File) -> str | None:

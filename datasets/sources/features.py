@@ -70,7 +70,10 @@ def stored_names(surveys: dict[Key, Survey]) -> dict[str, tuple[Key, bool]]:
 def _shape(key: Key, survey: Survey, filler: np.ndarray | None) -> tuple[int | None, ...]:
     fewest, most = survey.counts
     if filler is not None:
-        fewest, most = (survey.fewest_held, most) if most else (len(filler), len(filler))
+        # One value is repeated to fill a row. Any other count is that of the rows that it fills.
+        held = [survey.fewest_held, most] if most else []
+        counts = held + [len(filler)] * (not most or (not fewest and len(filler) != 1))
+        fewest, most = min(counts), max(counts)
     is_fixed = fewest == most > 0
     if not key.is_list:
         return (None,) if not is_fixed else () if most == 1 else (most,)

@@ -10,7 +10,7 @@ import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns import text
-from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import RESERVED, Column
 
 Names = str | Sequence[str] | Mapping[str, str] | None
@@ -98,6 +98,8 @@ class Selection:
         if name not in self.fill:
             return None
         value, dtype = self.fill[name], np.dtype(dtype)
+        if isinstance(value, (list, tuple, np.ndarray)) and not np.size(value):  # of any type
+            return np.empty(0, dtype)
         words = text.encoded(value)
         try:
             if (words is not None) != dtype.hasobject or value is None:
@@ -105,7 +107,10 @@ class Selection:
             return _cast(np.ravel(value), dtype) if words is None else words.ravel()
         except Misfit:
             kind = "bytes" if dtype.hasobject else dtype
-            raise ValueError(f"fill gives {value!r} for {name!r}, which holds {kind}.") from None
+            raise ValueError(
+                f"fill gives {value!r} for {name!r}, which holds {kind}. Give such a value, or "
+                "change the column's type with schema=."
+            ) from None
 
     def parts(self) -> list[Any]:
         """What a fingerprint needs besides the source's schema, as JSON."""
@@ -144,8 +149,8 @@ def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def convert(values: Any, column: Column) -> Any:
     """An array or Ragged of rows, as `column` describes them. Raises Misfit.
 
-    A row is reshaped, so it must have the right number of items. Bytes become a single number
-    by being read as text, and an array of numbers by being taken as raw little-endian items.
+    A row is reshaped, so it must have the right number of items. Bytes become numbers
+    by being read as text, and where the shape changes, by being taken as raw little-endian items.
     """
     is_ragged = isinstance(values, Ragged)
     items = values.values if is_ragged else values
@@ -155,8 +160,9 @@ def convert(values: Any, column: Column) -> Any:
         return values
     rows = values.lengths if is_ragged else np.ones(len(values), np.int64)
     counts, flat = rows * math.prod(items.shape[1:]), items.reshape(-1)
-    if flat.dtype.hasobject and not column.is_text and column.shape and not is_ragged:
-        sizes = text.lengths(flat).reshape(len(values), -1).sum(1)
+    reshaped = column.shape not in ((), (None,) * is_ragged + items.shape[1:])
+    if flat.dtype.hasobject and not column.is_text and reshaped:
+        sizes = np.diff(offsets_of(text.lengths(flat))[offsets_of(counts)])
         counts, rest = np.divmod(sizes, column.dtype.itemsize)
         if rest.any():
             raise Misfit(rest.argmax(), f"has {sizes[rest.argmax()]} bytes, not items of {column}")

@@ -86,10 +86,11 @@ def _find_all(names: list[str], patterns: bool = False) -> list[File | None]:
 
 
 def _hidden(name: str) -> bool:
-    return name.startswith((".", "_"))
+    return name.startswith((".", "_")) or name == "lost+found"  # Only root may open a disk's own.
 
 
-def _walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """The names in and below a folder that are not hidden. Locally, its own files come first."""
     if storage.is_url(folder):
         depth = folder.rstrip("/").count("/") + 1
         for url in store_of(folder).walk(folder):
@@ -98,13 +99,21 @@ def _walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
     elif (real := os.path.realpath(folder)) not in above:  # A link may lead back up.
         with os.scandir(folder) as listing:
             entries = [entry for entry in listing if not _hidden(entry.name)]
-        for entry in entries:
-            yield from _walk(entry.path, above | {real}) if entry.is_dir() else [entry.path]
+        for entry in sorted(entries, key=lambda entry: (entry.is_dir(), entry.name)):
+            yield from walk(entry.path, above | {real}) if entry.is_dir() else [entry.path]
+
+
+def _local_matches(pattern: str) -> list[str]:
+    """The part that is a folder is taken as it is spelt, even with brackets in its name."""
+    folder = os.path.dirname(pattern)
+    while not os.path.isdir(folder):
+        folder = os.path.dirname(folder)
+    return glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
 
 
 def _matches(pattern: str) -> list[str]:
     remote = storage.is_url(pattern)
-    found = store_of(pattern).glob(pattern) if remote else glob.glob(pattern, recursive=True)
+    found = store_of(pattern).glob(pattern) if remote else _local_matches(pattern)
     # A hidden name counts only where the pattern spells out how it starts.
     parts = pattern.split("/")
     if not any(_hidden(part) and re.search(r"[*?[]", part) for part in parts):
@@ -124,10 +133,10 @@ def _is_other(path: str, suffixes: Collection[str] | None) -> bool:
 def _members(path: str, suffixes: Collection[str] | None) -> list[File]:
     """The files of a folder or glob."""
     is_pattern = _is_pattern(path)
-    names = _matches(path) if is_pattern else list(_walk(path))
+    names = _matches(path) if is_pattern else list(walk(path))
     known = dict(zip(names, _find_all(names), strict=True)) if is_pattern else {}
     if is_pattern:
-        names = [inner for n, file in known.items() for inner in ([n] if file else _walk(n))]
+        names = [inner for n, file in known.items() for inner in ([n] if file else walk(n))]
     names = sorted(set(names))
     others = [name for name in names if _is_other(name, suffixes)]
     if others and not (is_pattern and others == names):  # Such a pattern asks for that type.

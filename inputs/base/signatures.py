@@ -39,6 +39,19 @@ _OTHER_DATA = {
 }
 
 
+def _starts_a_record(head: bytes) -> bool:
+    crc = google_crc32c.value(head[:8])
+    return head[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _is_zlib_of_records(head: bytes) -> bool:
+    """At other levels and window sizes, zlib's header may be text, such as "x^"."""
+    try:
+        return _starts_a_record(zlib.decompressobj().decompress(head, 12))
+    except zlib.error:
+        return False
+
+
 def kind_of_bytes(head: bytes) -> str | None:
     """The kind of file that starts so, given 512 bytes or all there are. None if it is unknown.
 
@@ -48,8 +61,7 @@ def kind_of_bytes(head: bytes) -> str | None:
     if not head:
         return "empty"
     # First, since a record's length may look like any other signature.
-    crc = google_crc32c.value(head[:8])
-    if head[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF):
+    if _starts_a_record(head):
         return "tfrecord"
     if head[257:262] == b"ustar":
         return "tar"
@@ -60,7 +72,7 @@ def kind_of_bytes(head: bytes) -> str | None:
         return "bzip2"
     if head[:4] == b"\xff" * 4 and head[7:12] == b"\x00\x10\x00\x00\x00":
         return "arrow"  # A stream: a marker, a message's length, and the offset of its root.
-    if head[:2] in (b"\x78\x01", b"\x78\x9c", b"\x78\xda"):
+    if head[:2] in (b"\x78\x01", b"\x78\x9c", b"\x78\xda") or _is_zlib_of_records(head):
         return "zlib"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     return "page" if text.startswith((b"<!doctype html", b"<html", b"<?xml")) else None

@@ -163,3 +163,9 @@ def test_the_commands_in_the_docs_run(run):
     assert len(lines) >= 5
     for line in lines:
         assert run(f"{line} --seconds=0.01 --batch_size=4")
+
+
+def test_shards_that_need_an_argument_can_be_indexed(run, tmp_path):
+    builders.save(tmp_path / "shards/3.tar", shard_files.tar([("a.cls", b"1")]))
+    with pytest.warns(UserWarning, match="has no 'jpg'"):
+        assert "index of 4 file(s)" in run("index shards")

@@ -6,11 +6,18 @@ from absl.flags import FlagValues
 
 from towerfeed.datasets.sources import index_cache
 from towerfeed.datasets.sources.any_path import from_path
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
 
 
 def run(flags: FlagValues, path: str) -> None:
     with index_cache.beside_data() as written:
-        from_path(path)
+        try:
+            from_path(path)
+        except DataError as error:  # An index also serves a call that needs keys or fill.
+            if not written:
+                raise
+            warn(str(error))
     folders = sorted({os.path.dirname(index) for index in written})
     if folders:
         print(f"Stored the index of {len(written)} file(s) in {', '.join(folders)}.")

@@ -1,12 +1,17 @@
 import json
+import os
+import zlib
 
 import h5py
 import numpy as np
 import pytest
 
 import towerfeed
+from tests.builders import save
+from tests.shard_files import example, framed
 from tests.table_files import mixed, pictures, right, rows, write_arrow, write_parquet
 from towerfeed import DataError, MissingDataError, from_path
+from towerfeed.datasets.sources import any_path
 
 
 def test_content_decides_whatever_the_name(tmp_path):
@@ -91,3 +96,27 @@ def test_hdf5_and_nothing_at_all(tmp_path):
     h5py.File(tmp_path / "a", "w").close()
     with pytest.raises(DataError, match=r"HDF5.*lazy=True"):
         from_path(tmp_path)
+
+
+def test_odd_entries_and_annotations_do_not_hide_the_photos(tmp_path, monkeypatch):
+    monkeypatch.setattr(any_path, "_LOOKED_AT", 3)
+    monkeypatch.setattr(towerfeed, "from_images", lambda path: path)
+    for name in [*(f"annotations/{n}.xml" for n in range(4)), "photos/0.png"]:
+        save(tmp_path / name, b"<")
+    (tmp_path / "annotations/latest").symlink_to("nowhere")
+    (tmp_path / "annotations/up").symlink_to("..")
+    os.mkfifo(tmp_path / "pipe")
+    assert from_path(tmp_path) == str(tmp_path)
+
+
+def test_a_folder_of_tables_named_as_text_and_a_glob_below_brackets(tmp_path):
+    for name, content in (("0.txt", b"a,b\n1,2\n"), ("1.txt", b"a,b\n3,4\n"), ("README", b"Hi")):
+        save(tmp_path / "set [1]" / name, content)
+    for path in ("set [1]", "set [1]/*.txt"):
+        assert rows(from_path(tmp_path / path)) == {"a": [1, 3], "b": [2, 4]}
+
+
+@pytest.mark.parametrize(("level", "bits"), [(3, 15), (6, 12)])
+def test_zlib_records_are_known_at_any_level_and_window(tmp_path, level, bits):
+    packed = zlib.compress(framed([example({"x": 5})]), level, bits)
+    assert rows(from_path(save(tmp_path / "a", packed))) == {"x": [5]}

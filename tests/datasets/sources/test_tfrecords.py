@@ -236,3 +236,19 @@ def test_what_tensorflow_writes(tmp_path):
                 writer.write(record.SerializeToString())
         low = -(2**63)
         assert all_rows(from_tfrecords(path))["t"] == [[], [[0, low]], [[0, low], [1, low]]]
+
+
+def test_bytes_are_raw_numbers_just_where_the_shape_changes(tmp_path):
+    steps = [[b"12", b"34"], [b"56"]]
+    records = [example({"pair": [b"1234", b"5678"]}, {"frames": each}) for each in steps]
+    schema = {"pair": "int32", "frames": ((None, 2), "uint8")}
+    assert all_rows(from_tfrecords(write(tmp_path / "a", records), schema=schema)) == {
+        "pair": [[1234, 5678]] * 2,
+        "frames": [[[49, 50], [51, 52]], [[53, 54]]],
+    }
+
+
+@pytest.mark.parametrize(("value", "fill"), [(5, []), (b"a", []), (5, [1, 2])])
+def test_a_fill_of_another_length_makes_the_column_ragged(tmp_path, value, fill):
+    path = write(tmp_path / "a", [example({"x": value}), example({"y": 1})])
+    assert all_rows(from_tfrecords(path, ["x"], fill={"x": fill})) == {"x": [[value], fill]}
