@@ -14,6 +14,7 @@ from towerfeed.inputs.columns.schema import Schema, describe
 from towerfeed.inputs.sources.access import Access, How, Strand
 from towerfeed.inputs.sources.derived import Completed
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.in_place import Located, locate
 from towerfeed.inputs.sources.lengths import row_lengths
 from towerfeed.inputs.sources.memory import run_starts
 from towerfeed.inputs.sources.outside import as_source
@@ -47,13 +48,20 @@ def common_schema(schemas: Sequence[Schema], noun: str) -> Schema:
     return common
 
 
+def _same_classes(one: Source, other: Source) -> bool:
+    """A user's source may hold them in a list, a tuple or an array."""
+    if one.classes is None or other.classes is None:
+        return one.classes is other.classes
+    return list(one.classes) == list(other.classes)
+
+
 class Joined(PartedSource):
     """The rows of `parts`, which have one schema."""
 
     def __init__(self, parts: Sequence[Source], name: str, access: Access) -> None:
         super().__init__(name, parts[0].schema, [len(part) for part in parts], access)
         self._parts = parts
-        if all(part.classes == parts[0].classes for part in parts):
+        if all(_same_classes(part, parts[0]) for part in parts):
             self.classes = parts[0].classes
 
     def open_part(self, part: int, keys: Keys) -> Reader:
@@ -86,6 +94,18 @@ class Concat(Joined):
 @row_lengths.register
 def _row_lengths(source: Concat, keys: Sequence[str]) -> np.ndarray:
     return np.concatenate([row_lengths(part, keys) for part in source._parts])
+
+
+@locate.register
+def _locate(source: Concat, rows: np.ndarray) -> Located:
+    if not source.access.resident:
+        return locate.dispatch(Source)(source, rows)
+    numbers, located = source.part_starts.searchsorted(rows, "right") - 1, Located()
+    for number in np.unique(numbers).tolist():
+        slots = np.flatnonzero(numbers == number)
+        own = locate(source._parts[number], rows[slots] - source.part_starts[number])
+        located += [(takes, slots[places]) for takes, places in own]
+    return located
 
 
 def _access(parts: Sequence[Source], name: str, in_place: bool) -> Access:
@@ -136,7 +156,7 @@ def concat(sources: Sequence[Any]) -> Source:
     parts = [as_source(source) for source in sources]
     named = [part for part in parts if part.classes is not None]
     for part in named:
-        if part.classes != named[0].classes:
+        if not _same_classes(part, named[0]):
             raise ValueError(
                 f"{named[0].name} and {part.name} have different classes, so their labels mean "
                 "different things. Open both with the same `classes`."

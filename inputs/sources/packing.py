@@ -10,11 +10,21 @@ import numpy as np
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.ragged import Ragged, spans
-from towerfeed.inputs.columns.schema import Batch, Column, Deferred, Schema, Take, Targets, describe
+from towerfeed.inputs.columns.schema import (
+    Batch,
+    Column,
+    Deferred,
+    Placed,
+    Schema,
+    Take,
+    Targets,
+    describe,
+)
 from towerfeed.inputs.sources import layout as layouts
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
+from towerfeed.inputs.sources.in_place import Located, locate
 from towerfeed.inputs.sources.layout import Layout, Placements
 from towerfeed.inputs.sources.lengths import row_lengths
 from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_memory, run_starts
@@ -44,7 +54,7 @@ class Packed(Source):
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         placed = self._layout.placements(rows)
-        return self._packed(placed, in_memory(self._base).take(placed.documents), len(rows))
+        return self._packed(placed, locate(self._base, placed.documents), len(rows))
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
@@ -55,18 +65,20 @@ class Packed(Source):
                 placed = self._layout.placements(rows)
                 wanted, places = np.unique(placed.documents, return_inverse=True)
                 documents = {name: Take(values, places) for name, values in read(wanted).items()}
-                takes = self._packed(placed, documents, len(rows))
+                takes = self._packed(placed, [(documents, np.arange(len(places)))], len(rows))
             return {name: takes[name].values() for name in keys or takes}
 
         with self._base.open(self._keys) as read:
             yield read_rows
 
-    def _packed(self, placed: Placements, takes: dict[str, Take], count: int) -> dict[str, Take]:
-        lengths, length = spans(takes[self._keys[0]])[1], self._layout.length
+    def _packed(self, placed: Placements, located: Located, count: int) -> dict[str, Take]:
+        parts = {key: [(takes[key], slots) for takes, slots in located] for key in self._keys}
+        lengths, *others = (_lengths(own, len(placed.rows)) for own in parts.values())
+        length = self._layout.length
         slack = placed.room - lengths  # Only a row's last document may have padding after it.
         changed = (slack < 0) | ((slack > 0) & ((placed.starts + placed.room) % length > 0))
-        for key in self._keys[1:]:
-            changed |= spans(takes[key])[1] != lengths
+        for other in others:
+            changed |= other != lengths
         if changed.any():
             raise DataError(
                 f"Row {placed.documents[changed.argmax()]} of {self._base.name} is no longer as "
@@ -74,11 +86,11 @@ class Packed(Source):
             )
         segments = Segments(placed, lengths, length, count)
         writers: dict[str, Any] = {
-            k: functools.partial(segments.tokens, takes[k]) for k in self._keys
+            k: functools.partial(segments.tokens, parts[k]) for k in self._keys
         }
         writers |= {"segment_ids": segments.segment_ids, "positions": segments.positions}
         if self._predicted:
-            writers["targets"] = functools.partial(segments.targets, takes[self._predicted])
+            writers["targets"] = functools.partial(segments.targets, parts[self._predicted])
         return {n: Take(Deferred(self.schema[n], count, w), None) for n, w in writers.items()}
 
     def origin(self, row: int) -> str | None:
@@ -89,6 +101,13 @@ class Packed(Source):
         layout = self._layout
         options = [layout.seed, layout.order is None, self._predicted, schema_parts(self.schema)]
         return fingerprint_of("pack", self._base.stream_fingerprint, options, layout.starts)
+
+
+def _lengths(parts: list[Placed], count: int) -> np.ndarray:
+    lengths = np.empty(count, np.int64)
+    for take, slots in parts:
+        lengths[slots] = spans(take)[1]
+    return lengths
 
 
 def _schema(base: Schema, keys: list[str], predicted: str | None, length: int) -> Schema:

@@ -5,7 +5,7 @@ import numpy as np
 from towerfeed.inputs.base.jit import I32, Compiled, Kernel, Value, once
 from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import spans
-from towerfeed.inputs.columns.schema import Take, Targets
+from towerfeed.inputs.columns.schema import Placed, Targets
 from towerfeed.inputs.sources.layout import Placements
 
 _LANES = 16
@@ -17,14 +17,10 @@ class Segments:
     def __init__(self, placed: Placements, lengths: np.ndarray, length: int, count: int) -> None:
         ends = placed.starts + lengths
         sizes = ends.clip(max=length) - placed.starts.clip(0)
-        self._kept = np.flatnonzero(sizes > 0)
-        self._rows, starts = placed.rows[self._kept], placed.starts[self._kept]
-        self._columns, self._skipped, self._sizes = (
-            starts.clip(0),
-            -starts.clip(max=0),
-            sizes[self._kept],
-        )
-        self._last, self._length = ends[self._kept] <= length, length
+        self._kept = kept = np.flatnonzero(sizes > 0)
+        self._rows, starts, self._sizes = placed.rows[kept], placed.starts[kept], sizes[kept]
+        self._columns, self._skipped = starts.clip(0), -starts.clip(max=0)
+        self._last, self._length, self._documents = ends[kept] <= length, length, len(sizes)
         self._filled = np.bincount(self._rows, self._sizes, count).astype(np.int64)
 
     def _places(self, out: np.ndarray, slots: np.ndarray, padding: object) -> np.ndarray:
@@ -38,15 +34,25 @@ class Segments:
         )
         return slots[self._rows] * self._length + self._columns
 
-    def tokens(self, take: Take, out: np.ndarray, slots: np.ndarray) -> None:
-        places = self._places(out, slots, b"" if out.dtype.hasobject else 0)
-        firsts = spans(take)[0][self._kept] + self._skipped
-        copy_runs(out.reshape(-1, *out.shape[2:]), places, take.table.values, firsts, self._sizes)
+    def _copy(
+        self, parts: list[Placed], out: np.ndarray, places: np.ndarray, sizes: np.ndarray, by: int
+    ) -> None:
+        """Gives each segment `sizes` tokens of its document, from `by` after its own first."""
+        segments = np.full(self._documents, -1)
+        segments[self._kept] = np.arange(len(self._kept))
+        for take, slots in parts:
+            own = segments[slots]
+            firsts, own = spans(take)[0][own >= 0], own[own >= 0]
+            firsts = firsts + self._skipped[own] + by
+            copy_runs(out, places[own], take.table.values, firsts, sizes[own])
 
-    def targets(self, take: Take, out: np.ndarray, slots: np.ndarray) -> None:
+    def tokens(self, parts: list[Placed], out: np.ndarray, slots: np.ndarray) -> None:
+        places = self._places(out, slots, b"" if out.dtype.hasobject else 0)
+        self._copy(parts, out.reshape(-1, *out.shape[2:]), places, self._sizes, 0)
+
+    def targets(self, parts: list[Placed], out: np.ndarray, slots: np.ndarray) -> None:
         places, flat = self._places(out, slots, Targets.padding), out.reshape(-1)
-        firsts = spans(take)[0][self._kept] + self._skipped + 1
-        copy_runs(flat, places, take.table.values, firsts, self._sizes - self._last)
+        self._copy(parts, flat, places, self._sizes - self._last, 1)
         flat[(places + self._sizes - 1)[self._last]] = Targets.padding
 
     def segment_ids(self, out: np.ndarray, slots: np.ndarray) -> None:

@@ -14,6 +14,7 @@ from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.sources.access import Access, How, find_rows, rows_at, rows_below
 from towerfeed.inputs.sources.derived import Derived
+from towerfeed.inputs.sources.in_place import Located, locate
 from towerfeed.inputs.sources.lengths import row_lengths
 from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_memory, is_loaded
 from towerfeed.inputs.sources.outside import as_source
@@ -51,9 +52,18 @@ class Subset(Derived):
 
 @row_lengths.register
 def _row_lengths(source: Subset, keys: Sequence[str]) -> np.ndarray:
-    if source._base.access.how is How.UNITS:
-        return row_lengths(source._base, keys)[source._rows]  # Its files' lengths may be cached.
+    base = source._base
+    # Its files' lengths may be cached, or follow from an index.
+    if base.access.how is How.UNITS or (base.access.how is How.COMPUTED and len(keys) == 1):
+        return row_lengths(base, keys)[source._rows]
     return row_lengths.dispatch(Source)(source, keys)
+
+
+@locate.register
+def _locate(source: Subset, rows: np.ndarray) -> Located:
+    if not source.access.resident:
+        return locate.dispatch(Source)(source, rows)
+    return locate(source._base, rows_at(source._rows, rows))
 
 
 def _access(base: Source, rows: np.ndarray | range, by_chunk: bool) -> Access:
@@ -108,6 +118,11 @@ def subset(source: Any, rows: Any) -> Source:
         )
     if len(wrong := rows[(rows < 0) | (rows >= len(source))]):
         raise ValueError(f"{source.name} has rows 0 to {len(source) - 1}, not {wrong[0]}.")
+    if len(rows) == len(source) > 2 and rows.max() <= 1:
+        raise ValueError(
+            f"rows has a 0 or a 1 for each row of {source.name}, which as row numbers would only "
+            "repeat the first two. If it is a mask, pass np.asarray(rows, bool)."
+        )
     return _in_any_order(source, rows.astype(np.int64))
 
 

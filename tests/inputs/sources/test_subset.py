@@ -130,3 +130,15 @@ def test_sources_past_the_limits_are_refused_before_any_allocation(tmp_path):
     ):
         with pytest.raises(towerfeed.DataError, match=str(2**47)):
             call()
+
+
+def test_a_mask_of_integers_is_not_taken_for_row_numbers():
+    with pytest.raises(ValueError, match=r"If it is a mask, pass np.asarray\(rows, bool\)"):
+        subset(MAKERS["arrays"](), np.arange(20) % 2)
+
+
+def test_classes_are_compared_by_name_however_they_are_held():
+    parts = [MAKERS["arrays"]() for _ in range(3)]
+    for part, held in zip(parts, (list, tuple, np.array), strict=True):
+        part.classes = held(["a", "b"])
+    assert concat(parts).classes == ["a", "b"]
