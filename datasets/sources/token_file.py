@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import struct
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +24,9 @@ from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _SCAN_TOKENS = 2**22
-_LLM_C = b"\x88\xd8\x34\x01"  # llm.c's files start with 20240520, in a header of 1,024 bytes
+# llm.c's header has 256 int32: a number that tells the tokens' type, a version, and their count.
+_LLM_C = {struct.pack("<i", 20240520): "<u2", struct.pack("<i", 20240801): "<u4"}
+_LLM_C_BYTES = 1024
 
 
 class _Tokens(NamedTuple):
@@ -129,6 +132,18 @@ def _sibling(file: File, suffix: str) -> File | None:
     return None
 
 
+def _after_llm_c_header(file: File, head: bytes, dtype: np.dtype | None) -> _Tokens:
+    """Scripts that copy this header write other types too, so `dtype` counts if the size fits."""
+    count, usual = int.from_bytes(head[8:12], "little"), np.dtype(_LLM_C[head[:4]])
+    for chosen in (usual,) if dtype is None else (dtype, usual):
+        if file.size == _LLM_C_BYTES + count * chosen.itemsize:
+            return _Tokens(file, chosen, _LLM_C_BYTES)
+    raise DataError(
+        f"{file.path} is cut short, or its tokens are not {dtype or usual}: its header lists "
+        f"{count} of them, and it has {file.size} bytes. Restore it, or correct dtype."
+    )
+
+
 def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
     head = file.head()
     if head.startswith(megatron.MAGIC):
@@ -148,6 +163,8 @@ def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
                 f"needs {header.file_size}. Restore it."
             )
         return _Tokens(file, header.dtype, header.offset)
+    if head[:4] in _LLM_C:
+        return _after_llm_c_header(file, head, dtype)
     index = _sibling(file, ".idx")
     if index and (dtype is None or index.head().startswith(megatron.MAGIC)):
         return _Tokens(file, megatron.read_header(index).dtype, idx=index)
@@ -161,23 +178,28 @@ def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
             f"{file.path} has no .idx beside it, and a flat file does not say how wide its tokens "
             "are. Pass dtype, such as 'uint16', or add Megatron's .idx."
         )
-    offset = 1024 if head.startswith(_LLM_C) and file.size >= 1024 else 0
-    if (file.size - offset) % dtype.itemsize:
+    if file.size % dtype.itemsize:
         raise DataError(
             f"{file.path} is cut short, or its tokens are not {dtype}: it has {file.size} bytes. "
             "Restore it, or correct dtype."
         )
-    return _Tokens(file, dtype, offset)
+    return _Tokens(file, dtype)
+
+
+def _token_type(given: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if (dtype := np.dtype(given)).kind in "iu" and dtype.isnative:
+            return dtype
+    raise ValueError(f"dtype must be a little-endian integer type such as 'uint16', not {given!r}.")
 
 
 def from_token_file(paths: Paths, dtype: Any = None, eos: int | None = None) -> Source:
     """Ragged `tokens`, a document a row, from local files.
 
-    A path is Megatron's .bin, its .idx or their common stem; a .npy; or a flat .bin of `dtype`.
-    The last two are cut after each `eos`, and with none are one document each.
+    A path is Megatron's .bin, its .idx or their common stem; a .npy; llm.c's .bin; or a flat .bin
+    of `dtype`. All but Megatron's are cut after each `eos`, and with none are one document each.
     """
-    if dtype is not None and ((dtype := np.dtype(dtype)).kind not in "iu" or not dtype.isnative):
-        raise ValueError(f"dtype must be a little-endian integer type, not {dtype}.")
+    dtype = None if dtype is None else _token_type(dtype)
     given = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     named = [storage.normalise(path, "paths") for path in given]
     if remote := next(filter(storage.is_url, named), None):

@@ -1,6 +1,7 @@
 import gzip
 import os
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -85,6 +86,33 @@ def test_files_of_two_types_join_through_concat(tmp_path):
     assert rows_of(Feed(packed, 1, evaluate=True))["tokens"] == [[1, 2, 3, 1, 2, 3]]
 
 
+def test_packing_joined_files_copies_only_the_wanted_part_of_a_document(tmp_path):
+    runs = [np.arange(2**21).astype(dtype) for dtype in ("u2", "i4")]
+    files = [from_token_file(save(tmp_path / r.dtype.name, r.tobytes()), r.dtype) for r in runs]
+    packed = pack(towerfeed.subset(towerfeed.concat(files), [1, 0]), 5, targets=True, seed=None)
+    packed.read([0, len(packed) - 1])
+    tracemalloc.start()
+    rows = packed.read([2**21 // 5 + 1, 2**21 // 5])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows["tokens"].tolist() == [[3, 4, 5, 6, 7], [2**21 - 2, 2**21 - 1, 0, 1, 2]]
+    assert rows["targets"].tolist() == [[4, 5, 6, 7, 8], [2**21 - 1, -100, 1, 2, 3]]
+    assert peak < 2**20
+
+
+@pytest.mark.parametrize(
+    ("head", "dtype", "other"), [((20240520, 1), "u2", "u4"), ((20240801, 7), "u4", "u2")]
+)
+def test_llm_cs_header_gives_the_type_and_the_count(tmp_path, head, dtype, other):
+    content = struct.pack("<3i", *head, 4).ljust(1024, b"\0") + np.arange(4, dtype=dtype).tobytes()
+    path = save(tmp_path / "a.bin", content)
+    assert tokens(from_token_file(path)) == tokens(from_token_file(path, dtype)) == [[0, 1, 2, 3]]
+    with pytest.raises(DataError, match=f"has tokens of {np.dtype(dtype)}, but dtype"):
+        from_token_file(path, other)
+    with pytest.raises(DataError, match=r"b\.bin is cut short"):
+        from_token_file(save(tmp_path / "b.bin", content[:-4]), dtype)
+
+
 def test_a_damaged_pair_is_named(tmp_path):
     data = write_megatron(tmp_path / "a", [[document] for document in DOCUMENTS])
     index = data.with_suffix(".idx")
@@ -127,11 +155,12 @@ def test_no_flipped_bit_of_an_index_loses_or_repeats_a_token(tmp_path):
         (b"\1\0\2", {"dtype": "uint16"}, "cut short, or its tokens are not uint16"),
         (b"\1\0", {"dtype": "uint16", "eos": 70000}, "eos, a token of uint16"),
         (b"\1\0", {"dtype": "float32"}, "integer type"),
+        (b"\1\0", {"dtype": "u16"}, "such as 'uint16'"),
         (b"\1\0" * 2**21, {"dtype": "uint16", "eos": 2}, "No token .* is eos=2"),
         (gzip.compress(b"\1\0"), {"dtype": "uint8"}, "Unpack it"),
         (b"", {"dtype": "uint16"}, "0 documents"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_flat_file_that_cannot_be_read_is_named(tmp_path, content, options, message):
     with pytest.raises(ValueError, match=message):
