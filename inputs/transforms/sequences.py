@@ -25,7 +25,8 @@ class PadSequences(Step):
     Attributes:
         length: The length of every step. A longer row is an error, never cut. By default a step
             is as long as its longest row on any rank, rounded up to a `multiple`.
-        value: What fills the other places, or {key: value}. Bytes are filled with b"".
+        value: What fills the other places, and padding rows, or {key: value}. Text is filled with
+            b"" unless its value is text.
     """
 
     length: int | None = None
@@ -56,15 +57,31 @@ class PadSequences(Step):
 
 def _filler(value: Any, name: str, column: Column) -> np.ndarray:
     """The padding value, in the column's type or, if that cannot hold it, a wider one."""
+    own = value.get(name, 0) if isinstance(value, Mapping) else value
     if column.is_text:
-        return np.array(b"", object)
-    given = np.asarray(value.get(name, 0) if isinstance(value, Mapping) else value)
-    whole = given.dtype.kind in "biu" or (given.dtype.kind == "f" and (given % 1 == 0).all())
-    if given.ndim or not (whole or (given.dtype.kind == "f" and column.dtype.kind in "fc")):
-        raise ValueError(f"value={value!r} cannot pad {name!r}, which is {column}. Change it.")
-    if column.dtype.kind in "fc" or given.astype(column.dtype) == given:
-        return given.astype(column.dtype)
-    return given.astype(np.promote_types(column.dtype, np.min_scalar_type(int(given))))
+        own = own.encode() if isinstance(own, str) else own
+        return np.array(own if isinstance(own, bytes) else b"", object)
+    given = np.asarray(own)
+    if not given.ndim and given.dtype.kind in "biuf":
+        if column.dtype.kind in "fc":
+            return given.astype(column.dtype)
+        if float(given).is_integer() and abs(float(given)) < 2**63:
+            wider = np.promote_types(column.dtype, np.min_scalar_type(number := int(given)))
+            for dtype in (column.dtype, wider) if wider.kind in "iu" else (column.dtype,):
+                if (filler := np.array(number).astype(dtype)).item() == number:
+                    return filler
+    raise ValueError(f"value={value!r} cannot pad {name!r}, which is {column}. Change it.")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Filled(Column):
+    """Padding rows hold the value too, so a loss that ignores it counts none of them."""
+
+    padding: Any = 0  # type: ignore[misc]
+
+
+class _FilledPadded(_Filled, Padded):
+    pass
 
 
 class _Padding(Transform):
@@ -75,11 +92,12 @@ class _Padding(Transform):
             raise ValueError(f"value names {unknown.pop()!r}. The sequences are {list(padded)}.")
         self._step, self._columns, self.schema = step, padded, dict(schema)
         self._fillers = {name: _filler(step.value, name, c) for name, c in padded.items()}
-        kind = Column if step.length else Padded
+        kind = _Filled if step.length else _FilledPadded
         for name, column in padded.items():
             if f"{name}_mask" in schema:
                 raise ValueError(f"PadSequences adds {name + '_mask'!r} itself. Rename the column.")
-            self.schema[name] = kind((step.length, *column.shape[1:]), self._fillers[name].dtype)
+            filler, shape = self._fillers[name], (step.length, *column.shape[1:])
+            self.schema[name] = kind(shape, filler.dtype, padding=filler[()])
             self.schema[f"{name}_mask"] = kind((step.length,), bool)
 
     def __call__(self, rows: Rows) -> Rows:

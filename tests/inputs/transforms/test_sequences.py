@@ -40,7 +40,7 @@ def test_every_rank_pads_a_step_to_its_longest_row(lengths, multiple, world, lan
             step["tokens"], step["tokens_mask"], step["index"], strict=True
         ):
             right = rows[row].tolist() if row >= 0 else []
-            assert tokens.tolist() == right + [-100 * (row >= 0)] * (width - len(right))
+            assert tokens.tolist() == right + [-100] * (width - len(right))
             assert mask.tolist() == [place < len(right) for place in range(width)]
 
 
@@ -50,6 +50,22 @@ def test_vectors_words_and_a_value_for_each_key():
     batch = rows_of(Feed(towerfeed.from_arrays(columns), 2, evaluate=True, recipe=recipe))
     assert batch["frames"] == [[[1, 1], [1, 1]], [[1, 1], [0, 0]]]
     assert batch["words"] == [[b"a", b""], [b"", b""]] and batch["y"] == [[-1, -1], [7, -1]]
+
+
+@pytest.mark.parametrize("length", [None, 2])
+def test_padding_rows_hold_each_columns_value(length):
+    columns = {"words": [["a"], []], "x": [[], [0.5]], "y": [[1], []]}
+    recipe = PadSequences(length, 2, {"words": "<pad>", "x": -np.inf, "y": -100})
+    batch = rows_of(Feed(towerfeed.from_arrays(columns), 3, evaluate=True, recipe=recipe))
+    assert batch["words"] == [[b"a", b"<pad>"], [b"<pad>"] * 2, [b"<pad>"] * 2]
+    assert [batch[key][2] for key in ("x", "y", "y_mask")] == [[-np.inf] * 2, [-100] * 2, [0, 0]]
+
+
+@pytest.mark.parametrize(("dtype", "value"), [("u8", -1), ("i4", 0.5), ("i4", np.nan), ("f4", "")])
+def test_a_value_that_no_type_of_the_columns_kind_holds_is_named(dtype, value):
+    source = towerfeed.from_arrays({"t": [np.ones(n, dtype) for n in (1, 2)]})
+    with pytest.raises(ValueError, match="cannot pad 't'"):
+        Feed(source, 2, seed=0, recipe=PadSequences(value=value))
 
 
 def test_rows_that_happen_to_have_one_length_are_padded_too():
