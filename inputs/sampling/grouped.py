@@ -15,7 +15,7 @@ from towerfeed.inputs.sources.lengths import row_lengths
 from towerfeed.inputs.sources.memory import check_listable
 from towerfeed.inputs.sources.source import Source
 
-POOL_STEPS = 64  # Part of the order.
+POOL_STEPS = 64  # at most. Part of the order.
 
 
 class Grouping:
@@ -23,7 +23,10 @@ class Grouping:
 
     def __init__(self, source: Source, order: Order, key: Any, batch_size: int) -> None:
         column = source.schema.get(key) if isinstance(key, str) else None
-        if column is None or not (column.ragged or (column.is_text and not column.shape)):
+        # A short set's rows may all happen to have one length, as PadSequences also allows.
+        even = not any(each.ragged for each in source.schema.values())
+        even = even and column is not None and len(column.shape) == 1 and not column.sparse
+        if column is None or not (even or column.ragged or (column.is_text and not column.shape)):
             raise ValueError(
                 f"group_by_length must name a column whose rows vary in length, not {key!r}. The "
                 f"source has {describe(source.schema)}."
@@ -31,7 +34,8 @@ class Grouping:
         check_listable(source, "group_by_length")
         self.inner: Callable[[Source, Order], Stream] | None = order.sampler
         open_stream(source, order)  # If that holds the source, the lengths come from memory.
-        self.key, self.batch_size, self.lengths = key, batch_size, row_lengths(source, [key])
+        self.key, self.batch_size = key, batch_size
+        self.lengths = np.zeros(len(source), np.uint32) if even else row_lengths(source, [key])
 
     def __call__(self, source: Source, order: Order) -> Stream:
         inner = open_stream(source, dataclasses.replace(order, sampler=self.inner))
@@ -42,7 +46,10 @@ class _Grouped(Stream):
     def __init__(self, inner: Stream, order: Order, grouping: Grouping) -> None:
         self._inner, self._span, self._lengths = inner, order.span, grouping.lengths
         self._key = derive_key(order.seed, "pools")
-        self._size = POOL_STEPS * grouping.batch_size
+        # Sorting several epochs together would fill each step with copies of a few rows.
+        steps = POOL_STEPS if order.span else inner.epoch_length // grouping.batch_size
+        self._steps = min(max(1, steps), POOL_STEPS)
+        self._size = self._steps * grouping.batch_size
         self._pools: Recent[np.ndarray] = Recent(8)
         self.epoch_length, self.reach, self.singly = inner.epoch_length, inner.reach, inner.singly
         self.windows_kept = inner.windows_kept + self._size // inner.reach  # two pools' windows
@@ -60,8 +67,8 @@ class _Grouped(Stream):
         by_length = np.argsort(lengths, kind="stable") + first
         if self._span is not None:
             return by_length
-        steps = permute(np.arange(POOL_STEPS) + number * POOL_STEPS, POOL_STEPS, self._key)
-        return by_length.reshape(POOL_STEPS, -1)[steps].ravel()
+        steps = permute(np.arange(self._steps) + number * self._steps, self._steps, self._key)
+        return by_length.reshape(self._steps, -1)[steps].ravel()
 
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
         pools, places = np.divmod(positions, self._size)

@@ -47,6 +47,19 @@ def test_a_grouped_evaluation_counts_each_row_once(make):
     assert LENGTHS[shards[0]["index"][:42]].tolist() == sorted(LENGTHS[:42])
 
 
+def test_a_pool_is_no_longer_than_an_epoch_so_steps_do_not_fill_with_copies():
+    plain = np.array(rows_of(Feed(arrays(), 20, seed=1), 30)["index"]).reshape(2, -1)
+    rows = rows_of(Feed(arrays(), 20, seed=1, group_by_length="tokens"), 30)["index"]
+    assert sorted(rows[:300]) == list(range(300))
+    assert rows[300:] == order.grouped_pool(1, 1, plain[1], LENGTHS, 15).tolist()
+
+
+def test_an_evaluation_whose_rows_happen_to_have_one_length_is_grouped_too():
+    train = Feed(arrays(), 2, seed=1, group_by_length="tokens")
+    test = train.for_evaluation(towerfeed.from_arrays({"tokens": [[1, 2], [3, 4]]}))
+    assert rows_of(test)["tokens"] == [[1, 2], [3, 4]]
+
+
 def test_nine_tenths_of_the_ted_sentences_places_are_real(shared):
     lines = (shared / "tokens/iwslt_dev2012").read_text().splitlines()
     ends = [n for n, line in enumerate(lines, 1) if line.endswith(("PERIOD", "QUESTION"))]
