@@ -15,6 +15,7 @@ from towerfeed.inputs.base.jit import Compiled, Kernel, Value, Variable, once
 ORDER_VERSION = 1
 MAX_POSITION = 2**62
 _NARROW = 4096
+_LANES = 16
 
 
 def derive_key(*parts: object) -> int:
@@ -36,24 +37,36 @@ def below(bits: Any, limit: Any) -> Any:
     return ((bits >> 32) * limit) >> 32
 
 
+def _encipher(k: Kernel, rounds: int, x: Value, epoch_key: Value, side: Value) -> Value:
+    left, right = Variable(x // side), Variable(x % side)
+    for number in k.range(rounds):
+        total = left.get() + below(hash64(epoch_key, right.get() + (number << 32)), side)
+        left.set(right.get())
+        right.set((total < side).choose(total, total - side))
+    return left.get() * side + right.get()
+
+
 def _permute_body(rounds: int, each: bool, k: Kernel, *arguments: Value) -> None:
-    out, positions, count, *shuffle = arguments
+    """A round waits for the one before it, so whole vectors of rows go through each together."""
+    out, positions, count, sizes, *shuffle = arguments
+
+    def load(i: Value, lanes: int) -> list[Value]:
+        position = k.load(positions + i * 8, lanes=lanes)
+        epoch_length, key, side = (k.load(a + i * 8, lanes=lanes) if each else a for a in shuffle)
+        return [position % epoch_length, hash64(key, position // epoch_length), side]
+
+    whole = count & -_LANES
+    for i in k.steps(whole, _LANES):
+        k.store(out + i * 8, _encipher(k, rounds, *load(i, _LANES)))
     for i in k.range(count):
-        size, epoch_length, key, side = (k.load(a + i * 8) if each else a for a in shuffle)
-        position = k.load(positions + i * 8)
-        epoch_key = hash64(key, position // epoch_length)
-
-        def encipher(x: Value, epoch_key: Value = epoch_key, side: Value = side) -> Value:
-            left, right = x // side, x % side
-            for number in range(rounds):
-                total = left + below(hash64(epoch_key, right + (number << 32)), side)
-                left, right = right, (total < side).choose(total, total - side)
-            return left * side + right
-
-        row = Variable(encipher(position % epoch_length))
-        with k.loop_while(lambda row=row, size=size: size - 1 < row.get()):  # type: ignore[misc]
-            row.set(encipher(row.get()))
-        k.store(out + i * 8, row.get())
+        size = k.load(sizes + i * 8) if each else sizes
+        row, fresh = Variable(k.load(out + i * 8)), i >= whole
+        with k.when(fresh | (row.get() >= size)):
+            start, epoch_key, side = load(i, 0)
+            row.set(_encipher(k, rounds, fresh.choose(start, row.get()), epoch_key, side))
+            with k.loop_while(lambda row=row, size=size: row.get() >= size):  # type: ignore[misc]
+                row.set(_encipher(k, rounds, row.get(), epoch_key, side))
+            k.store(out + i * 8, row.get())
 
 
 @once

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from towerfeed.inputs.base.jit import Compiled, Kernel, Value, Variable, once
 from towerfeed.inputs.base.order import permute
 from towerfeed.inputs.sampling.stream import Piece, Window
 from towerfeed.inputs.sources.source import Source
@@ -19,6 +20,33 @@ class Stretch(NamedTuple):
     firsts: np.ndarray
     lengths: np.ndarray
     key: int | None
+
+
+@once
+def _rows_kernel() -> Compiled:
+    """A binary search without branches, which shuffled places would mostly mispredict."""
+
+    def body(k: Kernel, *arguments: Value) -> None:
+        out, places, count, starts, firsts, runs = arguments
+        for i in k.range(count):
+            place, low, left = k.load(places + i * 8), k.variable(), Variable(runs)
+            with k.loop_while(lambda left=left: left.get() > 1):  # type: ignore[misc]
+                half = left.get() >> 1
+                beyond = (place - k.load(starts + (low.get() + half) * 8)).shift_signed(63)
+                low.set(low.get() + (half & ~beyond))
+                left.set(left.get() - half)
+            at = low.get() * 8
+            k.store(out + i * 8, place - k.load(starts + at) + k.load(firsts + at))
+
+    return Compiled(body, 6)
+
+
+def _rows_at(places: np.ndarray, starts: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """The rows at `places` of a window, whose runs begin there at `starts`."""
+    places, starts, firsts = (np.ascontiguousarray(a, np.int64) for a in (places, starts, firsts))
+    rows = np.empty_like(places)
+    _rows_kernel()(rows, places, len(places), starts, firsts, len(starts))
+    return rows
 
 
 class Track:
@@ -46,9 +74,7 @@ class Track:
             local, ends = places[done:end] - stretch.start, np.cumsum(lengths)
             if stretch.key is not None:
                 local = permute(local, int(ends[-1]), stretch.key)
-            even = (lengths[:-1] == lengths.max()).all()
-            run = local // lengths.max() if even else ends.searchsorted(local, "right")
-            rows = local + (stretch.firsts + lengths - ends)[run]
+            rows = _rows_at(local, ends - lengths, stretch.firsts)
             if self._table is None:
                 yield Piece(slots[done:end], rows, self._source, local, self._window(stretch))
             else:
