@@ -18,6 +18,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 from PIL import Image
@@ -37,6 +38,7 @@ IN_PLACE = {
     "tfdata-aliased": ("tensorflow", 1),
 }
 CONVERTED = {"ffcv": ("ffcv", 2)}
+_MANY_CORES = 32
 _GIL_BATCHES = BATCH, 1024
 _MOST_ROUNDS = 3  # A peer takes up to 20 seconds to start, in each round.
 
@@ -112,6 +114,13 @@ def _gil_shares(open_source: Callable[[], Any], settings: Settings) -> list[floa
     return [100 * gil.share(rate) for rate in rates]
 
 
+def _gil_share_for_many(open_source: Callable[[], Any], settings: Settings) -> float:
+    """With the threads and calls that a feed chooses on _MANY_CORES, though there are fewer."""
+    with mock.patch("os.sched_getaffinity", lambda _: range(_MANY_CORES)):
+        size = max(8, round(BATCH * settings.scale))
+        return 100 * gil.share(Rate(_steps(open_source(), batch=size), size, settings, longer=4))
+
+
 def _contest(
     open_source: Callable[[], Any], wanted: dict[str, Any], settings: Settings
 ) -> Iterator[Figure]:
@@ -133,6 +142,8 @@ def _contest(
         yield Figure("two cores / one", by_cores["2"] / by_cores["1"], 1.7)
     for batch, share in zip(_GIL_BATCHES, _apart(_gil_shares, open_source, settings), strict=True):
         yield Figure(f"% of CPU time that holds the GIL, batch {batch}", share, at_most=100 / 32)
+    name = f"the same at batch {BATCH}, with the threads and calls of {_MANY_CORES} cores"
+    yield Figure(name, _apart(_gil_share_for_many, open_source, settings), at_most=100 / 32)
 
 
 def photos(work: str, settings: Settings) -> Iterator[Figure]:

@@ -25,7 +25,8 @@ _MOST_BYTES_AHEAD = 2**30
 _CALL_ROWS = 2**14
 _CALL_STEPS = 64  # A batch that someone holds keeps its whole call in memory.
 _MOST_CALLS = 16
-_RUN_ROWS = 32  # Each run of a step costs some Python, so many cores share several steps.
+_RUN_ROWS = 32  # Each run of a call costs some Python, so many cores share several calls.
+_CORE_ROWS = 32  # So does each call, and the more cores there are, the less Python they can bear.
 
 
 class Producer:
@@ -140,12 +141,16 @@ def _sizes(workshop: Workshop, rows: int, single_steps: bool) -> tuple[int, int]
     calls = min(cores() + 1, _MOST_CALLS)  # One is usually waiting for the GIL.
     reach = stream.reach // schedule.batch_size
     steps = min(_BYTES_AHEAD // calls // schedule.row_bytes, _CALL_ROWS) // rows
-    if schedule.chain.heavy or stream.singly:  # Each step is itself spread over threads.
-        steps, calls = 1, min(3 + _RUN_ROWS * max(0, cores() - 2) // rows, _MOST_CALLS)
+    # Such a call is itself spread over threads. With few cores, one step keeps them busy.
+    spread, more_cores = schedule.chain.heavy or stream.singly, max(0, cores() - 2)
+    if spread:
+        steps = min(_CORE_ROWS * more_cores, _MOST_BYTES_AHEAD // 4 // schedule.row_bytes) // rows
     if single_steps or any(isinstance(column, Padded) for column in schedule.schema.values()):
         steps = 1
     most = _CALL_STEPS * min(2, schedule.batch_size // rows)  # A rank's steps are small.
     steps = max(1, min(steps, most, reach))
+    if spread:
+        calls = min(3 + _RUN_ROWS * more_cores // (steps * rows), _MOST_CALLS)
     fit = max(2, _MOST_BYTES_AHEAD // (steps * rows * schedule.row_bytes))
     return steps, max(1, min(calls, fit, reach // steps))
 

@@ -15,6 +15,7 @@ import towerfeed
 from tests import support, tensors
 from tests.contract import rows_of
 from towerfeed import DataError, Feed
+from towerfeed import transforms as T
 from towerfeed.inputs.runtime import producer, workshop
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lanes")
@@ -202,3 +203,21 @@ next(towerfeed.Feed(source, 4, seed=1, recipe=towerfeed.Recipe(flip=True)).numpy
 print(*{"tensorflow", "keras", "torch", "jax"} & set(sys.modules))
 """
     assert support.python("-c", code) == ("\n", "")
+
+
+@pytest.mark.parametrize("evaluate", [False, True])
+def test_many_cores_share_calls_of_several_heavy_steps_and_give_the_same_stream(
+    monkeypatch, evaluate
+):
+    images = np.random.default_rng(0).integers(0, 256, (13, 130, 130, 1), np.uint8)
+    source = towerfeed.from_arrays({"image": images, "label": np.arange(13) % 3})
+    recipe = [T.RandomResizedCrop(128), T.Normalize(), T.MixUp(1.0, 3)]
+    feed = Feed(source, 4, seed=1, recipe=recipe, evaluate=evaluate)
+
+    def run(cores):
+        monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+        steps = feed.numpy(1, shard=(1, 2))
+        return steps._producer.per_call, rows_of(steps, 5)
+
+    (one, right), (several, rows) = run(2), run(32)
+    assert one == 1 < several and rows == right
