@@ -26,9 +26,9 @@ CHUNK_BYTES = 2**20  # Read at a time, where a file is read from its start.
 _UNIT_BYTES = 2**16, 2**20  # The least and the most. Between them, there are about `_UNITS`.
 _UNITS = 1024
 _PORTION_BYTES = 2**21  # Of rows read singly, at a time: so much stays in the CPU's cache.
-_REMOTE_PORTION_BYTES = 2**25
+_REMOTE_PORTION_BYTES = 2**23
 _REMOTE_UNIT_THREADS = 16
-_REMOTE_ROW_THREADS, _REMOTE_GRAIN = 8, 64  # Each has dozens of requests in flight.
+_REMOTE_ROW_THREADS, _REMOTE_GRAIN = 8, 32  # Each has dozens of requests in flight.
 
 
 class Wanted(NamedTuple):

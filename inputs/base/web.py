@@ -6,7 +6,9 @@ ignored the range, or that the file was replaced.
 
 import asyncio
 import errno
+import functools
 import itertools
+import os
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
@@ -44,22 +46,28 @@ def _no_ranges(url: str) -> DataError:
     )
 
 
+@functools.lru_cache(4096)
+def _request_to(url: str, process: int) -> tuple[Any, Any, dict[str, Any], dict[str, str]]:
+    """What all requests for a file share: its file system, address, options and headers."""
+    system, timeout = locate(url)[0], checks.optional("aiohttp", "remote").ClientTimeout
+    silence = timeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
+    options = {"timeout": silence, "auto_decompress": False, "read_bufsize": 2**22} | system.kwargs
+    headers = options.pop("headers", {}) | {"Accept-Encoding": "identity"}
+    return system, system.encode_url(url), options, headers
+
+
 class Web(Fsspec):
     def __init__(self) -> None:
         super().__init__()
-        self._aiohttp = checks.optional("aiohttp", "remote")
+        checks.optional("aiohttp", "remote")
         self._sync = checks.optional("fsspec.asyn", "remote").sync
 
     async def _get(self, url: str, first: int, last: int) -> Any:
-        system = locate(url)[0]
-        wanted = {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
-        silence = self._aiohttp.ClientTimeout(
-            sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS
+        system, address, options, headers = _request_to(url, os.getpid())
+        session = await system.set_session()
+        return await session.get(
+            address, headers=headers | {"Range": f"bytes={first}-{last}"}, **options
         )
-        options = {"timeout": silence, "auto_decompress": False, "read_bufsize": 2**22}
-        options |= system.kwargs
-        options["headers"] = options.get("headers", {}) | wanted
-        return await (await system.set_session()).get(system.encode_url(url), **options)
 
     async def _look(self, url: str) -> Version | None:
         # Not HEAD: a signed address is valid for one method.
