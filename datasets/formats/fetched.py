@@ -2,9 +2,10 @@
 
 import bisect
 import io
+import itertools
 from typing import Any
 
-from towerfeed.inputs.base.files import File, read_ranges
+from towerfeed.inputs.base.files import File, read_joined
 
 _REQUEST_BYTES = 2**22
 
@@ -15,7 +16,7 @@ class Fetched(io.RawIOBase):
     def __init__(self, file: File) -> None:
         self._cursor, self._file = file.open(), file
         self._starts: list[int] = []
-        self._runs: list[bytes] = []
+        self._runs: list[memoryview] = []
 
     def fetch(self, ranges: list[tuple[int, int]]) -> None:
         """Holds these ascending (start, size) ranges, in place of the last ones."""
@@ -27,7 +28,9 @@ class Fetched(io.RawIOBase):
             else:
                 runs.append([start, size])
         self._starts, self._runs = [], []
-        self._runs = read_ranges([(self._file, start, size) for start, size in runs])
+        joined = read_joined([(self._file, start, size) for start, size in runs]).data
+        ends = itertools.accumulate(size for _, size in runs)
+        self._runs = [joined[end - size : end] for (_, size), end in zip(runs, ends, strict=True)]
         self._starts = [start for start, _ in runs]
 
     def readable(self) -> bool:
@@ -48,4 +51,4 @@ class Fetched(io.RawIOBase):
         if run < 0 or not 0 <= size <= self._starts[run] + len(self._runs[run]) - at:
             return self._cursor.read(size)
         self.seek(at + size)
-        return memoryview(self._runs[run])[at - self._starts[run] :][:size]
+        return self._runs[run][at - self._starts[run] :][:size]

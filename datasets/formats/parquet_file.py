@@ -82,7 +82,7 @@ class Reader:
         ranges = sorted((_start(chunk), chunk.total_compressed_size) for chunk in chunks)
         if not buffer and sum(size for _, size in ranges) > _FETCHED_BYTES:
             buffer = max(2**16, min(_STREAMED_BYTES, _FETCHED_BYTES // len(columns)))
-        self._stream.fetch(ranges if self._file.is_remote and not buffer else [])
+        self._stream.fetch([] if buffer else ranges)
         return self._reader(buffer).iter_batches(rows, [group], list(columns), use_threads=False)
 
 

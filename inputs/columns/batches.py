@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns.dense import DENSE
 from towerfeed.inputs.columns.kind import Kind
 from towerfeed.inputs.columns.ragged import RAGGED
@@ -32,12 +33,12 @@ def blank(schema: Schema, count: int) -> Batch:
     return {name: kind_of(column).blank(column, count) for name, column in schema.items()}
 
 
-def join(batches: Sequence[Batch]) -> Batch:
+def join(batches: Sequence[Batch], allocate: Allocate = np.empty) -> Batch:
     """The rows of `batches`, one after another."""
     if len(batches) == 1:
         return batches[0]
     return {
-        name: _holder(first).join([batch[name] for batch in batches])
+        name: _holder(first).join([batch[name] for batch in batches], allocate)
         for name, first in batches[0].items()
     }
 

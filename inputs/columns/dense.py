@@ -21,8 +21,9 @@ class Dense(Kind):
     def blank(self, column: Column, count: int) -> np.ndarray:
         return np.zeros((count, *column.shape), column.dtype)
 
-    def join(self, parts: Sequence[Any]) -> np.ndarray:
-        return np.concatenate(parts)
+    def join(self, parts: Sequence[Any], allocate: Allocate = np.empty) -> np.ndarray:
+        shape = sum(map(len, parts)), *parts[0].shape[1:]
+        return np.concatenate(parts, out=allocate(shape, np.result_type(*{p.dtype for p in parts})))
 
     def size(self, values: Any) -> int:
         return values.nbytes

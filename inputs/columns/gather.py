@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from towerfeed.inputs.base.jit import I16, I32, I64, U8, Compiled, Kernel, Value, once
+from towerfeed.inputs.base.jit import CACHE_LINE, I16, I32, I64, U8, Compiled, Kernel, Value, once
 from towerfeed.inputs.columns.schema import Deferred, Take
 
-_AHEAD = 6  # Rows in flight: shuffled rows miss the cache, and one miss at a time is slow.
+# Rows in flight: shuffled rows miss the cache, and one miss at a time is slow.
+_AHEAD, _NARROW_AHEAD = 6, 24
 
 
 def dense_rows(take: Take) -> Take:
@@ -21,13 +22,15 @@ def dense_rows(take: Take) -> Take:
 
 @once
 def _kernel(size: int, width: int) -> Compiled:
+    ahead = _AHEAD if size > CACHE_LINE else _NARROW_AHEAD
+
     def body(k: Kernel, *arguments: Value) -> None:
         out, slots, count, table, table_rows, stride, rows = arguments
         for i in k.range(count):
             target = out + k.load(slots + i * 8) * (size * width)
             for j in k.range(width):
                 entry = i * width + j
-                later = (entry + _AHEAD).at_most(count * width - 1)
+                later = (entry + ahead).at_most(count * width - 1)
                 k.prefetch(table + k.load(rows + later * 8) * stride, min(size, 1024))
                 row = k.load(rows + entry * 8)
                 k.require_below(row, table_rows)

@@ -22,7 +22,7 @@ class Kind:
         """`count` rows of zeros, or empty ones."""
         raise NotImplementedError
 
-    def join(self, parts: Sequence[Any]) -> Any:
+    def join(self, parts: Sequence[Any], allocate: Allocate = np.empty) -> Any:
         """The rows of two or more `parts`, one after another."""
         raise NotImplementedError
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.dense import DENSE, Dense
-from towerfeed.inputs.columns.gather import gather_runs
+from towerfeed.inputs.columns.gather import copy_runs, gather_runs
 from towerfeed.inputs.columns.kind import Kind
-from towerfeed.inputs.columns.schema import Column, Take
+from towerfeed.inputs.columns.schema import Column, Placed, Take
 
 
 def offsets_of(lengths: Any) -> np.ndarray:
@@ -104,9 +105,9 @@ class RaggedKind(Kind):
         kind, item = _items(column)
         return Ragged(kind.blank(item, 0), np.zeros(count + 1, np.int64))
 
-    def join(self, parts: Sequence[Any]) -> Ragged:
+    def join(self, parts: Sequence[Any], allocate: Allocate = np.empty) -> Ragged:
         lengths = np.concatenate([part.lengths for part in parts])
-        return Ragged.from_lengths(lengths, np.concatenate([part.values for part in parts]))
+        return Ragged.from_lengths(lengths, DENSE.join([part.values for part in parts], allocate))
 
     def size(self, values: Any) -> int:
         return (text.TEXT if text.TEXT.holds(values.values) else DENSE).size(values.values)
@@ -129,6 +130,19 @@ class RaggedKind(Kind):
     def declared(self, values: Any, column: Column) -> Ragged:
         kind, item = _items(column)
         return Ragged(kind.declared(values.values, item), values.offsets)
+
+    def assemble(self, column: Column, parts: Sequence[Placed], allocate: Allocate) -> Any:
+        if column.is_text or any(take.rows is None for take, _ in parts):
+            return super().assemble(column, parts, allocate)
+        found = [spans(take) for take, _ in parts]
+        lengths = np.empty(sum(len(slots) for _, slots in parts), np.int64)
+        for (_, slots), (_, own) in zip(parts, found, strict=True):
+            lengths[slots] = own
+        offsets = offsets_of(lengths)
+        out = allocate((int(offsets[-1]), *column.shape[1:]), column.dtype)
+        for (take, slots), (firsts, own) in zip(parts, found, strict=True):
+            copy_runs(out, offsets[slots], take.table.values, firsts, own)
+        return Ragged(out, offsets)
 
 
 RAGGED = RaggedKind()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns.kind import Kind
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of, valid_offsets
 from towerfeed.inputs.columns.schema import Column
@@ -53,7 +54,7 @@ class Sparse(Kind):
         starts = np.zeros(count + 1, np.int64)
         return SparseRows(starts, np.zeros(0, np.int64), np.zeros(0, column.dtype))
 
-    def join(self, parts: Sequence[Any]) -> SparseRows:
+    def join(self, parts: Sequence[Any], allocate: Allocate = np.empty) -> SparseRows:
         fields = zip(*[(part.lengths, part.columns, part.values) for part in parts], strict=True)
         return SparseRows.from_lengths(*map(np.concatenate, fields))
 

@@ -7,9 +7,10 @@ from concurrent.futures import CancelledError
 
 import numpy as np
 
-from towerfeed.inputs.base.buffers import Pool
+from towerfeed.inputs.base.buffers import Allocate, Pool
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.batches import join
+from towerfeed.inputs.columns.bundles import takes_of
 from towerfeed.inputs.columns.schema import Batch, Take
 from towerfeed.inputs.sampling.stream import Piece, Window
 from towerfeed.inputs.sources.filling import window_filling
@@ -39,7 +40,8 @@ class _Reading:
 class Fetcher:
     """One iterator's windows and reading threads."""
 
-    def __init__(self, windows_kept: int) -> None:
+    def __init__(self, windows_kept: int, allocate: Allocate) -> None:
+        self._allocate = allocate
         self._kept, self._closed, self._lock = windows_kept, False, threading.Lock()
         self._threads: dict[Source, Threads] = {}
         self._tracks: dict[object, dict[int, _Reading]] = {}
@@ -83,7 +85,7 @@ class Fetcher:
             wanted = ahead and window.stop not in self._tracks.get(window.track, {})
             if wanted and (following := window.following()):
                 self._reading(source, following)
-        return {name: Take(column, piece.rows) for name, column in columns.items()}
+        return takes_of(columns, piece.rows, self._allocate)
 
     def _readers(self, source: Source) -> Threads:
         if source not in self._threads:

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.threads import check_cancelled
-from towerfeed.inputs.columns.batches import join, kind_of
-from towerfeed.inputs.columns.dense import DENSE
+from towerfeed.inputs.columns.batches import join
+from towerfeed.inputs.columns.bundles import Bundled
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.sources.source import Keys, Source
@@ -29,7 +30,7 @@ class Filling:
         allocate: Allocate = np.empty,
         keys: Keys = None,
     ) -> None:
-        self._source, self._keys = source, keys
+        self._source, self._keys, self._room = source, keys, allocate
         self._firsts, self._lengths, groups = _by_unit(firsts, lengths, source.access.units)
         self._offsets = offsets_of(self._lengths)
         self._names = [name for name in source.schema if keys is None or name in keys]
@@ -43,13 +44,8 @@ class Filling:
     def shares(self) -> list[Callable[[], None]]:
         return [functools.partial(self._fill, share) for share in self._shares]
 
-    def _allocate(self, count: int, allocate: Allocate) -> Batch:
-        columns = {name: self._source.schema[name] for name in self._names}
-        return {
-            name: allocate((count, *column.shape), column.dtype)
-            for name, column in columns.items()
-            if kind_of(column) is DENSE
-        }
+    def _allocate(self, count: int, allocate: Allocate) -> Any:
+        return Bundled({name: self._source.schema[name] for name in self._names}, count, allocate)
 
     def _fill(self, share: np.ndarray) -> None:
         with self._source.open(self._keys) as read:
@@ -57,18 +53,22 @@ class Filling:
                 check_cancelled()
                 first, count, at = self._firsts[run], self._lengths[run], self._offsets[run]
                 batch = read(np.arange(first, first + count))
-                for name, column in self._columns.items():
-                    column[at : at + count] = batch[name]
-                # A view would keep the whole of what it was read from.
+                self._columns.put(at, at + count, batch)
                 self._others[run] = {
-                    name: batch[name].copy() if isinstance(batch[name], np.ndarray) else batch[name]
-                    for name in self._names
-                    if name not in self._columns
+                    name: _alone(batch[name]) for name in self._names if name not in self._columns
                 }
 
     def finish(self) -> Batch:
-        columns = self._columns | join(self._others)
-        return {name: columns[name] for name in self._names}
+        columns = self._columns
+        columns.update(join(self._others, self._room))
+        for name in self._names:  # into the schema's order
+            columns[name] = columns.pop(name)
+        return columns
+
+
+def _alone(values: Any) -> Any:
+    """A view would keep the whole of what it was read from."""
+    return values.copy() if isinstance(values, np.ndarray) and values.base is not None else values
 
 
 @functools.singledispatch

@@ -5,6 +5,7 @@ import contextlib
 import numpy as np
 
 from towerfeed.inputs.columns.batches import count_rows, mean_row_bytes
+from towerfeed.inputs.columns.bundles import takes_of
 from towerfeed.inputs.columns.schema import Batch, Schema, Take
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.source import Keys, Reader, Source
@@ -27,7 +28,7 @@ class Table(Source):
         )
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
-        return {name: Take(column, rows) for name, column in self.columns.items()}
+        return takes_of(self.columns, rows)
 
 
 def _native(values: np.ndarray) -> np.ndarray:

@@ -20,8 +20,10 @@ from towerfeed.datasets.sources import parquet
 @pytest.fixture
 def read_sizes(monkeypatch):
     """The size of every read of a local file."""
-    sizes, pread = [], os.pread
+    sizes, pread, preadv = [], os.pread, os.preadv
     monkeypatch.setattr(os, "pread", lambda *given: sizes.append(given[1]) or pread(*given))
+    monkeypatch.setattr(os, "preadv", lambda *g: sizes.append(len(g[1][0])) or preadv(*g))
+    monkeypatch.setattr("towerfeed.inputs.base.local_ranges.read_all", lambda *_: False)
     return sizes
 
 
