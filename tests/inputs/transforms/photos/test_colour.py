@@ -13,7 +13,9 @@ from tests.inputs.transforms.pictures import (
     pictures,
     pillow_op,
 )
+from tests.support import ROOT, python
 from towerfeed import transforms as T
+from towerfeed.inputs.transforms.photos import retouch
 
 RGB, GREY = pictures(size=(37, 45)), pictures(size=(37, 45), channels=1)
 
@@ -141,3 +143,8 @@ def test_erasing_before_normalize_writes_levels():
         right, (top, left, height, width) = RGB[index].copy(), draws["erase"]
         right[top : top + height, left : left + width] = 255
         assert distance(out, right[:, ::-1] / 255) < 1e-6
+
+
+def test_every_kernel_stays_within_guard_pages():
+    ran, _ = python("-m", "tests.inputs.transforms.photos.fuzz", 0, 40, cwd=ROOT)
+    assert set(ran.split()) == {*retouch._KERNELS, "mask", "mixup"}
