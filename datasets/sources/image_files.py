@@ -5,12 +5,13 @@ import dataclasses
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base import storage
+from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import log, warn
 
@@ -19,6 +20,7 @@ SIZED_SUFFIXES = (
     *(".tif", ".tiff", ".webp"),
 )
 SUFFIXES = (*SIZED_SUFFIXES, ".jpe", ".jp2", ".mpo", ".pnm")
+JPEG_SUFFIXES = (".jpg", ".jpeg")
 _OTHER_PICTURES = (
     *(".heic", ".heif", ".hif", ".jxl", ".j2k", ".jpf", ".jpx", ".tga", ".pcx", ".psd", ".exr"),
     *(".hdr", ".dcm", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
@@ -142,13 +144,35 @@ def local(path: Any, name: str) -> str:
     return path
 
 
+def folder_at(path: Any, name: str) -> str:
+    """The absolute path of a folder that exists."""
+    path = local(path, name)
+    if not os.path.exists(path) and re.search(r"[*?]", path):
+        raise MissingDataError(
+            f"{path} is a pattern, not a folder. Pass the folder, or sorted(glob.glob(pattern))."
+        )
+    return existing(path, "folder")
+
+
 def listed(files: Any, name: str) -> list[str]:
     """The absolute paths of a list or array of files, all of which exist."""
     if isinstance(files, (set, frozenset)):
         files = sorted(files, key=str)
-    if not isinstance(files, Iterable):
-        raise ValueError(f"{name} must be a path or a list of files, not {files!r}.")
-    paths = [local(p, name) for p in (files.tolist() if isinstance(files, np.ndarray) else files)]
+    if not isinstance(files, Iterable) or isinstance(files, Mapping) or hasattr(files, "columns"):
+        raise ValueError(
+            f"{name} must be a path or a list of files, not a {type(files).__name__}. From a table "
+            "or a dict, pass the paths alone, and their labels as `labels`."
+        )
+    items = files.tolist() if isinstance(files, np.ndarray) else list(files)
+    for at, item in enumerate(items):
+        if not isinstance(item, (str, bytes, os.PathLike)) or (
+            isinstance(item, bytes) and b"\0" in item
+        ):
+            raise ValueError(
+                f"Item {at} of {name} is {item!r:.60}, not a path. Pass labels as `labels`, and "
+                "images that are already in memory to from_arrays or from_dataset."
+            )
+    paths = [local(item, name) for item in items]
     if not paths:
         raise ValueError(f"{name} is an empty list. If it came from a glob, that matched nothing.")
     known: set[str] = set()
@@ -159,9 +183,10 @@ def listed(files: Any, name: str) -> list[str]:
     if missing := [path for path in paths if path not in known and not os.path.isfile(path)]:
         if os.path.isdir(missing[0]):
             raise DataError(f"{missing[0]} is a folder. Pass one folder, or a list of files.")
+        more = f", like {len(missing) - 1} more of the {len(paths)} files" * (len(missing) > 1)
         raise MissingDataError(
-            f"{missing[0]} does not exist, like {len(missing) - 1} more of the {len(paths)} files. "
-            "Relative paths count from the current folder: join the images' folder to them."
+            f"{missing[0]} does not exist{more}. Relative paths count from the current folder: "
+            "join the images' folder to them."
         )
     return paths
 
@@ -203,3 +228,15 @@ def paired(images: list[str], folder: str | None, masks: str) -> list[str]:
             )
         chosen.append(matches[0])
     return chosen
+
+
+def check_masks(images: list[str], masks: list[str]) -> None:
+    if len(masks) != len(images):
+        raise ValueError(f"There are {len(images)} images but {len(masks)} masks.")
+    if own := next((mask for image, mask in zip(images, masks, strict=True) if mask == image), ""):
+        raise DataError(f"{own} would be its own mask. Pass the masks' folder or files as `masks`.")
+    if lossy := next((mask for mask in masks if mask[-5:].lower().endswith(JPEG_SUFFIXES)), ""):
+        warn(
+            f"The mask {lossy} is a JPEG, whose losses make false class numbers along every edge. "
+            "Save masks as PNG, or round their levels yourself."
+        )

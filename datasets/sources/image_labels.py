@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,9 +26,18 @@ def class_names(classes: Any) -> list[str] | None:
     """The `classes` argument as a list of strings."""
     if classes is None:
         return None
-    names = [name.decode() if isinstance(name, bytes) else name for name in classes]
+    items = classes if np.iterable(classes) else [None]
+    names = [name.decode() if isinstance(name, bytes) else name for name in items]
     if isinstance(classes, str) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"classes must be a list of names, not {classes!r:.100}.")
+    if isinstance(classes, Mapping):
+        for label, (name, number) in enumerate(classes.items()):
+            if isinstance(number, (int, np.integer)) and number != label:
+                warn(
+                    f"Only the order of `classes` counts, so {name!r} has the label {label}, not "
+                    f"{number}. Pass a list with each name at the place of its number."
+                )
+                break
     return (sorted if isinstance(classes, (set, frozenset)) else list)(map(str, names))
 
 
@@ -111,6 +120,11 @@ def by_folder(folder: str, classes: list[str] | None, walk: Walk) -> Labelled:
     if classes is None:
         classes = names if walk.sized else sorted(set(map(nfc, names)))
         _warn_of_folders(folder, classes)
+        if empty := [name for name, paths in zip(names, members, strict=True) if not paths]:
+            warn(
+                f"{os.path.join(folder, empty[0])} has no images, but counts as a class and takes "
+                "a label. If it is none, move it out. If it is one, pass `classes`."
+            )
     if beside:
         warn(
             f"{len(beside)} image(s), such as {beside[0]}, lie beside the class folders and are "
@@ -130,6 +144,7 @@ def by_list(paths: list[str], labels: Any, classes: list[str] | None) -> Labelle
         return Labelled(paths)
     if isinstance(labels, (str, bytes, dict, set)) or not np.iterable(labels):
         raise ValueError(f"labels must be a list or array, not {labels!r:.100}.")
+    labels = np.asarray(labels) if hasattr(labels, "columns") else labels  # A table lists its keys.
     values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
     if len(values) != len(paths):
         raise ValueError(f"There are {len(paths)} files but {len(values)} labels. Give each one.")
@@ -140,7 +155,7 @@ def by_list(paths: list[str], labels: Any, classes: list[str] | None) -> Labelle
         if value is None or (isinstance(value, float) and value != value):
             raise DataError(f"{path} has the label {value!r}. Give it one, or leave it out.")
     if not named:
-        return Labelled(paths, _numeric(np.array(values), paths, classes), classes)
+        return Labelled(paths, _numeric(values, paths, classes), classes)
     names = list(set(values))
     texts = [name.decode() if isinstance(name, bytes) else str(name) for name in names]
     if classes is None:
@@ -150,9 +165,20 @@ def by_list(paths: list[str], labels: Any, classes: list[str] | None) -> Labelle
     return Labelled(paths, np.array([number[value] for value in values], np.int32), classes)
 
 
-def _numeric(labels: np.ndarray, paths: list[str], classes: list[str] | None) -> np.ndarray:
+def _numeric(values: list[Any], paths: list[str], classes: list[str] | None) -> np.ndarray:
+    try:
+        labels = np.array(values)
+    except ValueError:
+        raise ValueError(
+            "labels has rows of several lengths. For several classes a file, give each file a row "
+            "of 0s and 1s."
+        ) from None
     if labels.dtype.kind not in "biuf":
-        raise ValueError(f"labels must be names or numbers, not such as {labels[0]!r:.100}.")
+        at = next((i for i, v in enumerate(values) if np.asarray(v).dtype.kind not in "biuf"), 0)
+        raise ValueError(
+            f"labels must be names or numbers, but {paths[at]} has {values[at]!r:.100}. Give it "
+            "one name, or numbers."
+        )
     if classes is not None and labels.ndim == 1:
         wrong = np.flatnonzero(~np.isin(labels, np.arange(len(classes))))
         if len(wrong):

@@ -12,7 +12,7 @@ from PIL import Image
 
 from towerfeed.datasets.sources import image_files, image_labels
 from towerfeed.inputs.base import bulk, storage
-from towerfeed.inputs.base.checks import existing, integer, sides
+from towerfeed.inputs.base.checks import integer, sides
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES
 from towerfeed.inputs.base.messages import warn
@@ -32,10 +32,10 @@ _JPEG = b"\xff\xd8\xff"
 Files = storage.PathLike | Iterable[storage.PathLike | bytes]
 
 
-def read_file(path: str) -> bytes:
+def read_file(path: str, any_size: bool = False) -> bytes:
     try:
         with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_ROW_BYTES:
+            if not any_size and os.fstat(file.fileno()).st_size > MAX_ROW_BYTES:
                 raise DataError(
                     f"{path} passes the limit of {MAX_ROW_BYTES >> 20} MiB a file. Shrink it."
                 )
@@ -117,7 +117,7 @@ class Images(Source):
 
     def _sample_alpha(self) -> None:
         room = _SAMPLED_BYTES
-        others = [path for path in self.paths if not path[-5:].lower().endswith((".jpg", ".jpeg"))]
+        others = [p for p in self.paths if not p[-5:].lower().endswith(image_files.JPEG_SUFFIXES)]
         for path in _spread(others):
             if (size := _size(path)) <= room:
                 room -= size
@@ -184,10 +184,11 @@ class SizedImages(Images):
         images = np.empty((len(paths), height, width, channels), np.uint8)
         for image, path in zip(images, paths, strict=True):
             check_cancelled()
-            data = read_file(path)
+            data = read_file(path, any_size=True)  # Only its pixels become a row.
             image[:] = picture.decode(data, path, (height, width), channels, self._background)
             if not data.startswith(_JPEG) and (image == image[0, 0]).all():
-                self._check_alpha(data, path)
+                with contextlib.suppress(picture.Unreadable):  # It is past our limit of pixels.
+                    self._check_alpha(data, path)
         return images
 
     def _masks(self, paths: list[str]) -> np.ndarray:
@@ -243,26 +244,36 @@ def from_images(
         raise ValueError("channels=1 needs `size`: without it, a recipe decodes images as RGB.")
     shape = None if size is None else sides("size", size)
     colour = None if background is None else _colour(background)
+    if size is not None and isinstance(classes, str):  # One letter a class, as in "0123456789".
+        classes = list(classes)
     classes, root, mask_root = image_labels.class_names(classes), None, None
     if _is_path(masks):
-        mask_root = existing(image_files.local(masks, "masks"), "folder")
+        mask_root = image_files.folder_at(masks, "masks")
     if _is_path(folder):
         if labels is not None or (masks is not None and mask_root is None):
             raise ValueError(
                 "`labels` and a list of `masks` go with a list of files, not a folder."
             )
-        root = existing(image_files.local(folder, "folder"), "folder")
+        root = image_files.folder_at(folder, "folder")
         walk = image_files.Walk(size is not None, mask_root and os.path.realpath(mask_root))
         files = image_labels.by_folder(root, classes, walk)
     else:
+        given = [
+            value for value in (folder, labels, masks) if not (value is None or _is_path(value))
+        ]
+        if len(given) > 1 and any(isinstance(value, (set, frozenset)) for value in given):
+            raise ValueError(
+                "A set has no order, so files cannot be matched with `labels` or `masks`. "
+                "Pass lists, in one order."
+            )
         files = image_labels.by_list(image_files.listed(folder, "folder"), labels, classes)
     paired: list[str] | None
     if mask_root is not None:
         paired = image_files.paired(files.paths, root, mask_root)
     else:
         paired = None if masks is None else image_files.listed(masks, "masks")
-    if paired and len(paired) != len(files.paths):
-        raise ValueError(f"There are {len(files.paths)} images but {len(paired)} masks.")
+    if paired:
+        image_files.check_masks(files.paths, paired)
     if shape is None:
         return EncodedImages(root, files, paired, colour)
     image, mask = Column((*shape, channels), np.uint8, "HWC"), Column(shape, np.uint8)

@@ -2,6 +2,8 @@
 
 import contextlib
 import io
+import math
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,6 +25,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _PNG_METADATA = (b"eXIf", b"exif\0", b"XML:com.adobe.xmp\0")
+_FILE_NAME = re.compile(rb"(?i)[^\0-\x1f]{1,4096}\.(jpe?g|png|webp|bmp|gif|tiff?|avif)")
 
 
 class Unreadable(DataError):
@@ -41,23 +44,30 @@ class _Jpeg(JpegImagePlugin.JpegImageFile):
         """Pillow fails on some resolutions that are stored as text, and we need none."""
 
 
+def _unknown(data: bytes) -> str:
+    if _FILE_NAME.fullmatch(data):
+        return "it holds a file's name, not its bytes: from_images opens a list of names"
+    return "no known format" if len(data) else "it is empty"
+
+
 @contextlib.contextmanager
-def opened(data: bytes, name: str) -> Iterator[Image.Image]:
+def opened(data: bytes, name: str, max_pixels: float | None = None) -> Iterator[Image.Image]:
     """The image as stored, not yet decoded. Whatever fails inside raises Unreadable."""
+    limit = max_pixels or MAX_PIXELS
     try:
         read = _Jpeg if data[:3] == b"\xff\xd8\xff" else Image.open
         with read(io.BytesIO(data)) as stored:
             if stored.format == "EPS":
                 raise ValueError("PostScript is a program, which is not run")
-            if stored.width * stored.height > MAX_PIXELS:
+            if stored.width * stored.height > limit:
                 raise ValueError(
-                    f"{stored.width} x {stored.height} exceeds the limit of {MAX_PIXELS} pixels"
+                    f"{stored.width} x {stored.height} exceeds the limit of {limit} pixels"
                 )
             yield stored
     except MemoryError:
         raise
     except Image.UnidentifiedImageError as error:
-        raise Unreadable(name, "no known format" if len(data) else "it is empty") from error
+        raise Unreadable(name, _unknown(data)) from error
     except Exception as error:  # On damaged files, Pillow's readers raise errors of many types.
         raise Unreadable(name, str(error) or type(error).__name__) from error
 
@@ -120,9 +130,11 @@ def decode(
 ) -> np.ndarray:
     """uint8 [height, width, channels], upright. By default grey has 1 channel and colour 3.
 
-    Alpha is dropped, or laid over `background`. 16-bit samples keep their high byte.
+    Alpha is dropped, or laid over `background`. 16-bit samples keep their high byte. With a
+    `size`, a user who has raised Pillow's limit of pixels has raised ours too.
     """
-    with opened(data, name) as stored:
+    pillows = 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
+    with opened(data, name, size and max(MAX_PIXELS, pillows)) as stored:
         image = eight_bit(stored, background, channels)
         if size is not None:
             image = image.resize(size[::-1], Image.Resampling.BILINEAR)

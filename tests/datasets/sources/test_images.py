@@ -17,6 +17,8 @@ from tests.contract import check_source
 from tests.support import ROOT, assert_same, everything
 from towerfeed import DataError
 from towerfeed import transforms as T
+from towerfeed.datasets.sources import images
+from towerfeed.inputs.base.pictures import picture
 from towerfeed.inputs.sources.access import How
 from towerfeed.inputs.sources.memory import read_columns
 
@@ -121,6 +123,7 @@ def test_a_flat_folder_has_no_label(tmp_path, size):
     assert (list(source.schema), source.classes) == (["image"], None)
     assert names(source, tmp_path) == ["a.png", "b.png"]
     with pytest.warns(UserWarning, match=r"2 image\(s\), such as .*a\.png, lie beside"):
+        with pytest.warns(UserWarning, match="notes has no images"):
         assert len(towerfeed.from_images(fill(tmp_path, "cat/c.png"), size)) == 1
 
 
@@ -164,6 +167,10 @@ def test_names_are_numbered_and_numbers_are_kept(tmp_path, labels, classes, righ
         ({"labels": [1, 2], "classes": ["x", "y"]}, r"b\.png has the label 2.*count from 0"),
         ({"labels": ["a", "b"], "classes": ["a"]}, r"\['b'\], which `classes` lacks"),
         ({"labels": ["a", "a"], "classes": ["a", "a"]}, "'a' twice"),
+        ({"labels": [[1], [1, 2]]}, "several lengths"),
+        ({"labels": [[1], [None]]}, r"b\.png has \[None\]"),
+        ({"masks": {"a.png", "b.png"}}, "A set has no order"),
+        ({"classes": 2}, "list of names"),
         ({"classes": ["a"]}, "needs `labels`"),
         ({"channels": 1}, "needs `size`"),
         ({"background": "white"}, r"\(red, green, blue\)"),
@@ -315,3 +322,54 @@ def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
     assert everything(found["held_out"])["label"].tolist() == [1]
     assert everything(found["listed"])["label"].tolist() == [1, 0]
     assert next(iter(found["feed"]))["segmentation"].shape == (8, 224, 224)
+
+
+def test_what_is_no_list_of_paths_is_named(tmp_path):
+    paths = sorted(fill(tmp_path, "a.png", "b.png").iterdir())
+    for given, options, message in [
+        (set(paths), {"labels": [0, 1]}, "A set has no order"),
+        (dict.fromkeys(paths, 0), {}, "not a dict.*`labels`"),
+        ([(path, 0) for path in paths], {}, "Item 0 .*`labels`"),
+        ([paths[0], paths[1].read_bytes()], {}, "Item 1 .*from_arrays"),
+        (tmp_path / "*.png", {}, "is a pattern"),
+        (tmp_path, {"masks": tmp_path}, r"a\.png would be its own mask"),
+    ]:
+        with pytest.raises((ValueError, DataError), match=message):
+            towerfeed.from_images(given, **options)
+    listed = towerfeed.from_arrays({"image": list(map(str, paths))})
+    with pytest.raises(DataError, match="a file's name, not its bytes"):
+        towerfeed.Feed(listed, 2, seed=1, recipe=T.Resize((4, 4))).explain(0)
+
+
+def test_a_table_of_labels_gives_its_rows(tmp_path):
+    table = pytest.importorskip("pandas").DataFrame({"x": [1, 0], "y": [1, 1]})
+    source = towerfeed.from_images(sorted(fill(tmp_path, "a.png", "b.png").iterdir()), labels=table)
+    assert everything(source)["label"].tolist() == [[1, 1], [0, 1]]
+
+
+def test_labels_and_masks_that_are_not_what_they_seem_warn(tmp_path):
+    folder, masks = (
+        fill(tmp_path / "i", "a/0.png", "c/1.png"),
+        fill(tmp_path / "m", "0.png", "1.jpg"),
+    )
+    with pytest.warns(UserWarning, match="'a' has the label 0, not 1"):
+        towerfeed.from_images(folder, classes={"a": 1, "c": 0})
+    with pytest.warns(UserWarning, match=r"1\.jpg is a JPEG"):
+        towerfeed.from_images(folder, masks=masks)
+    save(folder / "b/notes.txt", b"")
+    with pytest.warns(UserWarning, match="/b has no images, but counts as a class"):
+        assert everything(towerfeed.from_images(folder))["label"].tolist() == [0, 2]
+    with warnings.catch_warnings(action="error"):
+        towerfeed.from_images(folder, classes={"a": 0, "b": 1, "c": 2})
+
+
+def test_with_a_size_letters_are_classes_and_only_pillow_limits_a_file(tmp_path, monkeypatch):
+    fill(tmp_path, "a/0.png", "b/1.png")
+    monkeypatch.setattr(images, "MAX_ROW_BYTES", 20)
+    monkeypatch.setattr(picture, "MAX_PIXELS", 20)
+    for limit in (None, 24):
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
+        found = everything(towerfeed.from_images(tmp_path, 1, channels=1, classes="ba"))
+        assert (found["image"].ravel().tolist(), found["label"].tolist()) == ([1, 0], [0, 1])
+        with pytest.raises(DataError, match="limit of 20 pixels"):
+            picture.decode(png(IMAGES[0]))
