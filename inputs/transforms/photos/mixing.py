@@ -210,7 +210,7 @@ def _labels(step: _Mix, schema: Schema) -> tuple[str, int]:
             "labels, with labels_getter='name'."
         )
     column, classes = schema[label], step.num_classes
-    if not column.shape and column.dtype.kind in "biu" and classes:
+    if column.shape in ((), (1,)) and column.dtype.kind in "biu" and classes:
         return label, classes
     dense = len(column.shape) == 1 and column.nbytes and not column.is_text
     if dense and classes in (None, column.shape[0]):
@@ -239,8 +239,17 @@ class _Mixing(Transform):
     def __call__(self, rows: Rows) -> Rows:
         given, [classes] = rows[self._label], self.schema[self._label].shape
         labels = rows.work.empty((len(rows), classes), np.float32)
+        if given.shape[1:] == (1,) and classes > 1:
+            given = given[:, 0]
         if given.ndim == 2:
             labels[:] = given
+            if given.dtype.kind in "iu" and given.max() > 1:
+                row = given.max(1).argmax()
+                raise DataError(
+                    f"The label of {rows.work.describe(rows.stored[row])} holds {given.max()}, but "
+                    "a row of integers must be 0s and 1s. For one class number a row, pass "
+                    "num_classes. For values to blend as they are, store floats."
+                )
         elif len(wrong := np.flatnonzero((given < 0) | (given >= classes))):
             raise DataError(
                 f"The label of {rows.work.describe(rows.stored[wrong[0]])} is {given[wrong[0]]}, "

@@ -91,3 +91,11 @@ def test_cutmix_swaps_the_same_box_in_masks():
 def test_a_label_out_of_range_is_named():
     with pytest.raises(DataError, match=r"label of row 4 .* is 4, outside 0 to 3"):
         next(feed_of(IMAGES, T.MixUp(1, 4), 14, LABELS).numpy())
+
+
+def test_a_column_of_class_numbers_is_never_blended_as_values():
+    upright = {"label": LABELS["label"][:, None]}
+    right = rows_of(feed_of(IMAGES, T.MixUp(1, 5), 14, LABELS), 1)
+    assert rows_of(feed_of(IMAGES, T.MixUp(1, 5), 14, upright), 1) == right
+    with pytest.raises(DataError, match=r"label of row 4 .* holds 4.*num_classes"):
+        next(feed_of(IMAGES, T.MixUp(), 14, upright).numpy())
