@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.schema import Batch, Column, Schema, check_schema
 from towerfeed.inputs.columns.sparse import SPARSE, SparseRows
 from towerfeed.inputs.sources import items
@@ -58,7 +59,7 @@ def schema_of(
                     "schema={name: towerfeed.Column((width,), dtype, sparse=True)}."
                 )
             special[name] = dataclasses.replace(old, dtype=first.values.dtype)
-        elif images := _images(values, old):
+        elif images := _images(name, values, old):
             special[name] = images
         elif first.dtype.name == "bfloat16":  # Steps make it, though no source may hold it.
             same = old and old.shape == first.shape
@@ -75,16 +76,29 @@ def schema_of(
     return {name: columns[name] for name in sample[0]}
 
 
-def _images(values: list[np.ndarray], old: Column | None) -> Column | None:
+def _images(name: str, values: list[np.ndarray], old: Column | None) -> Column | None:
     """The column of images that may differ in size, if these are such."""
     first, were = values[0], old is not None and any_size(old)
-    if {value.ndim for value in values} not in ({2}, {3}) or first.dtype.kind in "SO":
+    axes = {value.ndim for value in values}
+    if axes == {2, 3} and all(value.size for value in values):
+        flat, deep = (next(v.shape for v in values if v.ndim == ndim) for ndim in (2, 3))
+        raise DataError(
+            f"MapRows returned a {name!r} of shape {deep}, and one of {flat}. Give every row the "
+            "same axes: for a PIL image, call convert('RGB')."
+        )
+    if axes not in ({2}, {3}) or first.dtype.kind in "SO":
         return None
     if not were and len({value.shape[1:] for value in values}) == 1:
         return None
     if first.ndim == 2:
         return Column((None, None), first.dtype)
-    widths_differ = len({value.shape[2] for value in values}) > 1
+    lasts = sorted({value.shape[2] for value in values})
+    if len(lasts) > 1 and (lasts[-1] <= 4 or len({value.shape[0] for value in values}) > 1):
+        raise DataError(
+            f"MapRows returned a {name!r} whose last axis has {lasts[0]} values, and one with "
+            f"{lasts[-1]}. Give every row the same channels: for a PIL image, call convert('RGB')."
+        )
+    widths_differ = len(lasts) > 1
     if widths_differ or first.shape[0] <= 4 < first.shape[2]:
         return Column((first.shape[0], None, None), first.dtype, "CHW")
     return Column((None, None, first.shape[2]), first.dtype, "HWC")
@@ -104,9 +118,12 @@ class Columns:
         if row.keys() != self._schema.keys():
             return f"has the keys {list(row)}, not {list(self._schema)}"
         for name, held in self._held.items():
-            if not _fits(row[name], self._schema[name]):
-                return f"has a {name!r} that is not one row of {self._schema[name]}"
-            held[at] = row[name]
+            value, column = row[name], self._schema[name]
+            is_array = isinstance(value, np.ndarray)
+            held[at] = _as_type(value, column.dtype) if is_array else value
+            if not _fits(held[at], column):
+                found = f" of {value.dtype} {list(value.shape)}" if is_array else ""
+                return f"has a {name!r}{found} that is not one row of {column}"
         return self._collector.put(at, {n: v for n, v in row.items() if n not in self._held})
 
     def batch(self) -> Batch:
@@ -119,6 +136,15 @@ class Columns:
 
 def _is_special(column: Column) -> bool:
     return column.sparse or any_size(column)
+
+
+def _as_type(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`value` as `dtype`, if that changes no number but by rounding floats."""
+    if value.dtype == dtype or value.dtype.kind not in "biuf":
+        return value
+    with np.errstate(invalid="ignore"):
+        cast = value.astype(dtype)
+    return cast if dtype.kind == "f" or np.array_equal(cast, value) else value
 
 
 def _fits(value: Any, column: Column) -> bool:

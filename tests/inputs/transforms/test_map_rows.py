@@ -171,3 +171,25 @@ def test_a_length_that_varies_only_later_needs_a_schema():
 def test_a_result_that_is_no_row_is_refused(result, words):
     with pytest.raises(ValueError, match=words):
         Feed(SOURCE, 2, seed=1, recipe=T.MapRows(lambda row, rng: result))
+
+
+@pytest.mark.parametrize("odd", ["L", "RGBA"])
+def test_photos_with_other_channels_are_named_as_that(odd):
+    def decode(row, _):
+        return {"image": opened(row["image"]).convert(odd if row["index"] == 4 else "RGB")}
+
+    with pytest.raises(DataError, match=r"'image' .*convert\('RGB'\)"):
+        feed_of(files(), [T.MapRows(decode), T.Resize((8, 8))])
+
+
+def test_a_schema_converts_images_of_any_size_unless_that_changes_them():
+    def first(gain, dtype):
+        def scaled(row, _):
+            return {"image": row["image"] * gain}
+
+        step = T.MapRows(scaled, schema={"image": ((None, None, 3), dtype)})
+        return rows_of(feed_of(files(), [T.Decode(), step, T.CenterCrop(9)]), 1)
+
+    assert first(1.0, "uint8") == rows_of(feed_of(files(), T.CenterCrop(9)), 1)
+    with pytest.raises(DataError, match=r"'image' of float64 \[\d+, \d+, 3\] that is not"):
+        first(0.5, "uint8")
