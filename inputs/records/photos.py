@@ -8,6 +8,7 @@ import numpy as np
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.pictures import encode, picture
+from towerfeed.inputs.base.pictures.batch import sizes as sizes_of
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.pictures import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.columns.schema import Batch, describe
@@ -76,4 +77,17 @@ def shrinking(
             f"max_side shrinks {key!r}, but the pictures in {others[0]!r} keep their size. If they "
             f"are masks, pass masks={[*masks, *others]!r}."
         )
+    if max_side:
+        _warn_of_arrays(source, key, first[key], max_side)
     return Shrinking(source, key, masks if max_side else [], max_side, quality)
+
+
+def _warn_of_arrays(source: Source, key: str, files: np.ndarray, max_side: int) -> None:
+    sizes = {(height, width) for height, width in sizes_of(files.tolist())[0].tolist()}
+    sizes = {size for size in sizes if max(size) > max_side}
+    for name, column in source.schema.items():
+        if len(column.shape) in (2, 3) and sizes & {column.shape[:2], column.shape[-2:]}:
+            warn(
+                f"max_side shrinks {key!r}, but the arrays in {name!r} keep their size, so the two "
+                "will not line up. Leave out max_side, or store them as PNG files and pass masks=."
+            )

@@ -10,7 +10,8 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.pictures import picture
 from towerfeed.inputs.columns.layouts import stored_layout
-from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.columns.pictures import SAMPLED_ROWS
+from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import Setting
 
@@ -70,16 +71,56 @@ class Mask:
 
 def masks_of(setting: Setting, image: str, size: Size | None, moves: bool) -> tuple[Mask, ...]:
     """A step's masks. If it `moves` pixels, warns of columns that look like masks and are not."""
+    left = [n for n, c in _others(setting, image).items() if _looks_like(n, c, size)]
+    if moves and left:
+        _warn_of(left, image, setting.target.masks)
+    return tuple(_mask(setting, name, size) for name in setting.target.masks)
+
+
+class Strays:
+    """Columns of which only the values can tell whether they are masks that are left behind."""
+
+    def __init__(self, setting: Setting, image: str, size: Size | None) -> None:
+        self._image, self._masks = image, setting.target.masks
+        self._names = [
+            name
+            for name, column in _others(setting, image).items()
+            if len(column.shape) in ((0,) if column.is_text else (2, 3))
+            and (size is None or column.is_text or None in column.shape)
+            and not _looks_like(name, column, size)
+        ]
+
+    def check(self, rows: Rows, sizes: np.ndarray) -> None:
+        """Warns of those that have their images' `sizes` in the first rows that come."""
+        names, self._names = self._names, []
+        if not names:
+            return
+        first = list(enumerate(map(tuple, sizes[:SAMPLED_ROWS].tolist())))
+        if left := [n for n in names if all(_has_size(rows[n][row], size) for row, size in first)]:
+            _warn_of(left, self._image, self._masks)
+
+
+def _has_size(value: Any, size: tuple[int, ...]) -> bool:
+    if not isinstance(value, bytes):
+        return size in (value.shape[:2], value.shape[-2:])
+    try:
+        return picture.size(value) == size
+    except picture.Unreadable:
+        return False
+
+
+def _others(setting: Setting, image: str) -> Schema:
     # Pairs of digits paint their second image themselves.
     known = {image, "spare_image", *setting.target.masks, *setting.keys}
-    left = [n for n, c in setting.schema.items() if n not in known and _looks_like(n, c, size)]
-    if moves and left:
-        warn(
-            f"The recipe moves the pixels of {image!r} but not those of "
-            f"{', '.join(map(repr, left))}, so they will not line up. To move them together, give "
-            f"Feed recipe=transforms.Compose(steps, masks={[*setting.target.masks, *left]})."
-        )
-    return tuple(_mask(setting, name, size) for name in setting.target.masks)
+    return {name: column for name, column in setting.schema.items() if name not in known}
+
+
+def _warn_of(left: list[str], image: str, masks: tuple[str, ...]) -> None:
+    warn(
+        f"The recipe moves the pixels of {image!r} but not those of {', '.join(map(repr, left))}, "
+        "so they will not line up. To move them together, give Feed "
+        f"recipe=transforms.Compose(steps, masks={[*masks, *left]})."
+    )
 
 
 def _looks_like(name: str, column: Column, size: Size | None) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.pictures import batch, picture
 from towerfeed.inputs.columns.schema import Column, Schema
-from towerfeed.inputs.transforms.masks import Mask
+from towerfeed.inputs.transforms.masks import Mask, Strays
 from towerfeed.inputs.transforms.photos.form import Form
 from towerfeed.inputs.transforms.photos.job import Job
 from towerfeed.inputs.transforms.rows import Rows, Work
@@ -66,7 +66,9 @@ class Pipeline(Transform):
         stored: Form,
         branches: tuple[Branch, ...],
         masks: tuple[Mask, ...],
+        strays: Strays | None,
     ) -> None:
+        self._strays = strays
         self._name, self._stored, self._branches, self._masks = name, stored, branches, masks
         self._encoded, self._outputs = schema[name].is_text, Schema()
         for branch in branches:
@@ -86,6 +88,8 @@ class Pipeline(Transform):
         if failures:
             rows = rows.without_failed(self._errors(rows, failures))
             return self(rows) if len(rows) else rows
+        if self._strays:
+            self._strays.check(rows, sizes)
         images, jobs = self._images(rows), []
         outs = {name: _empty(rows, column) for name, column in self._outputs.items()}
         for branch in self._branches:

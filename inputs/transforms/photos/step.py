@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.transforms.compose import image_of
-from towerfeed.inputs.transforms.masks import masks_of
+from towerfeed.inputs.transforms.masks import Strays, masks_of
 from towerfeed.inputs.transforms.photos.form import Form
 from towerfeed.inputs.transforms.photos.pipeline import Branch, Pipeline
 from towerfeed.inputs.transforms.transform import Setting, Step, Transform
@@ -95,5 +95,7 @@ def pipeline(setting: Setting, name: str, outputs: dict[str, ImageStep], views: 
                 "Resize((224, 224)) or CenterCrop(224)."
             )
         branches.append(Branch(output, f"{output}_" if views else "", step.plan, form, before))
-    masks = masks_of(setting, name, stored.size, any(branch.form.moved for branch in branches))
-    return Pipeline(setting.schema, name, stored, tuple(branches), masks)
+    moves = any(branch.form.moved for branch in branches)
+    masks = masks_of(setting, name, stored.size, moves)
+    strays = Strays(setting, name, stored.size) if moves else None
+    return Pipeline(setting.schema, name, stored, tuple(branches), masks, strays)

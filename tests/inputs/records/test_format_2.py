@@ -293,6 +293,9 @@ def test_the_column_of_photos_is_found_by_content_or_asked_for(tmp_path, photos)
             write_records(source, tmp_path / "r", max_side=10)
     with pytest.warns(UserWarning, match=r"masks=\['png'\]"):
         write_records(both, tmp_path / "r", max_side=10, key="jpg")
+    parts = np.zeros((3, *Image.open(io.BytesIO(rows["image"][0])).size[::-1]), np.uint8)
+    with pytest.warns(UserWarning, match="arrays in 'parts' keep their size"):
+        write_records(from_arrays(columns | {"parts": parts}), tmp_path / "r", max_side=10)
     write_records(both, tmp_path / "r", max_side=10, masks="png")
     assert Image.open(io.BytesIO(from_records(tmp_path / "r").read([0])["png"][0])).size == (10, 6)
     with pytest.raises(ValueError, match="quality must be an integer from 1 to 100"):

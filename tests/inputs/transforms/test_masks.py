@@ -134,11 +134,14 @@ def test_a_bad_mask_is_named_or_masked(bad, words):
         (IMAGES, T.CutMix(1, 6), {"parts": IMAGES[..., 0], "label": np.arange(6)}),
         (IMAGES, Recipe(shift=1), ENCODED),
         (files(), T.Resize((9, 9)), ENCODED),
+        (files(), T.Resize((9, 9)), {"annotation": ENCODED["segmentation"]}),
+        (list(map(encoded, IMAGES)), T.RandomCrop(9), {"parts": IMAGES[..., 0]}),
+        (IMAGES, T.RandomCrop(9), {"parts": list(map(encoded, IMAGES))}),
     ],
 )
 def test_a_mask_that_is_left_behind_gets_a_warning(images, recipe, columns):
     with pytest.warns(UserWarning, match=rf"Compose\(steps, masks=\['{next(iter(columns))}'\]"):
-        feed_of(images, recipe, 2, columns)
+        feed_of(images, recipe, 2, columns).explain(0)
 
 
 def test_there_is_no_warning_unless_something_would_not_line_up():
@@ -149,6 +152,8 @@ def test_there_is_no_warning_unless_something_would_not_line_up():
         feed_of(IMAGES, [flip, Recipe(flip=True)], 2, parts, evaluate=True)
         feed_of(IMAGES, flip, 2, {"other": IMAGES[:, :9]})
         feed_of(IMAGES, [flip, T.Compose(flip, key="parts")], 2, parts)
+        others = {"caption": ["a cat"] * 6, "thumbnail": files([(5, 5)] * 6), "other": IMAGES}
+        feed_of(files(), T.RandomCrop(9), 2, others).explain(0)
 
 
 def test_a_registered_set_warns_too(tmp_path):
