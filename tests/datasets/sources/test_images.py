@@ -122,8 +122,10 @@ def test_a_flat_folder_has_no_label(tmp_path, size):
     source = towerfeed.from_images(fill(tmp_path, "b.png", "a.png"), size)
     assert (list(source.schema), source.classes) == (["image"], None)
     assert names(source, tmp_path) == ["a.png", "b.png"]
-    with pytest.warns(UserWarning, match=r"2 image\(s\), such as .*a\.png, lie beside"):
-        with pytest.warns(UserWarning, match="notes has no images"):
+    with (
+        pytest.warns(UserWarning, match=r"2 image\(s\), such as .*a\.png, lie beside"),
+        pytest.warns(UserWarning, match="notes has no images"),
+    ):
         assert len(towerfeed.from_images(fill(tmp_path, "cat/c.png"), size)) == 1
 
 
