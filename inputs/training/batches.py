@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from towerfeed.inputs.adapters.tensorflow.keras import CANNOT_TAKE, remedy_for_replicas
+from towerfeed.inputs.adapters.tensorflow.keras_traces import TracedBySize
 from towerfeed.inputs.adapters.tensorflow.keras_weights import Weighted
 from towerfeed.inputs.adapters.tensorflow.tensors import as_written
 from towerfeed.inputs.base.limits import MAX_BATCH_BYTES
@@ -38,7 +39,7 @@ def batches_for(model: keras.Model, feed: Feed, **keys: Any) -> tf.data.Dataset:
         for spec in tf.nest.flatten(batches.element_spec):
             if remedy := remedy_for_replicas(spec):
                 raise ValueError(f"{CANNOT_TAKE} {spec} on this model's devices. {remedy}")
-        return Weighted(batches)
+        return batches if isinstance(batches, TracedBySize) else Weighted(batches)
     if sparse and backend == "tensorflow" and model.jit_compile:
         warn("XLA cannot take sparse rows, so this model now has jit_compile=False.")
         model.jit_compile = False
@@ -71,4 +72,4 @@ def _check_dense(sparse: list[tf.SparseTensorSpec], rows: int) -> None:
 def _dense(value: Any) -> Any:
     if isinstance(value, tf.SparseTensor):
         value = tf.ensure_shape(tf.sparse.to_dense(tf.sparse.reorder(value)), value.shape)
-    return tf.cast(value, tf.uint8) if value.dtype == tf.bool else value
+    return tf.cast(value, tf.uint8) if value is not None and value.dtype == tf.bool else value

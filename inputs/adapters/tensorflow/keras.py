@@ -1,6 +1,5 @@
 """A feed as the tuples that Keras takes."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import tensorflow as tf
 from towerfeed.inputs.adapters.outlet import Outlet
 from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
 from towerfeed.inputs.adapters.tensorflow.keras_rows import evaluation_rows, training_rows
+from towerfeed.inputs.adapters.tensorflow.keras_traces import TracedBySize, is_none
 from towerfeed.inputs.adapters.tensorflow.keras_weights import Weighted, sample_weights
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
 from towerfeed.inputs.base.messages import warn
@@ -35,7 +35,6 @@ def keras_batches(
     _check_kinds(shown)
     replicas = max(num_gpus, tf.distribute.get_strategy().num_replicas_in_sync)
     ones = weight is None and not outlet.maps and (schedule.evaluate or not schedule.mask_errors)
-    may_omit = ones and replicas == 1  # Under a strategy, Keras fails on None.
 
     def convert(batch: Tensors) -> tuple[Any, ...]:
         def value(name: str | None) -> Any:
@@ -46,21 +45,22 @@ def keras_batches(
         inputs, targets, weights = tf.nest.map_structure(value, (x, y, weight))
         weights = sample_weights(inputs, targets, weights, batch["mask"])
         # Keras matches a dict of targets to a list of outputs, but not a dict of weights.
-        return inputs, targets, None if may_omit and isinstance(weights, Mapping) else weights
+        return inputs, targets, None if ones and isinstance(weights, Mapping) else weights
 
     if schedule.evaluate or schedule.mask_errors:
         needed = {*tf.nest.flatten((x, y, weight)), "index", "mask"}
         steps = steps.map(as_written(lambda batch: {k: batch[k] for k in batch if k in needed}))
     if schedule.evaluate:
-        # On TensorFlow, Keras weights each output's loss by a batch size that it often lacks.
-        equal = len(tf.nest.flatten(y)) > 1 and tf.keras.backend.backend() == "tensorflow"
-        if equal and replicas == 1:  # A size that we choose must suit a strategy we cannot see.
-            replicas = math.gcd(schedule.batch_size, len(tf.config.get_visible_devices("GPU")) or 1)
-        steps = evaluation_rows(steps, schedule, replicas, equal)
+        steps = evaluation_rows(steps, schedule, replicas)
     else:
         steps = training_rows(steps, schedule, replicas)
     batches = steps.map(as_written(convert)).prefetch(2)
-    return Weighted(batches) if tf.executing_eagerly() else batches
+    if not tf.executing_eagerly():
+        return batches
+    several = len(tf.nest.flatten(y)) > 1 and tf.keras.backend.backend() == "tensorflow"
+    if several and (schedule.evaluate or is_none(batches.element_spec[2])):
+        return TracedBySize(batches)
+    return Weighted(batches)
 
 
 def _keys(role: str, keys: Any, specs: Mapping[str, Any]) -> Any:
@@ -120,6 +120,8 @@ def _check_kinds(specs: Mapping[str, Any]) -> None:
 
 def remedy_for_replicas(spec: Any) -> str | None:
     """What to do if Keras cannot average such a value over replicas, as it does a first batch."""
+    if is_none(spec):
+        return None
     if spec.dtype == tf.string:
         return "Turn the text into numbers in feed.map, or write a loop over feed.distribute."
     if isinstance(spec, tf.RaggedTensorSpec):

@@ -32,10 +32,8 @@ def training_rows(steps: tf.data.Dataset, schedule: Schedule, replicas: int) -> 
     return steps.map(as_written(cut)) if schedule.mask_errors else steps
 
 
-def evaluation_rows(
-    steps: tf.data.Dataset, schedule: Schedule, replicas: int, equal: bool
-) -> tf.data.Dataset:
-    """Each real row once, or all equally often. With `equal`, all batches have one size."""
+def evaluation_rows(steps: tf.data.Dataset, schedule: Schedule, replicas: int) -> tf.data.Dataset:
+    """Each real row once, or all equally often."""
 
     def cut(batch: Tensors) -> Tensors:
         real = batch["index"] >= 0  # `feed.map` may have put weights of its own in `mask`.
@@ -44,25 +42,12 @@ def evaluation_rows(
     assert schedule.order.span is not None
     rows, size = max(0, schedule.order.span.rows - schedule.position), schedule.batch_size
     batches = steps.take(-(-rows // size)).map(as_written(cut))
-    # Steps that were each padded to their own longest row can be cut, but not joined.
-    specs = steps.element_spec.values()
-    joins = all(s.shape[1:].is_fully_defined() for s in specs if isinstance(s, tf.TensorSpec))
-    if equal and rows % size and (rows > size):
-        size = _equal_size(rows if joins else math.gcd(rows, size), size, replicas)
-        if 4 * size < schedule.batch_size:
-            warn(
-                "With several targets, Keras reports each one's loss exactly only if all batches "
-                f"are equal, so these {rows} rows come {size} at a time, which is slow. Evaluate "
-                "a number of rows that a larger batch size divides."
-            )
-    if size < schedule.batch_size or (schedule.mask_errors and joins):
-        batches = _rebatched(batches, size, joins)
     if schedule.mask_errors:
+        batches = _refilled(batches, size)
         batches = batches.filter(as_written(lambda batch: tf.size(batch["index"]) > 0))
     else:
         batches = batches.apply(tf.data.experimental.assert_cardinality(-(-rows // size)))
-    first = min(rows, size)
-    if first < schedule.batch_size and (copies := replicas // math.gcd(first, replicas)) > 1:
+    if rows < size and (copies := replicas // math.gcd(rows, replicas)) > 1:
         warn(
             f"Keras needs a first batch that {replicas} replicas divide, so it gets these {rows} "
             f"rows {copies} times. Means, such as loss and accuracy, are exact; sums are not."
@@ -71,20 +56,12 @@ def evaluation_rows(
     return batches
 
 
-def _equal_size(rows: int, most: int, replicas: int) -> int:
-    """The largest divisor of `rows` that stays within `most` when repeated for the replicas."""
-    sizes = (n for n in range(min(rows, most), 1, -1) if not rows % n)
-    return next((n for n in sizes if math.lcm(n, replicas) <= most), 1)
-
-
-def _rebatched(batches: tf.data.Dataset, size: int, joins: bool) -> tf.data.Dataset:
-    def cut(steps: tf.data.Dataset) -> tf.data.Dataset:
-        dense = all(isinstance(spec, tf.TensorSpec) for spec in steps.element_spec.values())
-        return steps.rebatch(size) if dense else steps.unbatch().batch(size)
-
-    if joins:
-        return cut(batches)
-    return batches.flat_map(as_written(lambda batch: cut(tf.data.Dataset.from_tensors(batch))))
+def _refilled(batches: tf.data.Dataset, size: int) -> tf.data.Dataset:
+    specs = batches.element_spec.values()
+    dense = [spec for spec in specs if isinstance(spec, tf.TensorSpec)]
+    if not all(spec.shape[1:].is_fully_defined() for spec in dense):
+        return batches  # Steps that were each padded to their own longest row cannot be joined.
+    return batches.rebatch(size) if len(dense) == len(specs) else batches.unbatch().batch(size)
 
 
 def _is_unmasked(batch: Tensors) -> tf.Tensor:

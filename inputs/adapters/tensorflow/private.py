@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.function import trace_type
 
 OwnedIterator: Any = tf.data.IteratorSpec(()).value_type
 
@@ -13,6 +14,9 @@ shared_tensor: Callable[[np.ndarray, str], tf.Tensor] = tf.__internal__.EagerTen
 
 # tf.identity at a tenth of the cost. Between CPU devices it shares the buffer.
 on_device: Callable[[tf.Tensor, str], tf.Tensor] = tf.__internal__.EagerTensor._copy_to_device
+
+# What tf.function compares to choose a trace for an argument.
+trace_type_of: Callable[[Any, Any], Any] = trace_type.from_value
 
 
 def resource_of(iterator: Any) -> tf.Tensor:

@@ -221,10 +221,10 @@ def test_class_weight_multiplies_the_sample_weights(sides, hot):
     np.testing.assert_allclose(got, np.mean(losses.reshape(8, -1).mean(1) * row), 1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:Keras needs a first batch", "ignore:With several targets")
+# The feed is not told of the strategy. With 17 rows, the last batch leaves replicas empty.
 @pytest.mark.parametrize(
     ("rows", "replicas", "y"),
-    [(19, 0, ["label", "big"]), (18, 2, ("label", "big")), (15, 0, {"a": "label", "b": "big"})],
+    [(19, 0, ["label", "big"]), (17, 2, ("label", "big")), (17, 2, {"a": "label", "b": "big"})],
 )
 def test_each_of_several_outputs_reports_its_exact_loss(rows, replicas, y):
     big = RNG.random((rows, 2, 2), "f")
@@ -236,7 +236,7 @@ def test_each_of_several_outputs_reports_its_exact_loss(rows, replicas, y):
             outputs, losses = (dict(zip("ab", each, strict=True)) for each in (outputs, losses))
         model = keras.Model(x, outputs)
         model.compile(loss=losses)
-    feed = feed_of(num_gpus=replicas, image=X[:rows], label=Y[:rows], big=big)
+    feed = feed_of(image=X[:rows], label=Y[:rows], big=big)
     got = model.evaluate(feed.keras(y=y), verbose=0, return_dict=True)
     a, b = cross_entropy(X, Y)[:rows].mean(), np.mean((X[:rows].reshape(-1, 2, 2) - big) ** 2)
     assert got == pytest.approx({"loss": a + b, "a_loss": a, "b_loss": b}, 1e-5)
@@ -258,14 +258,15 @@ def test_targets_of_unlike_ranks_go_by_name_to_a_list_of_outputs():
     assert got == pytest.approx([np.mean(want * row)], 1e-5)
 
 
-def test_equal_batches_are_as_large_as_can_be_and_small_ones_are_warned_of():
-    def sizes(rows):
-        batches = feed_of(image=X[:rows], label=Y[:rows]).keras(y=["label", "index"])
-        return [len(x) for x, _, _ in batches]
-
-    assert sizes(18) == [6, 6, 6] and sizes(16) == [8, 8] and sizes(7) == [7]
-    with pytest.warns(UserWarning, match="these 11 rows come 1 at a time"):
-        assert sizes(11) == [1] * 11
+def test_several_targets_keep_their_batches_and_their_exact_losses_through_tf_data():
+    x = keras.Input((4,))
+    model = keras.Model(x, [keras.layers.Identity(name=name)(x) for name in "ab"])
+    model.compile(loss="mse")
+    batches = feed_of(image=X, a=2 * X, b=3 * X).keras(y=["a", "b"])
+    assert [len(x) for x, _, _ in batches] == [8, 8, 3]
+    batches = batches.take(3).map(lambda x, y, weight: (x, y)).prefetch(1)
+    got = model.evaluate(batches, verbose=0, return_dict=True)
+    assert got["a_loss"] == pytest.approx(np.mean(X**2), 1e-5)
 
 
 def test_each_target_may_have_weights_of_its_own():
