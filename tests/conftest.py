@@ -22,6 +22,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Every worker must collect the same names, and gzip or zip bytes hold the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["TOWERFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
