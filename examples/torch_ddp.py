@@ -44,6 +44,7 @@ def main() -> None:
             due = loader.step % EVERY.value == 0 or loader.step % len(loader) == 0
             if due and distributed.get_rank() == 0:
                 checkpoint.save(step=loader.step)
+    del parallel  # If it outlives the process group, PyTorch may deadlock in stopping gloo.
 
     counts = torch.zeros(2, dtype=torch.int64, device=device)
     with torch.inference_mode():
