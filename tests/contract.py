@@ -4,10 +4,12 @@ import itertools
 import json
 import pickle
 import warnings
+from unittest import mock
 
 import numpy as np
 
 from towerfeed import Feed, Ragged, SparseRows
+from towerfeed.inputs.runtime import producer
 
 
 def plain(values):
@@ -37,6 +39,7 @@ def joined_ranks(feed, world, count=None):
     return rows_of(part for step in steps for part in step)
 
 
+@mock.patch.object(producer, "_CALL_STEPS", 3)  # So that a few steps make several calls.
 def check_source(source, right):
     """`right` holds every row of some columns, from an independent reader.
 

@@ -2,8 +2,16 @@
 
 from PIL import Image
 
+from tests import warm
 from tests.builders import save
-from tests.support import python
+
+# Each of its many feeds would fill 150 MB for the few steps that are taken here.
+PROGRAM = """
+import runpy
+from towerfeed.inputs.runtime import producer
+producer._CALL_STEPS = 1
+runpy.run_module("benchmarks", run_name="__main__")
+"""
 
 
 def test_it_reports_each_installed_peer_and_draws_the_plot(tmp_path):
@@ -11,7 +19,7 @@ def test_it_reports_each_installed_peer_and_draws_the_plot(tmp_path):
     save(tmp_path / "absent_peer.py", b"import absent")
     flags = ["--rounds=1", "--seconds=0.01", "--scale=0.001", f"--plot={tmp_path}/plot.png"]
     only = "--only=loaders,towers,datasets,training,mixing,own_data"
-    out, err = python("-m", "benchmarks", *flags, only, f"--peers={tmp_path}")
+    out, err = warm.python("-c", PROGRAM, *flags, only, f"--peers={tmp_path}")
     assert "| cifar10: mock | 7 |" in out and "left out: absent" in err
     assert out.count("| Median |") == 6
     assert Image.open(tmp_path / "plot.png").width > 500

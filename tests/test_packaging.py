@@ -12,9 +12,13 @@ PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 FEED = """
 import towerfeed
-(tower,) = towerfeed.get_features("train", 6, 0, "data", 1, "mnist")
-print(towerfeed.__file__, tower["images"].shape)
+batch = next(iter(towerfeed.load("mnist", "train", "data", batch_size=6)))
+print(towerfeed.__file__, batch["images"].shape)
 """
+
+
+def modules(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*.py")}
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
@@ -35,6 +39,8 @@ def test_a_read_only_install_converts_and_feeds_outside_the_checkout(tmp_path, r
         assert all(name.startswith("towerfeed") for name in zipfile.ZipFile(package).namelist())
     python(*PIP, "install", *OFFLINE, "--target", site, package)
     installed = sorted(site.rglob("*"))
+    for folder in ("inputs", "datasets", "flags"):
+        assert modules(site / "towerfeed" / folder) == modules(ROOT / folder)
     subprocess.run(["chmod", "-R", "a-w", site], check=True)
     builders.mnist(tmp_path / "raw")
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}

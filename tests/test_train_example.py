@@ -29,9 +29,8 @@ def test_it_learns_the_demos_digits_from_records(tmp_path):
     assert "SYNTHETIC" in python("examples/synthetic_digits.py", tmp_path)[0]
     python("-m", "towerfeed.datasets.mnist", f"--data_dir={tmp_path}")
     flags = [f"--data_dir={tmp_path}", "--num_gpus=2", "--seed=1", "--max_steps=150"]
-    accuracy, rows = re.findall(r"accuracy (\S+) on (\d+)", python("train_example.py", *flags)[0])[
-        0
-    ]
+    out, _ = warm.python("train_example.py", *flags)
+    accuracy, rows = re.findall(r"accuracy (\S+) on (\d+)", out)[0]
     assert float(accuracy) > 0.85 and rows == "2000"
 
 

@@ -8,6 +8,7 @@ servers listen on every interface.
 import atexit
 import fcntl
 import functools
+import gc
 import itertools
 import json
 import os
@@ -30,7 +31,7 @@ _PORTS = itertools.count(20000)
 
 
 def python(script, *arguments, code=0):
-    """A program's stdout and stderr, once it has exited with `code`."""
+    """A program's stdout and stderr, once it has exited with `code`. It may follow "-c"."""
     return _run([([script, *arguments], {})], code)[0]
 
 
@@ -83,17 +84,20 @@ def _become(arguments, environment, output):
         os.dup2(os.open(f"{output}.{descriptor}", os.O_WRONLY | os.O_CREAT), descriptor)
     os.environ.update(environment)
     sys.argv = list(map(str, arguments))
+    if sys.argv[0] == "-c":
+        Path(f"{output}.py").write_text(sys.argv[1])
+        sys.argv[:2] = [f"{output}.py"]
     sys.path.insert(0, os.path.dirname(os.path.abspath(sys.argv[0])))
     runpy.run_path(sys.argv[0], run_name="__main__")
     sys.exit()
 
 
 def _serve(isolated):
-    import gc
-
+    gc.disable()
     import keras  # noqa: F401  It imports TensorFlow, and does not start its runtime.
 
     gc.freeze()  # Else each fork would go through these objects again.
+    gc.enable()
     if isolated:
         with socket.socket() as control:
             fcntl.ioctl(control, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import towerfeed
-from tests import support, tensors
+from tests import tensors, warm
 from tests.support import assert_same, cut
 from tests.tensors import mirrored, take, take_replicas, take_towers
 from towerfeed import Feed
@@ -39,7 +39,7 @@ feed = towerfeed.load("mnist", "train", {str(data.dir)!r}, batch_size=160, seed=
 batch = next(iter(feed.dataset()))
 numpy.savez({str(tmp_path / "other")!r}, **batch)
 """
-    support.python("-c", code)
+    warm.python("-c", code)
     assert_same(dict(np.load(tmp_path / "other.npz")), take(mnist(data), 10))
 
 

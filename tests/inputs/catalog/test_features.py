@@ -2,7 +2,7 @@ import pytest
 import tensorflow as tf
 
 import towerfeed
-from tests import support
+from tests import warm
 from tests.support import assert_same, cut
 from tests.tensors import joined, take
 
@@ -81,7 +81,7 @@ with tf.Session() as session:
 print([int(row) for step in steps for rows in step for row in rows])
 """
     want = take(towerfeed.load("mnist", "train", data.dir, batch_size=16, seed=5), 1)["index"]
-    assert support.python("-c", code)[0].strip() == str(want.tolist())
+    assert warm.python("-c", code)[0].strip() == str(want.tolist())
 
 
 def test_eagerly_an_identical_second_call_warns(data):

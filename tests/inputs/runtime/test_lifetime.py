@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import towerfeed
-from tests import support, tensors
+from tests import support, tensors, warm
 
 
 def usage():
@@ -48,34 +48,35 @@ def test_fifty_dropped_feeds_leave_memory_threads_and_files_as_they_were(tmp_pat
 
 
 PROGRAM = """
-import sys, time, numpy, towerfeed
+import os, signal, sys, threading, time, numpy, towerfeed
 def fn(chunk):
     for row in range(20_000):
         time.sleep(float(sys.argv[1]))
         yield {"x": numpy.ones(100)}
 feed = towerfeed.Feed(towerfeed.from_generator(fn, range(32), 20_000), 64, seed=0)
 steps = iter(getattr(feed, sys.argv[2])())
-print("running", flush=True)
+if float(sys.argv[1]):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
 for _ in zip(range(int(sys.argv[3])), steps):
     pass
 """
 
 
+def run(view, pause, steps, code=0):
+    python = support.python if view == "numpy" else warm.python
+    return python("-c", PROGRAM, pause, view, steps, code=code)[1]
+
+
 @pytest.mark.parametrize("view", ["towers", "dataset", "numpy"])
 def test_ctrl_c_ends_a_run_that_waits_for_slow_data(view):
     # A chunk would take over half an hour, so only an interrupted wait can pass.
-    process = support.start(
-        "-c", PROGRAM, 0.1, view, 10, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)
-    )
-    assert process.stdout.readline() == "running\n"
-    time.sleep(1)
-    process.send_signal(signal.SIGINT)
-    assert "KeyboardInterrupt" in support.finish(process, -signal.SIGINT)[1]
+    assert "KeyboardInterrupt" in run(view, 0.1, 10, code=-signal.SIGINT)
 
 
 @pytest.mark.parametrize("view", ["dataset", "numpy"])
 def test_a_program_may_exit_while_its_feed_reads_ahead(view):
-    assert "Traceback" not in support.python("-c", PROGRAM, 0, view, 1)[1]
+    assert "Traceback" not in run(view, 0, 1)
 
 
 @pytest.mark.parametrize("view", ["dataset", "towers", "distribute", "keras"])

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from tests import tensors
+from tests import tensors, warm
 from tests.builders import save
 from tests.inputs.transforms.pictures import SIZES, encoded, feed_of, files, picture
 from tests.support import ROOT
@@ -81,7 +81,7 @@ def test_the_classifier_example_learns_on_two_towers_and_resumes(folder, tmp_pat
     def run(epochs):
         paths = f"--train={folder}/train", f"--test={folder}/val", f"--checkpoint_dir={tmp_path}"
         sizes = "--size=16", "--batch_size=2", "--num_gpus=2", f"--epochs={epochs}"
-        return python("examples/photo_classifier.py", *paths, *sizes)[0]
+        return warm.python("examples/photo_classifier.py", *paths, *sizes)[0]
 
     assert "Epoch 3/3" in run(3)
     out = run(3)

@@ -1,4 +1,5 @@
 import collections
+import itertools
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from scipy import stats
 
 import towerfeed
 from tests import reference
-from tests.tensors import take
+from tests.tensors import joined, take
 from towerfeed import Column, Feed, Recipe
 from towerfeed.inputs.transforms import paint
 from towerfeed.inputs.transforms.plan import Plan
@@ -48,7 +49,7 @@ def test_every_recipe_equals_plain_numpy(case):
     images[1, 0, 0, 0] = 254  # Bright and nearly flat: the hardest case for float32.
     arrays = {"image": images.transpose(0, 3, 1, 2) if stored == "CHW" else images}
     source = towerfeed.from_arrays(arrays, layout=stored)
-    batch = take(Feed(source, 6, seed=4, recipe=recipe, evaluate=evaluate), 2)
+    batch = joined(itertools.islice(Feed(source, 6, seed=4, recipe=recipe, evaluate=evaluate), 2))
     key = None if evaluate else reference.order.key(4, "draws")
     for position, (got, row) in enumerate(zip(batch["image"], batch["index"], strict=True)):
         want, layout = (
