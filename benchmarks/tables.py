@@ -12,7 +12,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -129,6 +129,20 @@ def _peers_rate(pools: list[Any], folder: str, choice: Choice, seconds: float) -
     return sum(task.result() for task in tasks)
 
 
+def _decoding_rate(folder: str) -> float:
+    """A pass that only decodes, a file on each core: nothing is shuffled, batched or kept."""
+
+    def decode(path: str) -> int:
+        file = pq.ParquetFile(path)
+        groups = range(file.num_row_groups)
+        return sum(len(file.read_row_group(group, use_threads=False)) for group in groups)
+
+    start = time.perf_counter()
+    with ThreadPoolExecutor(cores()) as pool:
+        rows = sum(pool.map(decode, glob.glob(f"{folder}/*.parquet")))
+    return rows / (time.perf_counter() - start)
+
+
 def _rate(source: Any, settings: Settings) -> Rate:
     size = min(SHUFFLE_BYTES, len(source) * source.row_bytes // 4)
     return Rate(towerfeed.Feed(source, BATCH, seed=1, shuffle_bytes=size), BATCH, settings)
@@ -156,6 +170,7 @@ def parquet(work: str, settings: Settings) -> Iterator[Figure]:
                 "usual": functools.partial(
                     _peers_rate, pools[:1], folder, Choice(), settings.seconds * 2
                 ),
+                "ceiling": functools.partial(_decoding_rate, folder),
             }
             rates = interleave(contenders, settings.rounds)
             setting = f"{best.format}, buffer {best.buffer:,}, {best.shards} shard(s) at once"
@@ -163,6 +178,10 @@ def parquet(work: str, settings: Settings) -> Iterator[Figure]:
             yield Figure(f"Hugging Face's best: {setting}, {count} processes", rates["best"] / 1000)
             yield Figure(f"{name}: ours / its best", rates["ours"] / rates["best"], 5)
             yield Figure(f"{name}: ours / its defaults", rates["ours"] / rates["usual"])
+            yield Figure(
+                f"{name}: ceiling, Arrow's decoder alone / its best",
+                rates["ceiling"] / rates["best"],
+            )
             shutil.rmtree(folder)
 
 
