@@ -56,14 +56,15 @@ def main() -> None:
     weights = jax.device_put(weights, everywhere)
 
     for step, batch in zip(range(start + 1, STEPS.value + 1), train.jax(by_rows), strict=False):
-        weights = update(weights, batch)
+        weights, previous = update(weights, batch), weights
+        jax.block_until_ready(previous)  # A long queue of steps can deadlock JAX's CPU devices.
         if step % EVERY.value == 0 or step == STEPS.value:
             state = json.dumps(train.state(step - start))  # A restored feed counts from its start.
             with open(f"{path}.part", "wb") as file:
                 np.savez(file, state=state, step=step, **weights)
             os.replace(file.name, path)
 
-    right, total = np.sum([count(weights, batch) for batch in test.jax(by_rows)], 0)
+    right, total = np.sum([np.asarray(count(weights, batch)) for batch in test.jax(by_rows)], 0)
     print(f"test accuracy {right / total:.4f} on {total} examples")
 
 
