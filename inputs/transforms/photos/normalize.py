@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from towerfeed.inputs.base.pictures.levels import FLOATS, Levels
@@ -12,7 +11,13 @@ from towerfeed.inputs.transforms.photos.form import Form
 from towerfeed.inputs.transforms.photos.geometry import Fixed
 from towerfeed.inputs.transforms.photos.job import Job
 
-_TYPES = {name: np.dtype(getattr(ml_dtypes, name, name)) for name in FLOATS}
+
+def _type(name: str) -> np.dtype:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # This can take two seconds.
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +62,7 @@ class Normalize(Fixed):
                 f"Normalize takes uint8 images, and here they are {form.dtype}. Normalise only "
                 "once. For a source of float32, use towerfeed.Recipe(normalize=None, mean=, std=)."
             )
-        return dataclasses.replace(form, dtype=_TYPES[self.dtype], layout=self.layout)
+        return dataclasses.replace(form, dtype=_type(self.dtype), layout=self.layout)
 
     def plan(self, job: Job, on: np.ndarray) -> None:
-        job.render(Levels(self.mean, self.std), _TYPES[self.dtype], self.layout)
+        job.render(Levels(self.mean, self.std), _type(self.dtype), self.layout)
