@@ -114,9 +114,9 @@ def _gil_shares(open_source: Callable[[], Any], settings: Settings) -> list[floa
     return [100 * gil.share(rate) for rate in rates]
 
 
-def _gil_share_for_many(open_source: Callable[[], Any], settings: Settings) -> float:
-    """With the threads and calls that a feed chooses on _MANY_CORES, though there are fewer."""
-    with mock.patch("os.sched_getaffinity", lambda _: range(_MANY_CORES)):
+def _gil_share_on(cores: int, open_source: Callable[[], Any], settings: Settings) -> float:
+    """With the threads and calls that a feed chooses on so many cores, though there are fewer."""
+    with mock.patch("os.sched_getaffinity", lambda _: range(cores)):
         size = max(8, round(BATCH * settings.scale))
         return 100 * gil.share(Rate(_steps(open_source(), batch=size), size, settings, longer=4))
 
@@ -143,7 +143,7 @@ def _contest(
     for batch, share in zip(_GIL_BATCHES, _apart(_gil_shares, open_source, settings), strict=True):
         yield Figure(f"% of CPU time that holds the GIL, batch {batch}", share, at_most=100 / 32)
     name = f"the same at batch {BATCH}, with the threads and calls of {_MANY_CORES} cores"
-    yield Figure(name, _apart(_gil_share_for_many, open_source, settings), at_most=100 / 32)
+    yield Figure(name, _apart(_gil_share_on, _MANY_CORES, open_source, settings), at_most=100 / 32)
 
 
 def photos(work: str, settings: Settings) -> Iterator[Figure]:

@@ -10,6 +10,9 @@ from tests import builders
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "NO_GCE_CHECK": "true"}
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # The suite runs on logical CPUs everywhere.
+# The models are tiny, so these pools' threads would only spin.
+for pool in ("TF_NUM_INTRAOP_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    os.environ.setdefault(pool, "1")
 
 
 hypothesis.settings.register_profile(
@@ -41,6 +44,12 @@ def pytest_make_parametrize_id(val, argname):
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["TOWERFEED_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def short_calls(monkeypatch):
+    """A few steps then make several calls, and a tiny source is not read many epochs ahead."""
+    monkeypatch.setattr("towerfeed.inputs.runtime.producer._CALL_STEPS", 3)
 
 
 @pytest.fixture(scope="session")

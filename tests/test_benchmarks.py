@@ -10,6 +10,8 @@ PROGRAM = """
 import runpy
 from towerfeed.inputs.runtime import producer
 producer._CALL_STEPS = 1
+from benchmarks import images
+images.TOWERS = 2
 runpy.run_module("benchmarks", run_name="__main__")
 """
 

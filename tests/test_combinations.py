@@ -78,6 +78,7 @@ def sources(tmp_path_factory):
     }
 
 
+@pytest.mark.usefixtures("short_calls")
 @settings(max_examples=40)
 @given(
     st.sampled_from(["arrays", "parquet", "records", "generator", "dataset"]),

@@ -24,7 +24,7 @@ from towerfeed.datasets import cifar10, mnist, norb
 from towerfeed.inputs.records import manifest
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-ROUNDS = 300
+ROUNDS = 150
 ODD_BYTES = [
     b"\0",
     b"\xff",

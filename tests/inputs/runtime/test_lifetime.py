@@ -51,7 +51,8 @@ PROGRAM = """
 import os, signal, sys, threading, time, numpy, towerfeed
 def fn(chunk):
     for row in range(20_000):
-        time.sleep(float(sys.argv[1]))
+        if float(sys.argv[1]):
+            time.sleep(float(sys.argv[1]))
         yield {"x": numpy.ones(100)}
 feed = towerfeed.Feed(towerfeed.from_generator(fn, range(32), 20_000), 64, seed=0)
 steps = iter(getattr(feed, sys.argv[2])())

@@ -38,6 +38,7 @@ def expected(seed, lengths, lanes, window, batch_size, steps):
     return rows[np.concatenate([order.step_positions(t, batch_size, lanes) for t in range(steps)])]
 
 
+@pytest.mark.usefixtures("short_calls")
 @given(
     st.lists(st.integers(1, 12), min_size=1, max_size=12),
     st.sampled_from([None, 1, 2, 3, 4, 12]),

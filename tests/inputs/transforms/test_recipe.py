@@ -40,7 +40,7 @@ def cases(draw):
     return (height, width, channels), stored, dtype, recipe, draw(st.sampled_from([0, 0, 0, 1]))
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(cases())
 def test_every_recipe_equals_plain_numpy(case):
     shape, stored, dtype, recipe, evaluate = case

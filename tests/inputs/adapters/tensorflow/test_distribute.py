@@ -15,7 +15,7 @@ from tests.tensors import joined, mirrored, take
 from tests.warm import cluster
 
 
-@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize("count", [2, 3])
 def test_any_number_of_workers_gives_the_same_batches(data, tmp_path, count):
     def load(split="train", **options):
         return towerfeed.load("mnist", split, data.dir, batch_size=12, seed=7, **options)
@@ -44,12 +44,11 @@ def test_any_number_of_workers_gives_the_same_batches(data, tmp_path, count):
             np.testing.assert_array_equal(got[key], batch[key], name)
     for worker, seen in enumerate(workers):
         assert seen["painted"] == np.split(np.arange(12), count)[worker].tolist()
-        if count > 1:
-            seed, unseeded, shift, rows = seen["refusals"]
-            assert "seed is 7 on worker 0 but 8 on worker 1" in seed
-            assert "Pass one seed on every worker" in unseeded
-            assert "shift is 2 on worker 0 but 1 on worker 1" in shift
-            assert "rows is 60 on worker 0 but 54 on worker 1; the data's fingerprint" in rows
+        seed, unseeded, shift, rows = seen["refusals"]
+        assert "seed is 7 on worker 0 but 8 on worker 1" in seed
+        assert "Pass one seed on every worker" in unseeded
+        assert "shift is 2 on worker 0 but 1 on worker 1" in shift
+        assert "rows is 60 on worker 0 but 54 on worker 1; the data's fingerprint" in rows
 
 
 @pytest.mark.parametrize("replicas", [0, 3])

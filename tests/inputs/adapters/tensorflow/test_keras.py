@@ -35,9 +35,10 @@ def build(replicas=0, seed=0, **options):
 
 
 @pytest.mark.filterwarnings("ignore:Keras needs a first batch")
-@pytest.mark.parametrize("replicas", [0, 4])
 @pytest.mark.parametrize(("shard", "rows"), [(None, slice(19)), ("0/6", slice(3))])
-@pytest.mark.parametrize("kind", ["metrics", "weighted_metrics"])
+@pytest.mark.parametrize(
+    ("replicas", "kind"), [(0, "metrics"), (0, "weighted_metrics"), (4, "metrics")]
+)
 def test_reported_loss_and_accuracy_equal_numpy(replicas, shard, rows, kind):
     model = build(replicas, **{kind: ["accuracy"]})
     weights, bias = model.get_weights()

@@ -41,6 +41,7 @@ def test_each_row_mixes_with_its_partners_unmixed_image(name):
     assert np.array_equal(IMAGES, pictures(7, (13, 17)))
 
 
+@pytest.mark.usefixtures("short_calls")
 @pytest.mark.parametrize("lanes", [None, 3])
 def test_mixing_does_not_depend_on_batch_size_or_shards(lanes):
     def by_position(size, world):
