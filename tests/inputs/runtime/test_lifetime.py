@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 import weakref
+from concurrent.futures import CancelledError
 
 import numpy as np
 import psutil
@@ -12,6 +13,9 @@ import pytest
 
 import towerfeed
 from tests import support, tensors, warm
+from towerfeed.inputs.columns import dense
+from towerfeed.inputs.runtime.fetching import Fetcher
+from towerfeed.inputs.sampling import tracks
 
 
 def usage():
@@ -45,6 +49,28 @@ def test_fifty_dropped_feeds_leave_memory_threads_and_files_as_they_were(tmp_pat
     assert megabytes < 150  # Each feed takes over 50.
     assert threads <= 0
     assert files <= 0
+
+
+@pytest.mark.filterwarnings("ignore:.*lane")
+@pytest.mark.parametrize(
+    ("owner", "name"), [(tracks, "_rows_at"), (Fetcher, "_takes"), (dense, "gather")]
+)
+def test_a_call_of_many_pieces_stops_at_the_next_once_closed(monkeypatch, owner, name):
+    """A step of 100 epochs in lanes is planned, fetched and gathered in as many pieces."""
+    source = towerfeed.from_arrays({"x": np.arange(20)})
+    steps = towerfeed.Feed(source, 2000, seed=0, lanes=2).numpy()
+    stage, callers = getattr(owner, name), []
+
+    def closing(*arguments):
+        callers.append(threading.current_thread())
+        steps.close()
+        return stage(*arguments)
+
+    monkeypatch.setattr(owner, name, closing)
+    with pytest.raises(CancelledError):
+        next(steps)
+    callers[0].join(60)
+    assert len(callers) == 1
 
 
 PROGRAM = """
