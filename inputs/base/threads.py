@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
@@ -27,13 +27,6 @@ def check_cancelled() -> None:
     """Lets slow work stop early: raises CancelledError if this thread's pool has been closed."""
     if hasattr(_current, "pool") and _current.pool.closed:
         raise CancelledError
-
-
-def until_cancelled(items: Iterable[T]) -> Iterator[T]:
-    """`items`, with `check_cancelled` between them."""
-    for item in items:
-        yield item
-        check_cancelled()
 
 
 class Lock:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
-from towerfeed.inputs.base.threads import until_cancelled
+from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.gather import gather
 from towerfeed.inputs.columns.kind import Kind, in_order
 from towerfeed.inputs.columns.schema import Column, Placed
@@ -46,7 +46,8 @@ class Dense(Kind):
         if len(parts) == 1 and take.rows is None and self.holds(take.table) and in_order(slots):
             return self.declared(take.table, column)
         out = allocate((sum(len(slots) for _, slots in parts), *column.shape), column.dtype)
-        for take, slots in until_cancelled(parts):
+        for take, slots in parts:
+            check_cancelled()
             gather(out, slots, take)
         return out
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
-from towerfeed.inputs.base.threads import until_cancelled
+from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.dense import DENSE, Dense
 from towerfeed.inputs.columns.gather import copy_runs, gather_runs
@@ -141,7 +141,8 @@ class RaggedKind(Kind):
             lengths[slots] = own
         offsets = offsets_of(lengths)
         out = allocate((int(offsets[-1]), *column.shape[1:]), column.dtype)
-        for (take, slots), (firsts, own) in until_cancelled(zip(parts, found, strict=True)):
+        for (take, slots), (firsts, own) in zip(parts, found, strict=True):
+            check_cancelled()
             copy_runs(out, offsets[slots], take.table.values, firsts, own)
         return Ragged(out, offsets)
 

@@ -8,7 +8,7 @@ from concurrent.futures import CancelledError
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate, Pool
-from towerfeed.inputs.base.threads import Threads, until_cancelled
+from towerfeed.inputs.base.threads import Threads, check_cancelled
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.bundles import takes_of
 from towerfeed.inputs.columns.schema import Batch, Take
@@ -55,14 +55,15 @@ class Fetcher:
     def fetch(self, pieces: Iterable[Piece], ahead: bool, keys: Keys = None) -> list[Fetched]:
         """With `ahead`, reading each window's successor starts once the window has come."""
         fetched: list[Fetched] = []
-        pieces = list(until_cancelled(pieces))
+        pieces = list(pieces)
         firsts = {p.window.track: (p.source, p.window) for p in reversed(pieces) if p.window}
         with self._lock:  # All lanes start before any is waited for.
             for source, window in reversed(firsts.values()):
                 self._reading(source, window)
         for _, group in itertools.groupby(pieces, lambda p: p.window and p.window.track):
             same = list(group)
-            for piece in until_cancelled(same):
+            for piece in same:
+                check_cancelled()
                 takes = self._takes(piece, ahead, keys)
                 if piece.window and len(same) > 2:  # So many windows must go as they are used.
                     takes = {name: Take(take.values(), None) for name, take in takes.items()}

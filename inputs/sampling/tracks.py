@@ -8,6 +8,7 @@ import numpy as np
 
 from towerfeed.inputs.base.jit import Compiled, Kernel, Value, Variable, once
 from towerfeed.inputs.base.order import permute
+from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.sampling.stream import Piece, Window
 from towerfeed.inputs.sources.source import Source
 
@@ -69,6 +70,7 @@ class Track:
         """The rows at ascending `places`."""
         done = 0
         while done < len(places):
+            check_cancelled()
             stretch = self.stretch(int(places[done]))
             end, lengths = int(places.searchsorted(stretch.stop)), stretch.lengths
             local, ends = places[done:end] - stretch.start, np.cumsum(lengths)
