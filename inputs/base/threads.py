@@ -93,12 +93,17 @@ class Threads:
                 try:
                     function(start, min(start + grain, count))
                 except Exception as error:
+                    check_cancelled()  # Then nobody is left to take the error.
                     errors[start] = error
 
-        for task in [self.submit(take_runs) for _ in range(min(self.count, -(-count // grain)))]:
-            task.result()
-        if errors:
-            raise errors[min(errors)]
+        tasks = [self.submit(take_runs) for _ in range(min(self.count, -(-count // grain)))]
+        try:
+            while tasks:  # This frame keeps no error, which would lead back to it.
+                tasks.pop(0).result()
+            if errors:
+                raise errors[min(errors)]
+        finally:
+            errors.clear()
 
     def close(self) -> None:
         """Cancels every task. Those that wait for one get CancelledError at once."""
@@ -128,6 +133,8 @@ class Threads:
                 self._unfinished.discard(future)
                 settle(outcome)
         self._unfinished.discard(future)
+        # An error leads back to this frame: as a cycle, it would hold all that the task used.
+        task = future = outcome = settle = None
         return True
 
 
