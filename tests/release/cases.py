@@ -1,6 +1,6 @@
-"""The recorded cases that need no TensorFlow: {name: function of (Files, what was recorded)}."""
+"""The kinds of case. Each is a function of a release's files and of what was recorded, if any."""
 
-from tests.release import feeds, observe, sources
+from tests.release import observe
 from towerfeed import Feed
 
 
@@ -8,7 +8,7 @@ def _state(recorded, view):
     return recorded and recorded[view]["state"]
 
 
-def _small(make):
+def small(make):
     def case(files, recorded):
         # A source of its own for each view, as a source that has been loaded may act otherwise.
         training, evaluation = Feed(make(files), 8, seed=7), Feed(make(files), 8, evaluate=True)
@@ -21,7 +21,7 @@ def _small(make):
     return case
 
 
-def _in_windows(make):
+def in_windows(make):
     def case(files, recorded):
         source = make(files)
         feed = Feed(
@@ -32,7 +32,7 @@ def _in_windows(make):
     return case
 
 
-def _huge(make):
+def huge(make):
     def case(files, recorded):
         feed = Feed(make(files), 4, seed=7)
         return {"training": observe.stream(feed, _state(recorded, "training"), huge=True)}
@@ -40,18 +40,41 @@ def _huge(make):
     return case
 
 
-def _feed(make):
+def streamed(make):
     return lambda files, recorded: {"feed": observe.stream(make(files), _state(recorded, "feed"))}
 
 
-def _stored(make, options):
+def stored(make, options):
     return lambda files, _: observe.written(make(files), **options)
 
 
-CASES = {
-    **{name: _small(make) for name, make in sources.SMALL.items()},
-    **{name: _in_windows(make) for name, make in sources.BLOCKS.items()},
-    **{name: _huge(make) for name, make in sources.HUGE.items()},
-    **{f"writing {name}": _stored(*how) for name, how in sources.STORED.items()},
-    **{name: _feed(make) for name, make in (feeds.OPTIONS | feeds.LOADED).items()},
-}
+def feed_of(make, batch_size=8, **options):
+    options = options if options.get("evaluate") else {"seed": 7} | options
+    return lambda files: Feed(make(files), batch_size, **options)
+
+
+def in_lanes(make):
+    """Whole epochs in windows of one unit or block, in windows of a few, and in lanes."""
+
+    def case(files, recorded):
+        source = make(files)
+        rows = len(source) // 20 * 4 + 4
+        feeds = {
+            "least": Feed(source, rows, seed=7, shuffle_bytes=1),
+            "windows": Feed(source, rows, seed=7, shuffle_bytes=140_000),
+            "lanes": Feed(source, rows, seed=7, lanes=2, shuffle_bytes=280_000),
+        }
+        return {name: observe.stream(feed, _state(recorded, name)) for name, feed in feeds.items()}
+
+    return case
+
+
+def drawn(make):
+    """A feed of photo steps, with what they drew."""
+
+    def case(files, recorded):
+        feed = make(files)
+        seen = observe.stream(feed, _state(recorded, "feed"), painted=("image", "second", "label"))
+        return {"feed": seen, "draws": [row["draws"] for row in feed.explain(0)[:3]]}
+
+    return case

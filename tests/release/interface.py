@@ -1,6 +1,7 @@
 """The public names, with their parameters, and what counts as compatible growth."""
 
 import dataclasses
+import enum
 import importlib
 import inspect
 
@@ -29,7 +30,17 @@ def public_names():
         names.append(f"towerfeed:{name}")
         if inspect.isclass(value := getattr(towerfeed, name)):
             names += [f"towerfeed:{name}.{member}" for member in vars(value) if member[0] != "_"]
+    steps = getattr(towerfeed, "transforms", None)
+    for name in steps.__all__ if steps else ():
+        value = getattr(steps, name)
+        members = [f".{member.name}" for member in value] if issubclass(value, enum.Enum) else [""]
+        names += [f"towerfeed.transforms:{name}{member}" for member in members]
     return names
+
+
+def everything(folder):
+    names = {name: describe(name) for name in public_names()}
+    return names | {"flags": input_flags(), "attributes": attributes(folder)}
 
 
 def describe(name):

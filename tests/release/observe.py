@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import towerfeed
-from tests.release.files import noise
+from tests.release.recordings import noise
 
 # A recipe computes these, and their floats differ between CPUs. All else is compared exactly.
 _PAINTED = ("image", "images", "recons_image", "spare_image", "scan")
@@ -34,51 +34,62 @@ def sketch(array):
     return [round(float(value), 5) for value in values]
 
 
-def column(name, parts):
+def _ragged_rows(part):
+    part = part.numpy() if hasattr(part, "row_splits") else part
+    return [part[row] for row in range(len(part))]
+
+
+def column(name, parts, painted=_PAINTED):
     """One key of several batches, alike whether NumPy or TensorFlow held them."""
+    if hasattr(parts[0], "offsets") or hasattr(parts[0], "row_splits"):
+        rows = [np.asarray(row) for part in parts for row in _ragged_rows(part)]
+        lengths = np.array([len(row) for row in rows], np.int64)
+        return f"ragged {digest(lengths)} {column(name, [np.concatenate(rows)], ())}"
     if isinstance(parts[0], towerfeed.SparseRows):
         entries = [(part.rows, part.columns, part.values) for part in parts]
     elif hasattr(parts[0], "dense_shape"):
         entries = [(*part.indices.numpy().T, part.values.numpy()) for part in parts]
+    elif len({np.shape(part)[1:] for part in parts}) > 1:  # Each step has a width of its own.
+        return f"uneven {digest(*(column(name, [part], ()).encode() for part in parts))}"
     else:
         array = np.concatenate([np.asarray(part) for part in parts])
         kind = f"{array.dtype.str[1:]} {list(array.shape)}"
         if array.dtype.kind in "OS":
             return f"{kind} {digest(*array.ravel().tolist())}"
-        if name in _PAINTED and array.dtype.kind == "f":
+        if name in painted and array.dtype.kind == "f":
             return [kind, *sketch(array)]
         return f"{kind} {digest(array)}" + f" {array[:6].tolist()}" * (name == "index")
     rows, columns, values = map(np.concatenate, zip(*entries, strict=True))
     return f"sparse {values.dtype} {digest(rows.astype('i8'), columns.astype('i8'), values)}"
 
 
-def columns(batches):
+def columns(batches, painted=_PAINTED):
     batches = list(batches)
     return {
-        name: value if isinstance(value, int) else column(name, [b[name] for b in batches])
+        name: value if isinstance(value, int) else column(name, [b[name] for b in batches], painted)
         for name, value in (batches[0].items() if batches else ())
     }
 
 
-def steps(feed, count, start_step=0):
+def steps(feed, count, start_step=0, painted=_PAINTED):
     view = feed.numpy if hasattr(feed, "numpy") else feed.dataset
-    return columns(itertools.islice(view(start_step), count))
+    return columns(itertools.islice(view(start_step), count), painted)
 
 
-def stream(feed, state=None, huge=False):
+def stream(feed, state=None, huge=False, painted=_PAINTED):
     """A feed's steps: past an epoch's end, far on, and from `state` (by default, its own)."""
     length = feed.steps_per_epoch
     own = feed.state(length // 2 + (0 if feed.evaluate else 2 * length))
     seen = {
         "sizes": [feed.num_examples, length, feed.batch_size, feed.seed, feed.evaluate],
         "state": own,
-        "resumed": steps(feed.restore(state or own), 2),
+        "resumed": steps(feed.restore(state or own), 2, 0, painted),
     }
     if huge:  # Each further place would cost a window of 512 MiB.
         return seen
-    seen["steps"] = steps(feed, min(length + 2, _MOST_STEPS))
+    seen["steps"] = steps(feed, min(length + 2, _MOST_STEPS), 0, painted)
     if not feed.evaluate:
-        seen["far"] = steps(feed, 2, 1000 * length + 1)
+        seen["far"] = steps(feed, 2, 1000 * length + 1, painted)
     return seen
 
 
@@ -92,8 +103,9 @@ def contents(source):
         "read": columns([source.read(np.array([last, 0, last // 2, 0]))]),
     }
     seen |= {n: getattr(source, n) for n in ("classes", "unknown_share") if hasattr(source, n)}
-    if hasattr(source, "paths") and hasattr(source, "classes"):
-        seen["paths"] = ["/".join(Path(path).parts[-2:]) for path in source.paths]
+    for name in ("paths", "mask_paths") if hasattr(source, "classes") else ():
+        if getattr(source, name, None) is not None:
+            seen[name] = ["/".join(Path(path).parts[-2:]) for path in getattr(source, name)]
     return seen
 
 
@@ -105,6 +117,8 @@ def written(source, **options):
         shards = sorted(Path(folder).glob("*.tfrecord*"))
         (table,) = json.loads(manifest)["tables"].values()
         seen = {name: table[name] for name in ("row_bytes", "fingerprint")}
+        if indexes := sorted(Path(folder).glob("*.index")):
+            seen["index"] = digest(*map(Path.read_bytes, indexes))
         if options.get("compression"):  # Compressed bytes, and so the names, depend on zlib.
             return seen | {"shards": digest(*(gzip.decompress(s.read_bytes()) for s in shards))}
         return seen | {"shards": digest(*map(Path.read_bytes, shards)), "all": digest(manifest)}

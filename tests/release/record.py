@@ -1,9 +1,11 @@
-"""Records what release 4badb16 gives. It has been run, and never replaces its recording.
+"""Records what a release gives, with that release's own code. It never replaces a recording.
 
-PYTHONPATH=A_CHECKOUT_OF_4badb16 python tests/release/record.py NEW_FOLDER
+PYTHONPATH=A_CLEAN_CHECKOUT_OF_RELEASE python tests/release/record.py RELEASE NEW_FOLDER
 """
 
+import importlib
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -12,15 +14,13 @@ from pathlib import Path
 
 import towerfeed
 
-RELEASE = "4badb16"
 
-
-def check_release():
+def check_release(release):
     checkout = Path(towerfeed.__file__).parents[1]
     command = ["git", "-C", checkout, "describe", "--always", "--dirty", "--exclude=*"]
     found = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-    if not found.startswith(RELEASE) or found.endswith("dirty"):
-        sys.exit(f"towerfeed comes from {checkout} ({found}). Put {RELEASE} on PYTHONPATH.")
+    if not found.startswith(release) or found.endswith("dirty"):
+        sys.exit(f"towerfeed comes from {checkout} ({found}). Put {release} on PYTHONPATH.")
 
 
 def save(path, values):
@@ -28,37 +28,28 @@ def save(path, values):
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
-def record(folder, scratch):
-    from PIL import Image
+def record(release, folder, scratch):
+    from tests.release import interface
 
-    from tests.release import cases, feeds, interface, sources, views
-    from tests.release.files import Files, noise
-
-    files = Files(scratch, folder)
-    Image.fromarray(noise("photo", 5, 7, 3)).resize((56, 40)).save(folder / "photo.jpg")
-    names = {name: interface.describe(name) for name in interface.public_names()}
-    others = {"flags": interface.input_flags(), "attributes": interface.attributes(scratch)}
-    save(folder / "interface.json", names | others)
-    for name, (make, options) in sources.STORED.items():
-        towerfeed.write_records(make(files), folder / "records", name=name, **options)
-    views.save_checkpoints(folder / "checkpoints")
-    save(folder / "views.json", {name: view(files) for name, view in views.VIEWS.items()})
-    save(
-        folder / "corrected.json", {n: make(files).state(3) for n, make in feeds.CORRECTED.items()}
-    )
+    os.environ["TOWERFEED_CACHE"] = str(scratch / "cache")
+    recording = importlib.import_module(f"tests.release.r{release}.recording")
+    files, others = recording.record(folder, scratch)
+    for name, values in others.items():
+        save(folder / f"{name}.json", values)
+    save(folder / "interface.json", interface.everything(scratch))
     seen = {}
-    for name, case in cases.CASES.items():
+    for name, case in recording.CASES.items():
         start, seen[name] = time.process_time(), case(files, None)
         print(f"{time.process_time() - start:5.2f} s  {name}", flush=True)
     save(folder / "cases.json", seen)
 
 
 if __name__ == "__main__":
-    check_release()
+    check_release(sys.argv[1])
     sys.path[0] = str(Path(__file__).parents[2])  # For `tests`: towerfeed is already imported.
-    target = Path(sys.argv[1]).absolute()
+    target = Path(sys.argv[2]).absolute()
     if target.exists():
         sys.exit(f"{target} exists, and a recording is never replaced. Name a new folder.")
     target.mkdir()
     with tempfile.TemporaryDirectory() as temporary:
-        record(target, Path(temporary))
+        record(sys.argv[1], target, Path(temporary))

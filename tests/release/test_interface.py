@@ -1,35 +1,41 @@
-"""A program written against release 4badb16 finds every name, and can make every call."""
+"""A program written against a release finds every name, and can make every call."""
 
 import pytest
 
 from tests import tensors  # noqa: F401 (fit imports Keras)
 from tests.release import interface
-from tests.release.files import recorded
+from tests.release.recordings import RELEASES, recorded
 
-NAMES = recorded("interface")
-FLAGS, ATTRIBUTES = NAMES.pop("flags"), NAMES.pop("attributes")
+NAMES = {release: recorded(release, "interface") for release in RELEASES}
+FLAGS = {release: names.pop("flags") for release, names in NAMES.items()}
+ATTRIBUTES = {release: names.pop("attributes") for release, names in NAMES.items()}
 # Left out, these still mean `images` and `labels` wherever a feed has those keys.
-AUTOMATIC = {"towerfeed:Feed.keras": ("x", "y"), "towerfeed:fit": ("x", "y")}
+AUTOMATIC = {("4badb16", f"towerfeed:{name}"): ("x", "y") for name in ("Feed.keras", "fit")}
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_public_name_has_only_grown(name):
-    old, new = NAMES[name], interface.describe(name)
+@pytest.mark.parametrize(("release", "name"), [(r, name) for r in RELEASES for name in NAMES[r]])
+def test_a_public_name_has_only_grown(release, name):
+    old, new = NAMES[release][name], interface.describe(name)
     assert set(old.get("bases", ())) <= set(new.get("bases", ()))
     if "parameters" in old:
-        free = AUTOMATIC.get(name, ())
+        free = AUTOMATIC.get((release, name), ())
         assert not list(interface.breaks(old["parameters"], new["parameters"], free))
 
 
-def test_flags_keep_their_types_and_defaults():
+@pytest.mark.parametrize("release", RELEASES)
+def test_flags_keep_their_types_and_defaults(release):
     found = interface.input_flags()
-    assert {name: found.get(name) for name in FLAGS} == FLAGS
+    assert {name: found.get(name) for name in FLAGS[release]} == FLAGS[release]
 
 
-def test_objects_keep_their_attributes(tmp_path):
+@pytest.mark.parametrize("release", RELEASES)
+def test_objects_keep_their_attributes(release, tmp_path):
     found = interface.attributes(tmp_path)
     assert not [
-        (kind, n) for kind, names in ATTRIBUTES.items() for n in names if n not in found[kind]
+        (kind, n)
+        for kind, names in ATTRIBUTES[release].items()
+        for n in names
+        if n not in found[kind]
     ]
 
 

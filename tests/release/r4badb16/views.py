@@ -13,8 +13,9 @@ from absl import flags
 
 import towerfeed
 from tests import tensors
-from tests.release import feeds, observe, sources
-from tests.release.files import noise
+from tests.release import observe
+from tests.release.r4badb16 import feeds, sources
+from tests.release.recordings import noise
 from towerfeed import Feed
 
 

@@ -3,10 +3,11 @@
 import numpy as np
 
 import towerfeed
-from tests.release import sources
-from tests.release.files import noise
-from tests.release.sources import pictures
-from towerfeed import Feed, Part, Recipe
+from tests.release.cases import feed_of
+from tests.release.r4badb16 import sources
+from tests.release.r4badb16.sources import pictures
+from tests.release.recordings import noise
+from towerfeed import Part, Recipe
 
 RECIPES = {
     "default": {},
@@ -32,18 +33,13 @@ def _float_images():
     return towerfeed.from_arrays({"scan": noise("scan", 21, 6, 8, 3) / np.float32(1.5)})
 
 
-def _feed(make, batch_size=8, **options):
-    options = options if options.get("evaluate") else {"seed": 7} | options
-    return lambda files: Feed(make(files), batch_size, **options)
-
-
 OPTIONS = {
     **{
-        f"recipe, {name}": _feed(lambda _: pictures(), recipe=Recipe(**fields))
+        f"recipe, {name}": feed_of(lambda _: pictures(), recipe=Recipe(**fields))
         for name, fields in RECIPES.items()
     },
     **{
-        f"recipe, every step, {name}{', evaluated' * evaluate}": _feed(
+        f"recipe, every step, {name}{', evaluated' * evaluate}": feed_of(
             make, recipe=EVERY_STEP, evaluate=evaluate
         )
         for evaluate in (False, True)
@@ -54,24 +50,24 @@ OPTIONS = {
             "mixture": lambda _: towerfeed.mix([Part(pictures(5, name="b")), Part(pictures(), 3)]),
         }.items()
     },
-    "recipe, no channel axis": _feed(lambda _: pictures(shape=(6, 8)), recipe=Recipe(shift=1)),
-    "recipe, generator": _feed(lambda _: sources.generated(), recipe=Recipe(flip=True)),
-    "seed 0": _feed(lambda _: pictures(), seed=0),
-    "negative seed": _feed(lambda _: pictures(), seed=-3),
-    "long seed": _feed(lambda _: pictures(), seed=2**80 + 1),
-    "batch longer than an epoch": _feed(lambda _: pictures(), 50),
-    "four towers": _feed(lambda _: pictures(), num_gpus=4),
-    "one window": _feed(lambda _: pictures(), shuffle_bytes=2**30),
-    "generator, small windows": _feed(lambda _: sources.generated(), shuffle_bytes=500),
-    "tokens, in a window": _feed(sources.tokens, shuffle_bytes=1),
+    "recipe, no channel axis": feed_of(lambda _: pictures(shape=(6, 8)), recipe=Recipe(shift=1)),
+    "recipe, generator": feed_of(lambda _: sources.generated(), recipe=Recipe(flip=True)),
+    "seed 0": feed_of(lambda _: pictures(), seed=0),
+    "negative seed": feed_of(lambda _: pictures(), seed=-3),
+    "long seed": feed_of(lambda _: pictures(), seed=2**80 + 1),
+    "batch longer than an epoch": feed_of(lambda _: pictures(), 50),
+    "four towers": feed_of(lambda _: pictures(), num_gpus=4),
+    "one window": feed_of(lambda _: pictures(), shuffle_bytes=2**30),
+    "generator, small windows": feed_of(lambda _: sources.generated(), shuffle_bytes=500),
+    "tokens, in a window": feed_of(sources.tokens, shuffle_bytes=1),
     **{
-        f"shard {shard} of {name}": _feed(sources.SMALL[name], 4, evaluate=True, eval_shard=shard)
+        f"shard {shard} of {name}": feed_of(sources.SMALL[name], 4, evaluate=True, eval_shard=shard)
         for shard in ((0, 3), "2/3")
         for name in ("arrays", "generator", "mixture", "libsvm", "split, first")
     },
-    "empty shard": _feed(lambda _: pictures(2), evaluate=True, eval_shard=(0, 3)),
+    "empty shard": feed_of(lambda _: pictures(2), evaluate=True, eval_shard=(0, 3)),
     **{
-        f"{name}, {size} shuffle_bytes{', evaluated' * evaluate}": _feed(
+        f"{name}, {size} shuffle_bytes{', evaluated' * evaluate}": feed_of(
             make, 16 if "own" in name or "text" in name else 1000, shuffle_bytes=size, **options
         )
         for name, make in {n: sources.BLOCKS[f"blocks of {n}"] for n in ("arrays", "text")}.items()

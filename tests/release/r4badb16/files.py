@@ -5,33 +5,16 @@ Changing a value here breaks the recording. New cases belong to a new release's 
 
 import functools
 import gzip
-import hashlib
-import json
-import math
 import os
-from pathlib import Path
 
 import numpy as np
 
 from tests import builders
 from tests.builders import save
+from tests.release.recordings import folder_of, labelled, noise
 
-RECORDING = Path(__file__).parents[1] / "fixtures" / "release_4badb16"
+RECORDING = folder_of("4badb16")
 WORDS = ["the", "The", "cat", "sat", "caf\xe9", "#", "on", "mat"]
-
-
-def recorded(name):
-    return json.loads((RECORDING / f"{name}.json").read_text())
-
-
-def noise(name, *shape):
-    """Bytes that only `name` and the shape decide."""
-    data = hashlib.shake_128(name.encode()).digest(math.prod(shape))
-    return np.frombuffer(data, np.uint8).reshape(shape).copy()
-
-
-def labelled(name, count, shape, classes=10):
-    return noise(name, count, *shape), noise(f"{name} labels", count) % classes
 
 
 def netpbm(pixels):

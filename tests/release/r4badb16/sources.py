@@ -4,7 +4,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 import towerfeed
-from tests.release.files import WORDS, labelled, noise
+from tests.release.r4badb16.files import WORDS
+from tests.release.recordings import labelled, noise
 from towerfeed import Column, Part, SparseRows
 
 

@@ -4,11 +4,11 @@ import pytest
 
 from tests import tensors  # noqa: F401
 from tests.release import observe
-from tests.release.files import recorded
-from tests.release.views import VIEWS
+from tests.release.r4badb16.views import VIEWS
+from tests.release.recordings import recorded
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-RECORDED = recorded("views")
+RECORDED = recorded("4badb16", "views")
 _AVERAGED = "checkpoint of fit, with seeds and EMA"
 
 

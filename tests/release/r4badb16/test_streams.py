@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from tests import tensors  # noqa: F401 (from_tfds imports TensorFlow)
-from tests.release import feeds, observe
-from tests.release.cases import CASES
-from tests.release.files import recorded
+from tests.release import observe
+from tests.release.r4badb16 import feeds
+from tests.release.r4badb16.recording import CASES
+from tests.release.recordings import recorded
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-RECORDED = recorded("cases")
+RECORDED = recorded("4badb16", "cases")
 
 
 def test_every_recorded_case_is_still_run():
@@ -27,7 +28,7 @@ def test_rows_records_streams_and_states_are_as_released(files, name):
 
 @pytest.mark.parametrize("name", feeds.CORRECTED)
 def test_a_filtered_mixtures_old_state_warns_and_goes_on_with_the_right_ratios(files, name):
-    feed, state = feeds.CORRECTED[name](files), recorded("corrected")[name]
+    feed, state = feeds.CORRECTED[name](files), recorded("4badb16", "corrected")[name]
     with pytest.warns(UserWarning, match="mixture lost its ratios"):
         resumed = feed.restore(state)
     assert observe.steps(resumed, 5) == observe.steps(feed, 5, start_step=3)
