@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from towerfeed.inputs.base import jit
+from towerfeed.inputs.native import jit
 
 
 def share(work: Callable[[], object]) -> float:

@@ -15,14 +15,14 @@ from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.prepared import find_prepared
 from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats import idx, npy
-from towerfeed.datasets.sources.row_file import header_of, image_rows, label_rows
+from towerfeed.datasets.formats.row_file import header_of, image_rows, label_rows
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.sources.derived import Beside
 from towerfeed.inputs.sources.source import Source
-from towerfeed.inputs.transforms.recipe import Recipe
+from towerfeed.inputs.transforms.small.recipe import Recipe
 
 MIRRORS = (
     "https://storage.googleapis.com/cvdf-datasets/mnist/",

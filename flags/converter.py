@@ -6,7 +6,7 @@ import sys
 
 from absl import flags
 
-from towerfeed.inputs.base import storage
+from towerfeed.inputs.files import storage
 
 _READ_TIME_FLAGS = {
     "shift": "shift",

@@ -8,7 +8,7 @@ from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.catalog.load import Where, load_options
 from towerfeed.inputs.catalog.options import NUM_PAIRS, Options
 from towerfeed.inputs.feed import Feed
-from towerfeed.inputs.transforms.recipe import Recipe
+from towerfeed.inputs.transforms.small.recipe import Recipe
 
 _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "dataset": (flags.DEFINE_string, "mnist", "One of: {datasets}."),

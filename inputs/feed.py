@@ -13,7 +13,7 @@ from towerfeed.inputs.adapters.numpy import open_steps
 from towerfeed.inputs.adapters.outlet import MapFunction, Monitor, Outlet
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import log, warn
-from towerfeed.inputs.planning import FeedOptions, plan
+from towerfeed.inputs.runtime.planning import FeedOptions, plan
 from towerfeed.inputs.runtime.schedule import Slices
 from towerfeed.inputs.sampling.opening import open_stream
 from towerfeed.inputs.sources.outside import as_source
@@ -246,13 +246,13 @@ class Feed:
 
     def explain(self, step: int) -> list[dict[str, Any]]:
         """For each row of a step, its `index`, its `origin` (its file, or None) and its `draws`."""
-        from towerfeed.inputs.seeing.explain import explain
+        from towerfeed.inputs.inspect.explain import explain
 
         return explain(self._schedule.after(step, "step"))
 
     def show(self, step: int = 0) -> Any:
         """A Matplotlib figure of a step's images, with their masks if they have any."""
-        from towerfeed.inputs.seeing.figure import draw
+        from towerfeed.inputs.inspect.figure import draw
 
         return draw(self._outlet_after(step, "step"), self.num_gpus, f"step {step}")
 

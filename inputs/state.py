@@ -8,7 +8,7 @@ from typing import Any
 from towerfeed.inputs.adapters.agreement import differences
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.base.order import MAX_POSITION, ORDER_VERSION
+from towerfeed.inputs.base.seeds import MAX_POSITION, ORDER_VERSION
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.sources.derived import Derived
 from towerfeed.inputs.sources.fingerprint import fingerprint_of

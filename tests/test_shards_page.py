@@ -11,7 +11,7 @@ import towerfeed
 from tests.shard_files import example, framed, tar
 from tests.support import ROOT
 from towerfeed.commands import index
-from towerfeed.datasets.sources import tfrecords
+from towerfeed.datasets.shards import tfrecords
 
 
 @pytest.fixture

@@ -22,26 +22,26 @@ from towerfeed.inputs.sources.generator import from_generator
 from towerfeed.inputs.sources.mixture import Part, mix
 from towerfeed.inputs.sources.subset import split, subset
 from towerfeed.inputs.training.checkpoint import Checkpoint
-from towerfeed.inputs.transforms.recipe import Recipe
+from towerfeed.inputs.transforms.small.recipe import Recipe
 
 if TYPE_CHECKING:
     from towerfeed import flags as flags
     from towerfeed import transforms as transforms
-    from towerfeed.datasets.sources.any_path import from_path
-    from towerfeed.datasets.sources.arrow import from_arrow
-    from towerfeed.datasets.sources.caffe import from_lmdb
-    from towerfeed.datasets.sources.csv import from_csv
-    from towerfeed.datasets.sources.images import from_images
-    from towerfeed.datasets.sources.nnef import from_nnef, write_nnef
-    from towerfeed.datasets.sources.parquet import from_parquet
-    from towerfeed.datasets.sources.sparse import from_libsvm
-    from towerfeed.datasets.sources.tfds import from_tfds
-    from towerfeed.datasets.sources.tfrecords import from_tfrecords
-    from towerfeed.datasets.sources.token_file import from_token_file
-    from towerfeed.datasets.sources.token_windows import from_tokens
-    from towerfeed.datasets.sources.webdataset import from_webdataset
+    from towerfeed.datasets.discovery.any_path import from_path
+    from towerfeed.datasets.formats.nnef_files import from_nnef, write_nnef
+    from towerfeed.datasets.images.caffe import from_lmdb
+    from towerfeed.datasets.images.images import from_images
+    from towerfeed.datasets.shards.tfds import from_tfds
+    from towerfeed.datasets.shards.tfrecords import from_tfrecords
+    from towerfeed.datasets.shards.webdataset import from_webdataset
+    from towerfeed.datasets.tables.arrow import from_arrow
+    from towerfeed.datasets.tables.csv import from_csv
+    from towerfeed.datasets.tables.parquet import from_parquet
+    from towerfeed.datasets.tables.sparse import from_libsvm
+    from towerfeed.datasets.text.token_file import from_token_file
+    from towerfeed.datasets.text.token_windows import from_tokens
     from towerfeed.inputs.sources.indexed import from_dataset
-    from towerfeed.inputs.sources.packing import pack
+    from towerfeed.inputs.sources.packing.pack import pack
     from towerfeed.inputs.training.fit import fit
 
 __version__ = "0.1.0"
@@ -89,22 +89,22 @@ __all__ = [
 
 _LAZY = {
     "from_dataset": "inputs.sources.indexed",
-    "pack": "inputs.sources.packing",
-    "from_tfrecords": "datasets.sources.tfrecords",
-    "from_webdataset": "datasets.sources.webdataset",
-    "from_parquet": "datasets.sources.parquet",
-    "from_arrow": "datasets.sources.arrow",
-    "from_csv": "datasets.sources.csv",
-    "from_path": "datasets.sources.any_path",
-    "from_token_file": "datasets.sources.token_file",
+    "pack": "inputs.sources.packing.pack",
+    "from_tfrecords": "datasets.shards.tfrecords",
+    "from_webdataset": "datasets.shards.webdataset",
+    "from_parquet": "datasets.tables.parquet",
+    "from_arrow": "datasets.tables.arrow",
+    "from_csv": "datasets.tables.csv",
+    "from_path": "datasets.discovery.any_path",
+    "from_token_file": "datasets.text.token_file",
     "fit": "inputs.training.fit",
-    "from_images": "datasets.sources.images",
-    "from_libsvm": "datasets.sources.sparse",
-    "from_lmdb": "datasets.sources.caffe",
-    "from_nnef": "datasets.sources.nnef",
-    "from_tfds": "datasets.sources.tfds",
-    "from_tokens": "datasets.sources.token_windows",
-    "write_nnef": "datasets.sources.nnef",
+    "from_images": "datasets.images.images",
+    "from_libsvm": "datasets.tables.sparse",
+    "from_lmdb": "datasets.images.caffe",
+    "from_nnef": "datasets.formats.nnef_files",
+    "from_tfds": "datasets.shards.tfds",
+    "from_tokens": "datasets.text.token_windows",
+    "write_nnef": "datasets.formats.nnef_files",
 }
 
 for _name in ("mnist", "norb", "cifar10", "affnist"):

@@ -4,13 +4,12 @@ Image steps have torchvision's names, arguments and distributions. See docs/phot
 """
 
 from towerfeed.inputs.transforms.compose import Compose
-from towerfeed.inputs.transforms.map_rows import MapRows
-from towerfeed.inputs.transforms.photos.arguments import InterpolationMode
-from towerfeed.inputs.transforms.photos.augment import RandAugment, TrivialAugmentWide
-from towerfeed.inputs.transforms.photos.chance import RandomApply, RandomChoice
-from towerfeed.inputs.transforms.photos.colour import ColorJitter, GaussianBlur, RandomGrayscale
-from towerfeed.inputs.transforms.photos.erasing import RandomErasing
-from towerfeed.inputs.transforms.photos.geometry import (
+from towerfeed.inputs.transforms.images.arguments import InterpolationMode
+from towerfeed.inputs.transforms.images.augment import RandAugment, TrivialAugmentWide
+from towerfeed.inputs.transforms.images.chance import RandomApply, RandomChoice
+from towerfeed.inputs.transforms.images.colour import ColorJitter, GaussianBlur, RandomGrayscale
+from towerfeed.inputs.transforms.images.erasing import RandomErasing
+from towerfeed.inputs.transforms.images.geometry import (
     CenterCrop,
     Decode,
     RandomCrop,
@@ -18,10 +17,11 @@ from towerfeed.inputs.transforms.photos.geometry import (
     RandomResizedCrop,
     Resize,
 )
-from towerfeed.inputs.transforms.photos.mixing import CutMix, MixUp
-from towerfeed.inputs.transforms.photos.normalize import Normalize
-from towerfeed.inputs.transforms.photos.views import Views
-from towerfeed.inputs.transforms.sequences import PadSequences
+from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp
+from towerfeed.inputs.transforms.images.normalize import Normalize
+from towerfeed.inputs.transforms.images.views import Views
+from towerfeed.inputs.transforms.sequences.pad import PadSequences
+from towerfeed.inputs.transforms.user.map_rows import MapRows
 
 __all__ = [
     "CenterCrop",

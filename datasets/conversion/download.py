@@ -5,10 +5,10 @@ import zipfile
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
+from towerfeed.inputs.files import storage
 
 
 class Download(NamedTuple):

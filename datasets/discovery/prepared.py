@@ -32,7 +32,7 @@ def find_prepared(
         except (ValueError, LookupError, TypeError):
             continue
         if wanted:
-            from towerfeed.datasets.sources.tfds import from_tfds
+            from towerfeed.datasets.shards.tfds import from_tfds
 
             stored = from_tfds(os.path.dirname(file.path), split)
             if not fits_in_memory(stored):

@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 
 from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.formats.protos import example_features
-from towerfeed.datasets.sources.raw_files import RawFile
-from towerfeed.datasets.sources.row_file import RowFile, checked_labels
+from towerfeed.datasets.formats.raw_files import RawFile
+from towerfeed.datasets.formats.row_file import RowFile, checked_labels
+from towerfeed.datasets.shards.protos import example_features
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.columns.schema import Batch, Column, Schema

@@ -7,10 +7,10 @@ import tarfile
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from towerfeed.datasets.sources.raw_files import RawFile, drain
-from towerfeed.inputs.base import storage
+from towerfeed.datasets.formats.raw_files import RawFile, drain
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.registry import SplitNotFoundError
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.sources.source import Source
 
 MAX_DEPTH = 5

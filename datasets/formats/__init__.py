@@ -1,1 +1,1 @@
-"""One file for each outside format: bytes to NumPy, with no TensorFlow."""
+"""Files that hold whole arrays: the four data sets' raw files, and NNEF tensors."""

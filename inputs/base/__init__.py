@@ -1,1 +1,1 @@
-"""What every layer needs: errors, limits, the seeded hash, storage, buffers, threads, the JIT."""
+"""What every layer needs: errors, limits, the seeded hash, buffers and threads."""

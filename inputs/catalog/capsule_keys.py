@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.order import derive_key
+from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.schema import Column
-from towerfeed.inputs.transforms.paint import draws, paint
-from towerfeed.inputs.transforms.recipe import Recipe
 from towerfeed.inputs.transforms.rows import Rows
+from towerfeed.inputs.transforms.small.paint import draws, paint
+from towerfeed.inputs.transforms.small.recipe import Recipe
 from towerfeed.inputs.transforms.transform import Setting, Step, Transform
 
 _PAIR_KEY = derive_key("pairs", "draws")

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.load import load_options
 from towerfeed.inputs.catalog.options import DEFAULT_SHIFT, Options
 from towerfeed.inputs.feed import Feed
-from towerfeed.inputs.planning import check_batching
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.runtime.planning import check_batching
 
 _eager_calls: set[str] = set()
 

@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.catalog import registry, stored
 from towerfeed.inputs.catalog.capsule_keys import CapsuleKeys, check_labels
 from towerfeed.inputs.catalog.options import DEFAULT_SHIFT, NUM_PAIRS, Options
 from towerfeed.inputs.catalog.pairs import Pairs
 from towerfeed.inputs.feed import Feed
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.sampling.span import Span
 from towerfeed.inputs.sources.memory import (
     is_loaded,
     read_columns,
 )
 from towerfeed.inputs.sources.source import Source
-from towerfeed.inputs.transforms.recipe import Recipe
+from towerfeed.inputs.transforms.small.recipe import Recipe
 
 Where = Callable[[Mapping[str, np.ndarray]], Any]
 

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.limits import MAX_SIDE
-from towerfeed.inputs.planning import check_batching
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.runtime.planning import check_batching
 
 DEFAULT_SHIFT = 2
 PAIR_SHIFT = 4

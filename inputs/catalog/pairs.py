@@ -6,7 +6,7 @@ import functools
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.order import below, derive_key, hash64
+from towerfeed.inputs.base.seeds import below, derive_key, hash64
 from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of

@@ -10,7 +10,7 @@ from towerfeed.inputs.base.errors import MissingDataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.records.manifest import TABLE_NAME
 from towerfeed.inputs.sources.source import Source
-from towerfeed.inputs.transforms.recipe import Recipe
+from towerfeed.inputs.transforms.small.recipe import Recipe
 
 MAX_CLASSES = 2**20
 OPTIONAL = ("shift", "pad", "shuffled", "num_targets")

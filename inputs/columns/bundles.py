@@ -9,10 +9,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
-from towerfeed.inputs.base.jit import CACHE_LINE, Compiled, Kernel, Value, once
 from towerfeed.inputs.columns.batches import kind_of
 from towerfeed.inputs.columns.dense import DENSE
 from towerfeed.inputs.columns.schema import Batch, Column, Schema, Take
+from towerfeed.inputs.native.jit import CACHE_LINE, Compiled, Kernel, Value, once
 
 _NARROW_BYTES = 16
 _LEAST_COLUMNS = 4

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from towerfeed.inputs.base.jit import CACHE_LINE, I16, I32, I64, U8, Compiled, Kernel, Value, once
 from towerfeed.inputs.columns.schema import Deferred, Take
+from towerfeed.inputs.native.jit import CACHE_LINE, I16, I32, I64, U8, Compiled, Kernel, Value, once
 
 # Rows in flight: shuffled rows miss the cache, and one miss at a time is slow.
 _AHEAD, _NARROW_AHEAD = 6, 24

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.pictures import picture
+from towerfeed.inputs.pictures import picture
 
 SAMPLED_ROWS = 8  # More than one, since the first may be damaged.
 

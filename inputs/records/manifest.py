@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from towerfeed.inputs.base import files, storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_ROWS
-from towerfeed.inputs.base.signatures import refuse_pointer
 from towerfeed.inputs.columns.schema import Column, Schema, check_schema
+from towerfeed.inputs.files import files, storage
+from towerfeed.inputs.files.signatures import refuse_pointer
 from towerfeed.inputs.sources import blocks
 
 FILE_NAME = "towerfeed-manifest.json"

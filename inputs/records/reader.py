@@ -5,8 +5,8 @@ import glob
 import os
 import re
 
-from towerfeed.inputs.base import files, signatures, storage, stores
 from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.files import files, signatures, storage, stores
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.blockwise import Blockwise
 from towerfeed.inputs.records.singly import Singly

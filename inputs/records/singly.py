@@ -9,12 +9,12 @@ from typing import Any
 import google_crc32c
 import numpy as np
 
-from towerfeed.inputs.base import bulk, files, stores
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.files import bulk, files, stores
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.stored import REMEDY, Stored
 from towerfeed.inputs.sources.access import How

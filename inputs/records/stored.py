@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.base.files import File
-from towerfeed.inputs.base.signatures import refuse_pointer
 from towerfeed.inputs.base.threads import Threads, cores
 from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.signatures import refuse_pointer
 from towerfeed.inputs.records import framing, manifest
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.sources.access import Access, How

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base import bulk
 from towerfeed.inputs.columns.gather import gather_runs
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Column
 from towerfeed.inputs.columns.text import objects
+from towerfeed.inputs.files import bulk
 from towerfeed.inputs.records import fields
 
 _WORTH_A_KERNEL = 2**13  # bytes a row

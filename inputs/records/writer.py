@@ -9,11 +9,11 @@ from typing import Any
 
 import tqdm
 
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.records import encoding, manifest, photos
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.fingerprint import fingerprint_of

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.order import row_seeds
+from towerfeed.inputs.base.seeds import row_seeds
 from towerfeed.inputs.base.threads import Threads, cores
 from towerfeed.inputs.columns.schema import Batch, Padded
 from towerfeed.inputs.runtime.meter import Meter

@@ -9,7 +9,7 @@ import numpy as np
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.limits import MAX_SLICES
-from towerfeed.inputs.base.order import MAX_POSITION
+from towerfeed.inputs.base.seeds import MAX_POSITION
 from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.sampling.stream import Order
 from towerfeed.inputs.sources.source import Source

@@ -10,7 +10,7 @@ import numpy as np
 
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.base.order import derive_key
+from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.base.threads import Threads, cores
 from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.ragged import spans

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.order import derive_key, permute
+from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.schema import describe
+from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.opening import open_stream
 from towerfeed.inputs.sampling.recent import Recent
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from towerfeed.inputs.base.order import derive_key, permute
+from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.recent import Recent
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream
 from towerfeed.inputs.sampling.tracks import (

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerfeed.inputs.base.order import MAX_POSITION
+from towerfeed.inputs.base.seeds import MAX_POSITION
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.sampling.span import Span
 from towerfeed.inputs.sources.source import Source

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from towerfeed.inputs.base.jit import Compiled, Kernel, Value, Variable, once
-from towerfeed.inputs.base.order import permute
 from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.stream import Piece, Window
 from towerfeed.inputs.sources.source import Source
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.jit import Compiled, Kernel, Value, Variable, once
-from towerfeed.inputs.base.order import derive_key, hash64, permute, permute_each
+from towerfeed.inputs.base.seeds import derive_key, hash64
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import describe
+from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.permutation import permute, permute_each
 from towerfeed.inputs.sampling.stream import Order, Stream
 from towerfeed.inputs.sampling.whole import AnyRow
 from towerfeed.inputs.sources.access import How

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from towerfeed.inputs.base.order import derive_key, permute
+from towerfeed.inputs.base.seeds import derive_key
+from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream
 from towerfeed.inputs.sources.access import How
 from towerfeed.inputs.sources.memory import in_memory

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from towerfeed.inputs.base.order import derive_key, permute
+from towerfeed.inputs.base.seeds import derive_key
+from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.recent import Recent
 from towerfeed.inputs.sampling.stream import Order, Stream
 from towerfeed.inputs.sampling.tracks import Stretch, Track

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.files import File
 from towerfeed.inputs.base.limits import MAX_BLOCKS
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.batches import join, mean_row_bytes, pick
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.files.files import File
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.fingerprint import Digest
 from towerfeed.inputs.sources.source import Keys, Read, Source

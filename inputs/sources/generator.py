@@ -19,9 +19,9 @@ from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import kind_of
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema, check_schema
+from towerfeed.inputs.columns.values import column_of
+from towerfeed.inputs.rows.collecting import Collector, copied, infer_schema, sampled_row_bytes
 from towerfeed.inputs.sources.access import Access, How
-from towerfeed.inputs.sources.arrays import column_of
-from towerfeed.inputs.sources.collecting import Collector, copied, infer_schema, sampled_row_bytes
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
 from towerfeed.inputs.sources.source import Keys, Reader, Source

@@ -13,10 +13,10 @@ from towerfeed.inputs.base.errors import DataError, GeneratorError
 from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.columns.batches import mean_row_bytes
 from towerfeed.inputs.columns.schema import Batch, Schema
-from towerfeed.inputs.sources import items
+from towerfeed.inputs.rows import items
+from towerfeed.inputs.rows.collecting import Collector
+from towerfeed.inputs.rows.processes import Crew
 from towerfeed.inputs.sources.access import Access, How
-from towerfeed.inputs.sources.collecting import Collector
-from towerfeed.inputs.sources.crew import Crew
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 

@@ -13,8 +13,8 @@ from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.columns.batches import kind_of
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.values import as_array, column_of
 from towerfeed.inputs.sources.access import Access, Strand
-from towerfeed.inputs.sources.arrays import as_array, column_of
 from towerfeed.inputs.sources.concat import Joined, common_schema
 from towerfeed.inputs.sources.derived import Completed
 from towerfeed.inputs.sources.fingerprint import fingerprint_of

@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.order import derive_key, permute
+from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.schema import Take
+from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sources.access import Access, How, find_rows, rows_at, rows_below
 from towerfeed.inputs.sources.derived import Derived
 from towerfeed.inputs.sources.in_place import Located, locate

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.stores import changed
+from towerfeed.inputs.files.stores import changed
 
 _AT_OPENING = 2**17  # files. With more, each is first looked at when it is first read.
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.feed import Feed
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.training import variables as values
 
 CHECKPOINT_VERSION = 1

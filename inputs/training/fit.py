@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.feed import Feed
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.training.batches import batches_for, scope_of
 from towerfeed.inputs.training.callbacks import TorchRandomState, with_checkpoints
 from towerfeed.inputs.training.checkpoint import Checkpoint

@@ -12,8 +12,8 @@ from towerfeed.flags import feed_from_flags, program
 from towerfeed.inputs.adapters.numpy import open_steps
 from towerfeed.inputs.base.threads import cores
 from towerfeed.inputs.columns.pictures import named_as_mask
+from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.runtime.meter import Meter
-from towerfeed.inputs.seeing.captions import printable
 
 
 def _steps_a_second(opened: Callable[[], Iterable[Any]], seconds: float) -> float:

@@ -8,9 +8,9 @@ import tqdm
 
 from towerfeed.commands.target import sampled_pictures
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.pictures import batch, picture
 from towerfeed.inputs.base.threads import Threads, check_cancelled, cores
 from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import How
 from towerfeed.inputs.sources.memory import run_starts

@@ -4,10 +4,10 @@ import os
 
 from absl.flags import FlagValues
 
-from towerfeed.datasets.sources import index_cache
-from towerfeed.datasets.sources.any_path import from_path
+from towerfeed.datasets.discovery.any_path import from_path
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files import index_cache
 
 
 def run(flags: FlagValues, path: str) -> None:

@@ -6,20 +6,20 @@ import numpy as np
 from absl.flags import FlagValues
 
 from towerfeed.commands import target
-from towerfeed.datasets.sources.images import Images
+from towerfeed.datasets.images.images import Images
 from towerfeed.flags import options_from_flags
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import log
-from towerfeed.inputs.base.pictures import batch
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.catalog.load import load_options
 from towerfeed.inputs.catalog.pairs import Pairs
 from towerfeed.inputs.columns.schema import describe
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.inspect.captions import printable
+from towerfeed.inputs.pictures import batch
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.singly import Singly
 from towerfeed.inputs.records.stored import Stored
-from towerfeed.inputs.seeing.captions import printable
 from towerfeed.inputs.sources.memory import fits_in_memory, read_columns
 from towerfeed.inputs.sources.source import Source
 

@@ -6,9 +6,9 @@ from absl.flags import FlagValues
 
 from towerfeed.commands import target
 from towerfeed.flags import feed_from_flags
-from towerfeed.inputs.base import storage
 from towerfeed.inputs.feed import Feed
-from towerfeed.inputs.seeing.figure import draw
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.inspect.figure import draw
 
 
 def _kind(flags: FlagValues) -> str:

@@ -13,16 +13,16 @@ from absl.flags import FlagValues
 from towerfeed.commands import target
 from towerfeed.commands.faults import faults
 from towerfeed.datasets.discovery import records_2017
+from towerfeed.datasets.discovery.any_path import from_path
 from towerfeed.datasets.discovery.search import Search
-from towerfeed.datasets.sources.any_path import from_path
-from towerfeed.datasets.sources.images import from_images
-from towerfeed.inputs.base import paths, signatures, storage
+from towerfeed.datasets.images.images import from_images
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.catalog import registry
+from towerfeed.inputs.files import paths, signatures, storage
+from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import table_of
 from towerfeed.inputs.records.stored import Stored
-from towerfeed.inputs.seeing.captions import printable
 from towerfeed.inputs.sources.memory import run_starts
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source

@@ -17,8 +17,8 @@ from tests import builders
 from tests.contract import check_source, plain, rows_of
 from tests.support import ROOT, everything, flip_bit
 from towerfeed import Column, DataError, Ragged, from_arrays, from_records, write_records
-from towerfeed.inputs.base import bulk
 from towerfeed.inputs.columns.text import objects
+from towerfeed.inputs.files import bulk
 from towerfeed.inputs.records import codec, manifest
 from towerfeed.inputs.sources.access import How
 

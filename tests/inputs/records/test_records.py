@@ -17,7 +17,7 @@ from tests.contract import plain
 from tests.inputs.records.test_format_2 import varied
 from tests.support import assert_same, everything, flip_bit
 from towerfeed import DataError, from_arrays, from_records, write_records
-from towerfeed.inputs.base import storage
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.records import codec, framing
 
 MANIFEST = "towerfeed-manifest.json"

@@ -5,7 +5,7 @@ import towerfeed
 from tests.contract import joined_ranks, rows_of
 from tests.reference import order
 from towerfeed import Feed
-from towerfeed.inputs.transforms.sequences import PadSequences
+from towerfeed.inputs.transforms.sequences.pad import PadSequences
 
 LENGTHS = np.random.default_rng(0).integers(0, 30, 300)
 ROWS = [np.full(length, row, np.int32) for row, length in enumerate(LENGTHS)]

@@ -8,7 +8,7 @@ from tests.contract import check_source, joined_ranks, rows_of
 from tests.reference import order
 from tests.support import everything
 from towerfeed import DataError, Feed, Part, pack
-from towerfeed.inputs.sources import packing
+from towerfeed.inputs.sources.packing import pack as packing
 
 
 def documents(lengths, dtype=np.int32):

@@ -1,0 +1,193 @@
+"""Picking the call that reads a path."""
+
+import collections
+import glob
+import importlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from towerfeed.datasets.images import image_files
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.files import File, find
+from towerfeed.inputs.files.paths import Paths, expand, walk
+from towerfeed.inputs.files.signatures import kind_of, unreadable
+from towerfeed.inputs.files.stores import concurrently
+from towerfeed.inputs.records import manifest
+from towerfeed.inputs.sources.source import Source
+
+_LOOKED_AT = 256  # files. The call that is picked checks the rest.
+_SHARDS = {
+    "tfrecord": "from_tfrecords",
+    "arrayrecord": "from_tfrecords",
+    "tar": "from_webdataset",
+    "parquet": "from_parquet",
+    "arrow": "from_arrow",
+    "megatron": "from_token_file",
+    "lmdb": "from_lmdb",
+}
+_LOOSE = {"image": "from_images", "csv": "from_csv"}  # These often lie beside other data.
+_LAZY = "towerfeed.from_arrays({'x': array}, lazy=True)"
+_NEEDS = {
+    "libsvm": "is LibSVM text. Use towerfeed.from_libsvm, which needs num_features",
+    "nnef": "is an NNEF tensor. Use towerfeed.from_nnef({'x': path}), which needs its name",
+    "hdf5": f"is an HDF5 file. Open its arrays with h5py, and use {_LAZY}",
+    "zarr": f"is a Zarr store. Open its arrays with zarr, and use {_LAZY}",
+    "npy": "is a NumPy array. Use towerfeed.from_arrays({'x': np.load(path, mmap_mode='r')}), "
+    "or for tokens towerfeed.from_token_file, which needs eos",
+    "bin": "has no .idx beside it. If it holds tokens, use towerfeed.from_token_file, which needs "
+    "dtype and eos",
+    "words": "has two tab-separated columns. If the first line names them, use towerfeed.from_csv; "
+    "for tokens and labels, towerfeed.from_tokens, which needs vectors and classes",
+}
+_CONTENT = {
+    "hdf5": rb"\x89HDF",
+    "npy": rb"\x93NUMPY",
+    "nnef": rb"\x4e\xef\x01",
+    "lmdb": rb"(?s).{16}\xde\xc0\xef\xbe",
+    "image": rb"\xff\xd8\xff|\x89PNG",
+    "libsvm": rb"(#.*\s+)*[-+.,\deE]+[ \t]+(qid|\d+):[-+.\d]",
+    "json": rb"\s*[{\[]",
+}
+_ANNOTATION = (".json", ".xml", ".txt")
+_NOTE = re.compile(r"\.(md|rst|pbtxt|py|ya?ml|html?|xml|svg)$|^(readme|licen[cs]e)", re.I)
+
+
+def from_path(path: Paths) -> Source:
+    """Opens whatever `path` holds, with the `from_*` call for it. Content decides, where it can.
+
+    If that call needs another argument, a DataError names the call and the argument.
+    """
+    if isinstance(path, (str, os.PathLike)):
+        path = storage.normalise(path, "path")
+        if (source := _described_folder(path)) is not None:
+            return source
+        files = _telling(_files_in(path)) if os.path.isdir(path) else []
+    else:
+        path, files = list(path) if isinstance(path, Iterator) else path, []
+    files = files or _telling(expand(path))
+    kinds = concurrently(_kind, files) if files[0].is_remote else list(map(_kind, files))
+    examples = dict(zip(kinds[::-1], files[::-1], strict=True))
+    calls = {_SHARDS[kind]: file for kind, file in examples.items() if kind in _SHARDS}
+    if len(calls) > 1:
+        found = " and ".join(f"{file.path} (for {call})" for call, file in calls.items())
+        raise DataError(f"There are several kinds of data: {found}. Pass the paths of one kind.")
+    if "from_lmdb" in calls:
+        if kinds.count("lmdb") > 1:
+            raise DataError(f"{path} holds several LMDB databases. Pass the path of one.")
+        return _call("from_lmdb", calls["from_lmdb"].path)
+    if calls:
+        return _call(next(iter(calls)), path)
+    for kind, _ in collections.Counter(kinds).most_common():
+        if kind == "image" and not (isinstance(path, str) and os.path.isdir(path)):
+            images = [file.path for file in expand(path) if _kind(file) == "image"]
+            return _call("from_images", images)
+        if kind == "csv" and examples[kind].name.endswith(".txt"):  # In a folder it is skipped.
+            tables = [file for file in expand(path) if not _NOTE.search(file.name)]
+            if all(file.name.endswith(".txt") for file in tables):
+                return _call("from_csv", [file.path for file in tables])
+        if kind in _LOOSE:
+            return _call(_LOOSE[kind], path)
+        if kind in _NEEDS:
+            raise DataError(f"{examples[kind].path} {_NEEDS[kind]}.")
+    file = examples.get(None, files[0])
+    if kind_of(file) not in (None, "empty", "gzip", "zlib"):
+        raise unreadable(file, "cannot be read")
+    raise DataError(
+        f"{file.path} is in no format that from_path knows. For MNIST and the other named data "
+        "sets, use towerfeed.load; for your own format, towerfeed.from_dataset or from_generator."
+    )
+
+
+def _call(name: str, *arguments: Any) -> Source:
+    """Through the package, which imports a reader only when it is used."""
+    return getattr(importlib.import_module("towerfeed"), name)(*arguments)
+
+
+def _member(folder: str, name: str) -> File | None:
+    try:
+        return find(f"{folder.rstrip('/')}/{name}")
+    except MissingDataError:
+        return None
+
+
+def _described_folder(path: str) -> Source | None:
+    """The source, if `path` is a folder with a file that says what it holds."""
+    if not os.path.isdir(path) and (not storage.is_url(path) or re.search(r"[*?{]", path)):
+        return None
+    if _member(path, manifest.FILE_NAME):
+        return _call("from_records", path)
+    if _member(path, "dataset_dict.json") or (
+        _member(path, "state.json") and _member(path, "dataset_info.json")
+    ):
+        return _call("from_arrow", path)
+    if any(_member(path, name) for name in ("zarr.json", ".zarray", ".zgroup")):
+        raise DataError(f"{path} {_NEEDS['zarr']}.")
+    # TFDS keeps name/config/version. Deeper searches would list every class of a photo folder.
+    pattern = glob.escape(path)
+    for below in ((), ("*.*.*",), ("*", "*.*.*"), ("*", "*", "*.*.*")):
+        if len(below) > 1 and len(glob.glob(os.path.join(pattern, "*", ""))) > 16:
+            break
+        for info in glob.glob(os.path.join(pattern, *below, "dataset_info.json")):
+            if splits := _tfds_splits(info):
+                if len(splits) > 1:
+                    raise DataError(
+                        f"{path} is a TFDS folder with the splits {', '.join(splits)}. Use "
+                        "towerfeed.from_tfds, which needs split, or pass one split's files."
+                    )
+                return _call("from_tfds", path, splits[0])
+    return None
+
+
+def _tfds_splits(info: str) -> list[str]:
+    """Empty for what from_tfds does not read: Hugging Face's file of this name, or ArrayRecords."""
+    try:
+        facts = json.loads(File.at(info).read())
+        readable = facts.get("fileFormat", "tfrecord") == "tfrecord"
+        return [split["name"] for split in facts["splits"]] if readable else []
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return []
+
+
+def _files_in(folder: str) -> Iterator[File]:
+    """Links to nothing and pipes are left for the call that is picked to judge."""
+    return (File.at(name) for name in walk(folder) if os.path.isfile(name))
+
+
+def _telling(files: Iterable[File]) -> list[File]:
+    """The first files. Annotations are counted apart, since a folder of them may come first."""
+    data, annotations = list[File](), list[File]()
+    for file in files:
+        kept = annotations if file.name.lower().endswith(_ANNOTATION) else data
+        if len(kept) < _LOOKED_AT:
+            kept.append(file)
+        if len(data) == _LOOKED_AT:
+            break
+    return data + annotations
+
+
+def _kind(file: File) -> str | None:
+    name = file.name.lower()
+    if name.endswith(image_files.SUFFIXES):
+        return "image"
+    if _NOTE.search(name):
+        return "note"
+    if (kind := kind_of(file)) in _SHARDS:
+        return kind
+    if name.removesuffix(".gz").endswith((".csv", ".tsv")):
+        return "csv"
+    if name.endswith(".bin"):
+        indexed = _member(file.path.rpartition("/")[0], file.name[:-4] + ".idx")
+        return "megatron" if indexed else "bin"
+    head = b"" if kind else file.head(4096)
+    found = next((kind for kind, start in _CONTENT.items() if re.match(start, head)), None)
+    lines = head.splitlines()[: None if file.size == len(head) else -1]
+    if found or len(lines) < 2 or b"\0" in head:
+        return found
+    for mark in b"\t;,":
+        if (count := lines[0].count(mark)) and all(x.count(mark) >= count for x in lines if x):
+            return "words" if (mark, count) == (ord("\t"), 1) else "csv"
+    return None

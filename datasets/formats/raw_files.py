@@ -1,0 +1,265 @@
+"""A user's file as it is: plain or compressed whatever its name, loose or in an archive."""
+
+from __future__ import annotations
+
+import bz2
+import contextlib
+import dataclasses
+import functools
+import gzip
+import io
+import lzma
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from towerfeed.datasets.formats.header import REPLACE
+from towerfeed.inputs.base.checks import existing
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.records import framing
+
+MAX_DEFLATE_RATIO = 1032
+_WEB_PAGE = (b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")
+_MAGIC = {"gzip": rb"\x1f\x8b", "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", "xz": rb"\xfd7zXZ\0"}
+_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
+    "gzip": gzip.open,
+    "bzip2": lambda stream: io.BufferedReader(_Streams(bz2.BZ2Decompressor, stream)),
+    "xz": lambda stream: io.BufferedReader(_Streams(lzma.LZMADecompressor, stream)),
+    "zlib": lambda stream: io.BufferedReader(_Zlib(stream)),
+}
+
+
+@dataclasses.dataclass(eq=False)
+class RawFile:
+    """A file, or a member of an archive.
+
+    Attributes:
+        remedy: What messages tell the user to do if the file is bad.
+        content: A member's bytes, if its archive cannot be read again cheaply.
+    """
+
+    path: str
+    member: str | None = None
+    remedy: str = REPLACE
+    content: bytes | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        with self.explaining():
+            self._stat = storage.stat(self.path)
+
+    @classmethod
+    def at(cls, path: storage.PathLike) -> RawFile:
+        return cls(existing(path))
+
+    @property
+    def name(self) -> str:
+        return self.path if self.member is None else f"{self.member} in {self.path}"
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Turns what libraries raise for a bad file into an error that names it."""
+        try:
+            yield
+        except DataError as error:
+            error.args = (str(error).replace(REPLACE, self.remedy),)
+            raise
+        except EOFError as error:
+            raise DataError(
+                f"{self.name} is cut short (an interrupted download?). {self.remedy}"
+            ) from error
+        except (zlib.error, lzma.LZMAError, gzip.BadGzipFile, zipfile.BadZipFile) as error:
+            raise self._damaged(error) from error
+        except OSError as error:
+            if error.args == ("Invalid data stream",):  # bz2 has no exception of its own.
+                raise self._damaged(error) from error
+            raise DataError(
+                f"{self.name} cannot be read ({error.strerror or error}). Restore it, or check "
+                "its permissions."
+            ) from error
+
+    def _damaged(self, error: Exception) -> DataError:
+        return DataError(f"{self.name} is damaged or cut short ({error}). {self.remedy}")
+
+    @contextlib.contextmanager
+    def _stored(self) -> Iterator[IO[bytes]]:
+        if self.content is not None:
+            yield io.BytesIO(self.content)
+            return
+        if storage.stat(self.path) != self._stat:
+            raise DataError(f"{self.path} has changed since it was opened. Restore it and restart.")
+        with storage.open_file(self.path) as file:
+            if self.member is None:
+                yield file
+                return
+            with _as_bad_zip(), zipfile.ZipFile(file) as archive:
+                member = archive.open(self.member)  # It needs only `file` to stay open.
+            with member:
+                yield member
+
+    def members(self) -> list[str]:
+        """The files in this zip archive."""
+        with self.open() as stream, _as_bad_zip():
+            return [name for name in zipfile.ZipFile(stream).namelist() if not name.endswith("/")]
+
+    @functools.cached_property
+    def compression(self) -> str | None:
+        """Is "gzip", "bzip2", "xz", "zlib" or None. Refuses what is plainly not data."""
+        with self.explaining(), self._stored() as stream:
+            head = stream.read(256)
+        text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        if not head:
+            raise DataError(f"{self.name} is empty. {self.remedy}")
+        if text.startswith(_WEB_PAGE):
+            raise DataError(
+                f"{self.name} is a web page, not data (a failed download?). {self.remedy}"
+            )
+        if text.startswith(b"version https://git-lfs"):
+            raise DataError(
+                f"{self.name} is a Git LFS pointer, not the data. In its repository, run: "
+                "git lfs pull"
+            )
+        if framing.payload_length(head) is not None:  # A plain TFRecord may start like either.
+            return None
+        for compression, magic in _MAGIC.items():
+            if re.match(magic, head):
+                return compression
+        with contextlib.suppress(zlib.error):
+            if framing.payload_length(zlib.decompressobj().decompress(self._start())) is not None:
+                return "zlib"
+        return None
+
+    def _start(self) -> bytes:
+        with self.explaining(), self._stored() as stream:
+            return stream.read(1024)
+
+    @property
+    def sequential(self) -> bool:
+        """Whether reaching a byte means decompressing all that come before it."""
+        return self.compression is not None or (self.member is not None and self.content is None)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        """The decompressed bytes."""
+        compression = self.compression
+        with self.explaining(), self._stored() as stream:
+            if compression is None:
+                yield stream
+                return
+            with _UNPACKERS[compression](stream) as plain:
+                yield plain
+
+    @property
+    def most_bytes(self) -> int:
+        """A bound on the decompressed size; exact if not `sequential`."""
+        if self.compression in ("bzip2", "xz"):  # Their highest ratios would bound nothing.
+            return self.size()
+        size = self._stat[0] if self.content is None else len(self.content)
+        layers = (self.compression is not None) + (self.member is not None and self.content is None)
+        return size * MAX_DEFLATE_RATIO**layers
+
+    def size(self) -> int:
+        """The decompressed size."""
+        if not self.sequential:
+            return self.most_bytes
+        with self.open() as stream:
+            return drain(stream)
+
+    def read(self, limit: int) -> bytes:
+        size = self.size()
+        if size > limit:
+            raise DataError(f"{self.name} passes the limit of {limit >> 30} GiB. Split it up.")
+        with self.open() as stream:
+            return stream.read(size)
+
+    @property
+    def unpacked_path(self) -> str:
+        """Where the file is, or would be if its archive were unpacked in place."""
+        return (
+            self.path
+            if self.member is None
+            else os.path.join(os.path.dirname(self.path), self.member)
+        )
+
+
+@contextlib.contextmanager
+def _as_bad_zip() -> Iterator[None]:
+    """zipfile raises these for a password, a garbled name or an impossible offset."""
+    try:
+        yield
+    except (RuntimeError, ValueError, OverflowError) as error:
+        raise zipfile.BadZipFile(error) from error
+
+
+def drain(stream: IO[bytes]) -> int:
+    """Reads to the end, where compressed streams check their checksum. Returns the bytes read."""
+    return sum(map(len, iter(functools.partial(stream.read, 2**20), b"")))
+
+
+class _Streams(io.RawIOBase):
+    """Compressed streams, one after another, as a file.
+
+    The standard library's files take a later stream that fails at its start for the end.
+    """
+
+    def __init__(self, new: Callable[[], Any], stream: IO[bytes]) -> None:
+        self._new, self._stream, self._unpacker, self._position = new, stream, new(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def _packed(self) -> bytes | None:
+        """What the unpacker is to be given next, or None at the end."""
+        if not self._unpacker.eof:
+            packed = self._stream.read(2**16) if self._unpacker.needs_input else b""
+            if not packed and self._unpacker.needs_input:
+                raise EOFError
+            return packed
+        packed = self._unpacker.unused_data
+        while not (packed := packed.lstrip(b"\0")):  # Zeros may pad a stream.
+            if not (packed := self._stream.read(2**16)):
+                return None
+        self._unpacker = self._new()
+        return packed
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data and (packed := self._packed()) is not None:
+            data = self._unpacker.decompress(packed, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if whence:
+            offset += self._position if whence == os.SEEK_CUR else self.seek(2**62)
+        if offset < self._position:
+            self._stream.seek(0)
+            self._unpacker, self._position = self._new(), 0
+        while self._position < offset and self.read(min(2**20, offset - self._position)):
+            pass
+        return self._position
+
+
+class _Zlib(_Streams):
+    """One zlib stream, whose unpacker leaves it to the caller to keep what it has not used."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        super().__init__(zlib.decompressobj, stream)
+
+    def _packed(self) -> bytes | None:
+        if self._unpacker.eof:
+            return None
+        # Its checksum comes last, so input is left for as long as output is.
+        if not (packed := self._unpacker.unconsumed_tail or self._stream.read(2**16)):
+            raise EOFError
+        return packed

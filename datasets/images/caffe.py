@@ -1,0 +1,173 @@
+"""Caffe Datums in an LMDB database."""
+
+import contextlib
+import math
+import os
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from towerfeed.datasets.images import lmdb_pages
+from towerfeed.datasets.shards.protos import Datum
+from towerfeed.inputs.base.checks import existing, optional, sides
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.batches import blank
+from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.pictures import picture
+from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.parted import PartedSource
+from towerfeed.inputs.sources.source import Keys, Read, Source
+
+_databases: "weakref.WeakValueDictionary[object, _Database]" = weakref.WeakValueDictionary()
+_opening = threading.Lock()
+
+
+class _Database:
+    """A read-only environment. LMDB forbids opening one twice in a process, so sources share it."""
+
+    def __init__(self, path: str) -> None:
+        self._lmdb, self.path, self._stat = optional("lmdb", "lmdb"), path, storage.stat(path)
+        with self._explaining():
+            # Even read-only, locking would write to the folder.
+            self._environment = self._lmdb.open(path, subdir=False, readonly=True, lock=False)
+            if not self._is_whole():
+                self._environment.close()  # Reading a page past the end would crash the process.
+                raise DataError(f"{path} is cut short. Replace it with a whole copy.")
+        weakref.finalize(self, self._environment.close)
+
+    def _is_whole(self) -> bool:
+        pages, size = self._environment.info()["last_pgno"] + 1, self._stat[0]
+        if pages * self._environment.stat()["psize"] <= size:
+            return True
+        with open(self.path, "rb") as file:
+            return lmdb_pages.holds_all_entries(file, size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Database.at, (self.path, self._stat)
+
+    @classmethod
+    def at(cls, path: str, stat: object = None) -> "_Database":
+        """`stat`, if given, is what `storage.stat` said of the file before."""
+        if stat is not None:
+            _check_unchanged(path, stat)
+        status = os.stat(path)
+        with _opening:
+            database = _databases.get((status.st_dev, status.st_ino)) or cls(path)
+            _databases[status.st_dev, status.st_ino] = database
+        return database
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except self._lmdb.Error as error:
+            raise DataError(
+                f"{self.path} cannot be opened as LMDB ({error}). If this process has it open, "
+                "close it; otherwise replace it with a whole copy."
+            ) from error
+
+    @contextlib.contextmanager
+    def cursor(self) -> Iterator[Any]:
+        _check_unchanged(self.path, self._stat)
+        with self._explaining(), self._environment.begin() as transaction:
+            yield transaction.cursor()
+
+
+def _check_unchanged(path: str, stat: object) -> None:
+    if not os.path.exists(path) or storage.stat(path) != stat:
+        raise DataError(f"{path} has changed since it was opened. Restore it and restart.")
+
+
+class _Datums(PartedSource):
+    """Only each block's first key is kept, so memory does not grow with the rows."""
+
+    def __init__(self, path: str, size: tuple[int, int] | None) -> None:
+        self._database, self._size, self._channels = _Database.at(path), size, None
+        with self._database.cursor() as cursor:
+            if not cursor.first():
+                raise DataError(f"{path} has no entries. Check that it was committed.")
+            image = self._image(cursor.key(), self._datum(*cursor.item()))
+            self._channels = image.shape[0] if image.shape[0] in (1, 3) else None
+            step, self._keys, count = blocks.rows_per_block(image.nbytes + 4), [], 0
+            for count, key in enumerate(cursor.iternext(values=False), 1):
+                if (count - 1) % step == 0:
+                    self._keys.append(key)
+        schema = {"image": Column(image.shape, image.dtype, "CHW"), "label": Column((), np.int32)}
+        super().__init__(path, schema, np.diff(blocks.starts(count, image.nbytes + 4)))
+
+    def _name(self, key: bytes) -> str:
+        return f"The value of {key!r} in {self._database.path}"
+
+    def _foreign(self, key: bytes, cause: object) -> DataError:
+        return DataError(
+            f"{self._name(key)} is not a Caffe Datum ({cause}). Other values need a source of "
+            "your own."
+        )
+
+    def _datum(self, key: bytes, value: bytes) -> Any:
+        try:
+            return Datum.FromString(value)
+        except DecodeError as error:
+            raise self._foreign(key, error) from error
+
+    def _image(self, key: bytes, datum: Any) -> np.ndarray:
+        if datum.encoded:
+            pixels = picture.decode(datum.data, self._name(key), self._size, self._channels)
+            return pixels.transpose(2, 0, 1)
+        shape, data = (datum.channels, datum.height, datum.width), datum.data
+        flat = np.frombuffer(data, np.uint8) if data else np.array(datum.float_data, np.float32)
+        if min(shape) < 1 or math.prod(shape) != len(flat):
+            raise self._foreign(key, f"{len(flat)} values for the shape {shape}")
+        if self._size not in (None, shape[1:]):
+            raise DataError(
+                f"{self._name(key)} is raw, and only encoded images are resized. Drop `size`."
+            )
+        return flat.reshape(shape)
+
+    def _like_the_first(self, key: bytes, image: np.ndarray) -> np.ndarray:
+        column = self.schema["image"]
+        if (image.shape, image.dtype) != (column.shape, column.dtype):
+            raise DataError(
+                f"{key!r} in {self.name} is {image.dtype} {list(image.shape)}, but the first "
+                f"image is {column}. For encoded images, pass `size`."
+            )
+        return image
+
+    def origin(self, row: int) -> str:
+        return self._database.path
+
+    @contextlib.contextmanager
+    def open_part(self, part: int, keys: Keys) -> Iterator[Read]:
+        def read(rows: np.ndarray) -> Batch:
+            batch = blank(schema, len(rows))
+            for at, (key, value) in enumerate(items[row] for row in rows):
+                check_cancelled()
+                datum = self._datum(key, value)
+                batch["label"][at] = datum.label
+                if "image" in batch:
+                    batch["image"][at] = self._like_the_first(key, self._image(key, datum))
+            return batch
+
+        schema = self.schema if keys is None or "image" in keys else {"label": self.schema["label"]}
+        with self._database.cursor() as cursor:
+            cursor.set_key(self._keys[part])
+            count = self.part_starts[part + 1] - self.part_starts[part]
+            items = [item for _, item in zip(range(count), cursor, strict=False)]
+        yield read
+
+
+def from_lmdb(path: storage.PathLike, *, size: int | tuple[int, int] | None = None) -> Source:
+    """`image` (CHW) and `label` from a database's folder or file, in key order.
+
+    Raw and float images keep their stored colour order. Encoded ones become RGB or grey, resized
+    to `size` if it is given.
+    """
+    path = storage.normalise(path, "path")
+    file = os.path.join(path, "data.mdb") if os.path.isdir(path) else path
+    return _Datums(existing(file), None if size is None else sides("size", size))

@@ -1,0 +1,242 @@
+"""Which image files a folder or a list means, and which mask goes with each."""
+
+import collections
+import dataclasses
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.checks import existing
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.messages import log, warn
+from towerfeed.inputs.files import storage
+
+SIZED_SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"),
+    *(".tif", ".tiff", ".webp"),
+)
+SUFFIXES = (*SIZED_SUFFIXES, ".jpe", ".jp2", ".mpo", ".pnm")
+JPEG_SUFFIXES = (".jpg", ".jpeg")
+_OTHER_PICTURES = (
+    *(".heic", ".heif", ".hif", ".jxl", ".j2k", ".jpf", ".jpx", ".tga", ".pcx", ".psd", ".exr"),
+    *(".hdr", ".dcm", ".svg", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
+_DESKTOP = frozenset(("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "desktop.ini", "icon\r"))
+_NOTES = re.compile(r"(?i)^(readme|licen[cs]e)|\.(txt|md|csv|tsv|jsonl?|ya?ml|xml|zip|tar|gz|py)$")
+_WORTH_LISTING = 64  # With this many files to find in a folder, one listing beats asking for each.
+
+Route = tuple[str, ...]  # the real paths of the folders that led to one, and then its own
+
+
+def nfc(name: str) -> str:
+    """One spelling for each accented letter: a Mac stores "é" as "e" and an accent."""
+    return unicodedata.normalize("NFC", name)
+
+
+@dataclasses.dataclass
+class Walk:
+    """Lists images in sorted order, and notes what it passes over.
+
+    Attributes:
+        sized: Whether to keep to `SIZED_SUFFIXES`, and sort names as they are spelled.
+        skipped: The real path of a folder to leave out.
+    """
+
+    sized: bool = False
+    skipped: str | None = None
+    others: list[str] = dataclasses.field(default_factory=list)
+    broken: list[str] = dataclasses.field(default_factory=list)
+    loops: list[str] = dataclasses.field(default_factory=list)
+
+    def top(self, folder: str) -> tuple[dict[str, Route], list[str]]:
+        """The sub-folders by name, and the paths of the images beside them."""
+        folders, images, route = {}, [], (os.path.realpath(folder),)
+        for path, is_folder in self._entries(folder):
+            if not is_folder:
+                images.append(path)
+            elif inner := self._enter(path, route):
+                folders[os.path.basename(path)] = inner
+        return folders, images
+
+    def below(self, folder: str, route: Route) -> list[str]:
+        """The images in and below a folder."""
+        images = []
+        for path, is_folder in self._entries(folder):
+            if not is_folder:
+                images.append(path)
+            elif inner := self._enter(path, route):
+                images += self.below(path, inner)
+        return images
+
+    def _enter(self, folder: str, route: Route) -> Route | None:
+        real = os.path.join(route[-1], os.path.basename(folder))
+        if os.path.islink(folder):
+            real = os.path.realpath(folder)
+            if any(os.path.commonpath([real, passed]) == real for passed in route):
+                self.loops.append(folder)
+                return None
+        return None if real == self.skipped else (*route, real)
+
+    def _entries(self, folder: str) -> Iterable[tuple[str, bool]]:
+        """(path, whether it is a folder) for folders and images. Only links need a system call."""
+        suffixes = SIZED_SUFFIXES if self.sized else SUFFIXES
+        with os.scandir(folder) as listing:
+            entries = {entry.name: entry for entry in listing}
+        names = sorted(entries)
+        if not self.sized and not all(map(str.isascii, names)):
+            names.sort(key=nfc)
+        for name in names:
+            entry, lower = entries[name], name.lower()
+            if name[0] == "." or lower in _DESKTOP:
+                continue
+            try:
+                is_file = entry.is_file()
+                is_folder = not is_file and entry.is_dir()
+            except OSError:  # Links that lead to each other.
+                is_file = is_folder = False
+            is_broken = not (is_file or is_folder) and entry.is_symlink()
+            if is_folder or ((is_file or is_broken) and lower.endswith(suffixes)):
+                yield entry.path, is_folder
+            elif is_broken and not _NOTES.search(name):
+                self.broken.append(entry.path)
+            else:
+                self.others.append(entry.path)
+
+    def unread_pictures(self) -> str | None:
+        """What to say of files that are pictures, but of a type that is not looked for."""
+        unread = [path for path in self.others if path.lower().endswith(SUFFIXES + _OTHER_PICTURES)]
+        if not unread:
+            return None
+        types = sorted({os.path.splitext(path)[1].lower() for path in unread})
+        remedy = (
+            "Leave out `size`, or pass the files as a list."
+            if set(types) <= set(SUFFIXES)
+            else "Convert them to JPEG or PNG. Or pass them as a list, if Pillow opens them: for "
+            "HEIC it does after pillow_heif.register_heif_opener()."
+        )
+        return f"{len(unread)} file(s) of type {', '.join(types)}, such as {unread[0]}. {remedy}"
+
+    def report(self, folder: str) -> None:
+        if unread := self.unread_pictures():
+            warn(f"from_images passes over {unread}")
+        if self.loops:
+            warn(f"{self.loops[0]} leads back to a folder above it, so it is not followed.")
+        if self.broken:
+            warn(f"{self.broken[0]} is a link to nothing, so any images behind it are missing.")
+        if inner := [path for path in self.others if os.path.dirname(path) != folder]:
+            log.warning(
+                "Ignoring %d files that are not named as images, such as %s.", len(inner), inner[0]
+            )
+
+
+def local(path: Any, name: str) -> str:
+    """The absolute form of a path given as text, bytes or a path object."""
+    path = storage.normalise(os.fsdecode(path) if isinstance(path, bytes) else path, name)
+    if storage.is_url(path):
+        raise ValueError(
+            f"from_images reads local files, not {path}. Mount the store, or convert the photos "
+            "with write_records and read those from it."
+        )
+    return path
+
+
+def folder_at(path: Any, name: str) -> str:
+    """The absolute path of a folder that exists."""
+    path = local(path, name)
+    if not os.path.exists(path) and re.search(r"[*?]", path):
+        raise MissingDataError(
+            f"{path} is a pattern, not a folder. Pass the folder, or sorted(glob.glob(pattern))."
+        )
+    return existing(path, "folder")
+
+
+def listed(files: Any, name: str) -> list[str]:
+    """The absolute paths of a list or array of files, all of which exist."""
+    if isinstance(files, (set, frozenset)):
+        files = sorted(files, key=str)
+    if not isinstance(files, Iterable) or isinstance(files, Mapping) or hasattr(files, "columns"):
+        raise ValueError(
+            f"{name} must be a path or a list of files, not a {type(files).__name__}. From a table "
+            "or a dict, pass the paths alone, and their labels as `labels`."
+        )
+    items = files.tolist() if isinstance(files, np.ndarray) else list(files)
+    for at, item in enumerate(items):
+        if not isinstance(item, (str, bytes, os.PathLike)) or (
+            isinstance(item, bytes) and b"\0" in item
+        ):
+            raise ValueError(
+                f"Item {at} of {name} is {item!r:.60}, not a path. Pass labels as `labels`, and "
+                "images that are already in memory to from_arrays or from_dataset."
+            )
+    paths = [local(item, name) for item in items]
+    if not paths:
+        raise ValueError(f"{name} is an empty list. If it came from a glob, that matched nothing.")
+    known: set[str] = set()
+    for folder, count in collections.Counter(path.rpartition("/")[0] for path in paths).items():
+        if count >= _WORTH_LISTING and os.access(folder + "/", os.R_OK):
+            with os.scandir(folder + "/") as listing:
+                known.update(e.path for e in listing if e.is_file(follow_symlinks=False))
+    if missing := [path for path in paths if path not in known and not os.path.isfile(path)]:
+        if os.path.isdir(missing[0]):
+            raise DataError(f"{missing[0]} is a folder. Pass one folder, or a list of files.")
+        more = f", like {len(missing) - 1} more of the {len(paths)} files" * (len(missing) > 1)
+        raise MissingDataError(
+            f"{missing[0]} does not exist{more}. Relative paths count from the current folder: "
+            "join the images' folder to them."
+        )
+    return paths
+
+
+def relative(paths: list[str], folder: str | None = None) -> list[str]:
+    """The paths below `folder`; by default, below the deepest folder that holds them all."""
+    folder = folder or os.path.commonpath([os.path.dirname(end(paths)) for end in (min, max)])
+    start = len(folder.rstrip("/"))
+    return [nfc(path[start + 1 :]) for path in paths]
+
+
+def paired(images: list[str], folder: str | None, masks: str) -> list[str]:
+    """Each image's mask: the file with its path but for the type, or else with just its name."""
+    found = Walk().below(masks, (os.path.realpath(masks),))
+    by_path, by_name = collections.defaultdict(list), collections.defaultdict(list)
+    for path, name in zip(found, relative(found, masks), strict=True):
+        stem = os.path.splitext(name)[0]
+        by_path[stem].append(path)
+        by_name[os.path.basename(stem)].append(path)
+    chosen, owners = [], dict[str, str]()
+    for image, name in zip(images, relative(images, folder), strict=True):
+        stem = os.path.splitext(name)[0]
+        matches = by_path.get(stem) or by_name.get(os.path.basename(stem))
+        if not matches:
+            raise MissingDataError(
+                f"{image} has no mask: {masks} holds no {os.path.basename(stem)}.png or the like. "
+                "Add it, or pass a list of just the images that have one. If masks are named "
+                "otherwise, pass `masks` as a list too."
+            )
+        if len(matches) > 1:
+            raise DataError(
+                f"The mask of {image} could be {matches[0]} or {matches[1]}. Remove one, or pass "
+                "the images and `masks` as lists."
+            )
+        if (owner := owners.setdefault(matches[0], image)) != image:
+            raise DataError(
+                f"{matches[0]} could be the mask of {owner} or of {image}. Give the masks the same "
+                "sub-folders and names as the images, or pass both as lists."
+            )
+        chosen.append(matches[0])
+    return chosen
+
+
+def check_masks(images: list[str], masks: list[str]) -> None:
+    if len(masks) != len(images):
+        raise ValueError(f"There are {len(images)} images but {len(masks)} masks.")
+    if own := next((mask for image, mask in zip(images, masks, strict=True) if mask == image), ""):
+        raise DataError(f"{own} would be its own mask. Pass the masks' folder or files as `masks`.")
+    if lossy := next((mask for mask in masks if mask[-5:].lower().endswith(JPEG_SUFFIXES)), ""):
+        warn(
+            f"The mask {lossy} is a JPEG, whose losses make false class numbers along every edge. "
+            "Save masks as PNG, or round their levels yourself."
+        )

@@ -1,0 +1,1 @@
+"""Shards that are read through an index: TFRecords, tars and TFDS."""

@@ -1,0 +1,153 @@
+"""From the features of Example records to columns."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.datasets.shards.example import DTYPES, KIND_NAMES, Key, Survey, Values
+from towerfeed.datasets.shards.example_kernels import BYTES, FLOATS, INTEGERS
+from towerfeed.datasets.shards.selection import Selection, convert, fill_empty
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.schema import Column
+
+Found = Sequence[tuple[str, dict[Key, Survey]]]  # The path and surveys of each shard with rows.
+_POINTER_BYTES = 48  # What a bytes object and its place in an array take, besides its content.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Feature:
+    """How one column is made. With `of_steps`, it holds the number of values in each step."""
+
+    key: Key
+    kind: int
+    stored: Column
+    column: Column
+    filler: np.ndarray | None = None
+    of_steps: bool = False
+
+    @property
+    def count(self) -> int:
+        """How many values every record has, if this is such a feature; else 0."""
+        varies = self.key.is_list or self.stored.ragged or self.filler is not None
+        return 0 if varies else math.prod(self.stored.shape)
+
+    def rows(self, found: Values) -> Any:
+        """Raises Misfit."""
+        values, counts = (found.step_counts, found.steps) if self.of_steps else found[:2]
+        stored = self.stored
+        if counts is None or (not stored.ragged and (counts == math.prod(stored.shape)).all()):
+            return convert(values.reshape(-1, *stored.shape), self.column)
+        rows = Ragged.from_lengths(counts, values)
+        rows = rows if self.filler is None else fill_empty(rows, self.filler)
+        return convert(convert(rows, stored), self.column)
+
+
+def _is_even(survey: Survey) -> bool:
+    return survey.widths[0] >= survey.widths[1]
+
+
+def stored_names(surveys: dict[Key, Survey]) -> dict[str, tuple[Key, bool]]:
+    """Each column that the records offer, with its key and whether it counts a list's steps."""
+    names = {key.name: (key, False) for key in sorted(surveys) if not key.is_list}
+    for key in sorted(key for key in surveys if key.is_list):
+        name = key.name
+        while name in names:
+            name = f"sequence/{name}"
+        names[name] = key, False
+    for name, (key, _) in list(names.items()):
+        if key.is_list and not _is_even(surveys[key]):
+            while (name := f"{name}/lengths") in names:
+                pass
+            names[name] = key, True
+    return names
+
+
+def _shape(key: Key, survey: Survey, filler: np.ndarray | None) -> tuple[int | None, ...]:
+    fewest, most = survey.counts
+    if filler is not None:
+        # One value is repeated to fill a row. Any other count is that of the rows that it fills.
+        held = [survey.fewest_held, most] if most else []
+        counts = held + [len(filler)] * (not most or (not fewest and len(filler) != 1))
+        fewest, most = min(counts), max(counts)
+    is_fixed = fewest == most > 0
+    if not key.is_list:
+        return (None,) if not is_fixed else () if most == 1 else (most,)
+    if not _is_even(survey) or not survey.total:
+        return (None,)
+    width = survey.widths[1]
+    return (most // width if is_fixed else None, *[width] * (width > 1))
+
+
+def _kind(key: Key, survey: Survey, found: Found) -> int | None:
+    if len(survey.kinds) < 2:
+        return next(iter(survey.kinds), None)
+    places: dict[int, str] = {}
+    for path, surveys in found:
+        for kind, record in surveys.get(key, Survey.absent()).kinds.items():
+            places.setdefault(kind, f"{KIND_NAMES[kind]} in record {record} of {path}")
+    raise DataError(
+        f"The records disagree: {key.name!r} holds {', but '.join(places.values())}. Read the "
+        "files apart, or leave that feature out of keys."
+    )
+
+
+def _kind_for(name: str, selection: Selection) -> int:
+    """For a feature that has no value anywhere, and so no kind."""
+    hint = np.asarray(selection.fill.get(name, 0.0)).dtype
+    if selection.is_overridden(name):
+        hint = selection.column(name, Column((None,), object)).dtype
+    return BYTES if hint.kind in "OSU" else FLOATS if hint.kind == "f" else INTEGERS
+
+
+def feature(
+    name: str, key: Key, of_steps: bool, survey: Survey, selection: Selection, found: Found
+) -> Feature:
+    kind = _kind(key, survey, found) or _kind_for(name, selection)
+    if of_steps:
+        stored = Column((None,), np.int64)
+        return Feature(key, kind, stored, selection.column(name, stored), of_steps=True)
+    filler = selection.filler(name, DTYPES[kind])
+    stored = Column(_shape(key, survey, filler), DTYPES[kind])
+    if filler is not None and len(filler) == 1:
+        filler = np.repeat(filler, math.prod(size or 1 for size in stored.shape))
+    return Feature(key, kind, stored, selection.column(name, stored), filler)
+
+
+def row_bytes(features: Sequence[Feature], surveys: dict[Key, Survey], rows: int) -> int:
+    """The mean size of a row in memory."""
+    total = 0
+    for made in features:
+        survey, column = surveys[made.key], made.column
+        if column.nbytes:
+            total += column.nbytes * rows
+        elif made.kind == BYTES and not made.of_steps:
+            total += survey.size + survey.total * _POINTER_BYTES + 8 * rows * column.ragged
+        else:
+            total += survey.total * column.dtype.itemsize + 8 * rows
+    return total // rows
+
+
+def check_alike(keys: set[Key], found: Found) -> None:
+    """Shards of two data sets would otherwise pass as one whose features are often missing."""
+    first_path, first = found[0]
+    for path, surveys in found:
+        if first and surveys and first.keys().isdisjoint(surveys) and keys - surveys.keys():
+            names = [", ".join(key.name for key in list(s)[:5]) for s in (first, surveys)]
+            raise DataError(
+                f"The files have no feature in common: {first_path} has {names[0]}, but {path} "
+                f"has {names[1]}. Pass the files of one data set."
+            )
+    always = {k: path for path, s in found for k in s.keys() & keys if s[k].counts[0]}
+    for path, surveys in found:
+        if lacking := sorted(always.keys() - surveys.keys()):
+            warn(
+                f"The files disagree: every record of {always[lacking[0]]} has "
+                f"{lacking[0].name!r}, and none of {path} does, so it is empty there. If that is "
+                "right, pass fill=, or leave it out of keys."
+            )
+            return

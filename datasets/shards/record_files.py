@@ -1,0 +1,154 @@
+"""Indexing files of Example records, and fetching their payloads: plain, gzip or ArrayRecord."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from towerfeed.datasets.shards import array_record, tfrecord
+from towerfeed.datasets.shards.example import Key, Survey, Surveyor
+from towerfeed.datasets.shards.shards import CHUNK_BYTES, Wanted
+from towerfeed.datasets.shards.spans import Spans
+from towerfeed.datasets.shards.tfrecord import BadRecord, Payloads
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.files import signatures
+from towerfeed.inputs.files.files import File, read_joined, read_ranges
+from towerfeed.inputs.files.index_file import Index
+
+_LAYOUTS = {"gzip": "packed", "zlib": "packed", "arrayrecord": "chunks"}
+
+
+def _runs(file: File, packed: bool) -> Iterator[Payloads]:
+    step = CHUNK_BYTES * (4 if file.is_remote else 1)
+    chunks = (file.read(at, min(step, file.size - at)) for at in range(0, file.size, step))
+    return tfrecord.runs(tfrecord.inflate(chunks) if packed else chunks)
+
+
+def _bad(file: File, record: int, cause: str) -> DataError:
+    if not record and "header" in cause:
+        cause = "is not a TFRecord file, or its start is damaged"
+    else:
+        cause = f"cannot be read: record {record} {cause}"
+    return signatures.unreadable(file, cause, "tfrecord", "arrayrecord")
+
+
+def index_records(file: File) -> Index:
+    """Reads and checks every record."""
+    layout = _LAYOUTS.get(signatures.kind_of_bytes(file.head()) or "", "plain")
+    surveyor, digest, sizes = Surveyor(), xxhash.xxh3_64(), [np.zeros(1, np.uint32)]
+
+    def visit(payloads: Payloads) -> None:
+        check_cancelled()
+        surveyor.add(payloads)
+        digest.update(payloads.data[: payloads.starts[-1] + payloads.sizes[-1] + 4 * framed].data)
+        sizes.append(payloads.sizes.astype(np.uint32) + tfrecord.OVERHEAD)
+
+    framed = layout != "chunks"
+    try:
+        if framed:
+            for payloads in _runs(file, layout == "packed"):
+                visit(payloads)
+        else:
+            spans = Spans(*array_record.scan(file, lambda records: visit(Payloads.of(records))))
+    except BadRecord as error:
+        raise _bad(file, error.record, error.cause) from None
+    offsets = np.cumsum(np.concatenate(sizes), dtype=np.int64)
+    if layout == "plain":
+        spans = Spans(offsets)
+    facts = {
+        "layout": layout,
+        "rows": surveyor.count,
+        "bytes": int(offsets[-1]),
+        "single": layout == "plain" or (not framed and len(spans.offsets) == len(offsets)),
+        "hash": digest.hexdigest(),
+        "keys": [[*key, *_listed(survey)] for key, survey in surveyor.surveys.items()],
+    }
+    return Index(facts, {} if layout == "packed" else spans.arrays())
+
+
+def _listed(survey: Survey) -> list[Any]:
+    return [list(survey.kinds.items()), *dataclasses.astuple(survey)[1:]]
+
+
+def surveys_in(index: Index) -> dict[Key, Survey]:
+    listed = index.facts["keys"]
+    return {Key(name, group): Survey(dict(kinds), *rest) for name, group, kinds, *rest in listed}
+
+
+class RecordFetcher:
+    """One thread's access to payloads. It keeps its place in the last gzip file that it read."""
+
+    def __init__(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
+        self._files, self._indexes = files, indexes
+        self._shard, self._first = -1, 0  # The open gzip file, and the first row of `_run`.
+        self._run, self._later = Payloads.of([]), iter([Payloads.of([])])
+
+    def layout(self, wanted: Wanted) -> str:
+        return self._indexes[wanted.shard].facts["layout"]
+
+    def fetch(self, wanted: list[Wanted]) -> Iterator[Payloads]:
+        """The payloads of shards of one layout, in one or more runs."""
+        layout = self.layout(wanted[0])
+        if layout == "packed":
+            for part in wanted:
+                yield from self._unpacked(*part)
+            return
+        covers = [Spans.of(self._indexes[shard]).cover(rows) for shard, rows in wanted]
+        files = [self._files[shard] for shard, _ in wanted]
+        ranges = [[(f, *r) for r in cover[0]] for f, cover in zip(files, covers, strict=True)]
+        if layout == "plain":
+            yield self._plain(wanted, ranges, [held for _, held in covers])
+        else:
+            yield Payloads.of(self._chunked(wanted, ranges))
+
+    def _plain(self, wanted: list[Wanted], ranges: list[Any], held: list[np.ndarray]) -> Payloads:
+        data = read_joined([part for parts in ranges for part in parts])
+        count = sum(map(len, held))
+        try:
+            payloads, used, _ = tfrecord.split(data, count)
+            if used != len(data) or len(payloads.starts) != count:
+                raise BadRecord(min(len(payloads.starts), count - 1), "is not where it was indexed")
+        except BadRecord as error:
+            shards = np.repeat([shard for shard, _ in wanted], list(map(len, held)))
+            file, row = self._files[shards[error.record]], np.concatenate(held)[error.record]
+            raise _bad(file, row, error.cause) from None
+        if count == sum(len(rows) for _, rows in wanted):
+            return payloads
+        before = np.cumsum([0, *map(len, held)])
+        parts = zip(wanted, held, before, strict=False)
+        return payloads.pick(np.concatenate([at + h.searchsorted(w.rows) for w, h, at in parts]))
+
+    def _chunked(self, wanted: list[Wanted], ranges: list[Any]) -> list[bytes]:
+        remote = [part for parts in ranges for part in parts if part[0].is_remote]
+        fetched, records = iter(read_ranges(remote)), []
+        for (shard, rows), parts in zip(wanted, ranges, strict=True):
+            file, footer = self._files[shard], self._indexes[shard].arrays["offsets"].item(-1)
+            if file.is_remote:
+                chunks = [(offset, next(fetched)) for _, offset, _ in parts]
+                records += array_record.read_fetched(file, rows.tolist(), chunks, footer)
+            else:
+                records += array_record.read(file, rows.tolist())
+        return records
+
+    def _unpacked(self, shard: int, rows: np.ndarray) -> Iterator[Payloads]:
+        file = self._files[shard]
+        if shard != self._shard or rows[0] < self._first:
+            self._first, self._run, self._later = 0, Payloads.of([]), _runs(file, True)
+        self._shard = -1  # Until this read has ended well.
+        try:
+            while len(rows):
+                check_cancelled()
+                stop = self._first + len(self._run.starts)
+                if rows[0] < stop:
+                    here, rows = np.split(rows, [rows.searchsorted(stop)])
+                    yield self._run.pick(here - self._first)
+                elif run := next(self._later, None):
+                    self._first, self._run = stop, run
+                else:
+                    raise BadRecord(stop, "is missing")
+        except BadRecord as error:
+            raise _bad(file, error.record, error.cause) from None
+        self._shard = shard

@@ -1,0 +1,143 @@
+"""What sources of indexed shards have in common: the way they are read, and their identity."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from towerfeed.datasets.shards.length_cache import cached_lengths
+from towerfeed.datasets.shards.selection import Misfit, Selection
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.batches import join, pick
+from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.columns.schema import Batch, Schema
+from towerfeed.inputs.files import paths
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
+from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
+from towerfeed.inputs.sources.lengths import row_lengths
+from towerfeed.inputs.sources.source import Keys, Reader, Source
+
+CHUNK_BYTES = 2**20  # Read at a time, where a file is read from its start.
+_UNIT_BYTES = 2**16, 2**20  # The least and the most. Between them, there are about `_UNITS`.
+_UNITS = 1024
+_PORTION_BYTES = 2**21  # Of rows read singly, at a time: so much stays in the CPU's cache.
+_REMOTE_PORTION_BYTES = 2**23
+_REMOTE_UNIT_THREADS = 16
+_REMOTE_ROW_THREADS, _REMOTE_GRAIN = 8, 32  # Each has dozens of requests in flight.
+
+
+class Wanted(NamedTuple):
+    """Ascending, distinct rows of one shard, counted from its first."""
+
+    shard: int
+    rows: np.ndarray
+
+
+Decode = Callable[[list[Wanted]], Batch]
+
+
+class Shards(Source):
+    """The rows of files, each with an Index. A subclass defines `decoder` and `units_in`.
+
+    Each index has these facts: "rows"; "bytes", their size before any compression; and "single",
+    whether a large row can be read without its neighbours.
+    """
+
+    noun = "row"
+
+    def __init__(
+        self,
+        files: Sequence[File],
+        indexes: Sequence[Index],
+        selection: Selection,
+        schema: Schema,
+        row_bytes: int,
+    ) -> None:
+        self.files, self._indexes, self._selection = list(files), list(indexes), selection
+        self._starts = offsets_of([index.facts["rows"] for index in indexes])
+        access = self._access(max(1, row_bytes))
+        self._portion = 2**62
+        if access.how is How.ROWS:
+            size = _REMOTE_PORTION_BYTES if self.files[0].is_remote else _PORTION_BYTES
+            total = sum(index.facts["bytes"] for index in indexes)
+            self._portion = max(1, size * int(self._starts[-1]) // total)
+        super().__init__(paths.describe(self.files), schema, self._starts[-1], access)
+        contents = [[i.sample, i.facts["rows"], i.facts.get("hash")] for i in indexes]
+        contents = [content for content in contents if content[1]]
+        self.fingerprint = fingerprint_of(schema_parts(self.schema), selection.parts(), contents)
+
+    def decoder(self, names: list[str]) -> Decode:
+        """A function for one thread, which gives the named columns. It may raise Misfit."""
+        raise NotImplementedError
+
+    def units_in(self, shard: int, size: int) -> np.ndarray:
+        """The first row of each of a shard's units, which should have about `size` bytes."""
+        raise NotImplementedError
+
+    def _access(self, row_bytes: int) -> Access:
+        facts = {n: index.facts for n, index in enumerate(self._indexes) if index.facts["rows"]}
+        total, length = sum(fact["bytes"] for fact in facts.values()), self._starts[-1]
+        remote, threads = self.files[0].is_remote, Access().threads
+        if total >= SINGLE_ROW_BYTES * length and all(fact["single"] for fact in facts.values()):
+            if remote:
+                return Access(How.ROWS, row_bytes, threads=_REMOTE_ROW_THREADS, grain=_REMOTE_GRAIN)
+            return Access(How.ROWS, row_bytes)
+        size = int(np.clip(total // _UNITS, *_UNIT_BYTES))
+        units = [self._starts[shard] + self.units_in(shard, size) for shard in facts]
+        threads = _REMOTE_UNIT_THREADS if remote else threads
+        return Access(How.UNITS, row_bytes, np.concatenate([*units, [length]]), threads)
+
+    def _find(self, row: int) -> tuple[int, int]:
+        shard = int(self._starts.searchsorted(row, "right")) - 1
+        return shard, int(row - self._starts[shard])
+
+    def origin(self, row: int) -> str:
+        return self.files[self._find(row)[0]].path
+
+    def reader(self, keys: Keys) -> Reader:
+        names = [name for name in self.schema if keys is None or name in keys]
+        decode = self.decoder(names)
+
+        def read(rows: np.ndarray) -> Batch:
+            if not names or (rows[1:] > rows[:-1]).all():
+                return self._read(decode, rows) if names else {}
+            distinct, places = np.unique(rows, return_inverse=True)
+            return pick(self._read(decode, distinct), places)
+
+        return contextlib.nullcontext(read)
+
+    def _read(self, decode: Decode, rows: np.ndarray) -> Batch:
+        starts = range(0, len(rows), self._portion)
+        return join([self._decoded(decode, rows[at : at + self._portion]) for at in starts])
+
+    def _decoded(self, decode: Decode, rows: np.ndarray) -> Batch:
+        check_cancelled()
+        first, last = (self._starts.searchsorted(rows[[0, -1]], "right") - 1).tolist()
+        if first == last:
+            wanted = [Wanted(first, rows - self._starts[first])]
+        else:
+            shards = self._starts.searchsorted(rows, "right") - 1
+            within = rows - self._starts[shards]
+            cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(rows)]
+            wanted = [Wanted(shards.item(a), within[a:b]) for a, b in itertools.pairwise(cuts)]
+        try:
+            return decode(wanted)
+        except Misfit as error:
+            shard, row = self._find(rows[error.row])
+            path = self.files[shard].path
+            raise DataError(f"In {path}, {self.noun} {row} {error.cause}.") from None
+
+
+@row_lengths.register
+def _row_lengths(source: Shards, keys: Sequence[str]) -> np.ndarray:
+    return cached_lengths(source, keys, source.files, source._starts, source._selection.parts())
+
+
+def require_rows(files: list[File], indexes: Sequence[Index], nouns: str) -> None:
+    if not any(index.facts["rows"] for index in indexes):
+        raise DataError(f"There are no {nouns} in {paths.describe(files)}. Check the paths.")

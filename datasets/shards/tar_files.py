@@ -1,0 +1,190 @@
+"""Indexing tar shards, and fetching their samples."""
+
+import array
+import contextlib
+import gzip
+import io
+import zlib
+from collections.abc import Container, Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+
+from towerfeed.datasets.shards import tar_samples
+from towerfeed.datasets.shards.shards import CHUNK_BYTES, Wanted
+from towerfeed.datasets.shards.spans import Spans, merged, narrow
+from towerfeed.datasets.shards.tar_samples import BLOCK, BadTar
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.files import signatures
+from towerfeed.inputs.files.files import File, read_joined, read_ranges
+from towerfeed.inputs.files.index_file import Index
+
+KEY = "__key__"
+MAX_FIELDS = 1024
+Sample = dict[str, bytes]
+
+
+@contextlib.contextmanager
+def _named(file: File) -> Iterator[None]:
+    try:
+        yield
+    except BadTar as error:
+        raise signatures.unreadable(file, str(error), "tar") from None
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise signatures.unreadable(file, f"is cut short or damaged ({error})", "tar") from None
+
+
+def _stream(file: File, packed: bool) -> IO[bytes]:
+    # Locally, skipping a member saves reading it. Remotely it would cost a request.
+    stream: Any = file.open(4 * CHUNK_BYTES if file.is_remote else 2**16)
+    return io.BufferedReader(gzip.GzipFile(fileobj=stream), 2**16) if packed else stream
+
+
+def index_tar(file: File) -> Index:
+    """Reads every header. Samples are numbered as their first members appear."""
+    packed = signatures.kind_of_bytes(file.head()) == "gzip"
+    keys: dict[str, int] = {}
+    fields: dict[str, int] = {}
+    table = array.array("q")
+    with _named(file):
+        for member in tar_samples.members(_stream(file, packed)) if file.size else ():
+            check_cancelled()
+            row, field = keys.setdefault(member.key, len(keys)), member.field
+            table.extend([row, fields.setdefault(field, len(fields))])
+            table.extend([member.start, member.end, member.size])
+            if len(fields) > MAX_FIELDS:
+                raise BadTar(
+                    f"has over {MAX_FIELDS} fields, such as {field!r} (a name's first dot ends "
+                    "its key)"
+                )
+        members = np.frombuffer(table, np.int64).reshape(-1, 5)
+        rows, kinds, starts, ends, sizes = members.T
+        names, cells = list(keys), np.sort(rows * MAX_FIELDS + kinds)
+        if len(twice := cells[1:][cells[1:] == cells[:-1]]):
+            row, kind = divmod(twice[0], MAX_FIELDS)
+            raise BadTar(f"holds {names[row]}.{list(fields)[kind]} twice")
+    found = {}
+    for field, kind in fields.items():
+        lacking = np.setdiff1d(np.arange(len(keys)), rows[kinds == kind])
+        found[field] = [
+            int(sizes[kinds == kind].sum()),
+            names[lacking[0]] if len(lacking) else None,
+        ]
+    together = bool((rows[1:] >= rows[:-1]).all())
+    text = "\0".join(names).encode(errors="surrogateescape")
+    facts = {
+        "rows": len(keys),
+        "bytes": int((ends - starts).sum()),
+        "single": not packed,
+        "hash": xxhash.xxh3_64_hexdigest(text + sizes.tobytes()),
+        "fields": found | {KEY: [len(text), None]},  # Their bytes, and a sample that lacks one.
+        "first": names[0] if names else None,
+        "together": together,
+    }
+    if packed or not keys:
+        return Index(facts)
+    if together:
+        firsts = np.unique(rows, return_index=True)[1]
+        return Index(facts, Spans(np.append(starts[firsts], ends[-1])).arrays())
+    places = np.zeros((2, len(keys), len(fields)), np.int64)
+    places[:, rows, kinds] = starts // BLOCK, (ends - starts) // BLOCK
+    return Index(facts, {"starts": narrow(places[0].ravel()), "blocks": narrow(places[1].ravel())})
+
+
+def _grouped(stream: IO[bytes], fields: Container[str]) -> Iterator[Sample]:
+    """The samples of a stream in which each one's members are neighbours."""
+    last, sample = None, {}
+    for key, field, content in tar_samples.contents(stream, fields):
+        if key != last:
+            if last is not None:
+                yield sample
+            last, sample = key, {KEY: key.encode(errors="surrogateescape")}
+        if content is not None:
+            sample[field] = content
+    if last is not None:
+        yield sample
+
+
+def _parts(ranges: list[tuple[File, int, int]]) -> Iterator[Any]:
+    if any(file.is_remote for file, _, _ in ranges):
+        yield from read_ranges(ranges)
+        return
+    joined, at = read_joined(ranges).data, 0
+    for _, _, size in ranges:
+        yield joined[at : at + size]
+        at += size
+
+
+class MemberFetcher:
+    """One thread's access to samples. It keeps its place in the last gzip file that it read."""
+
+    def __init__(self, files: Sequence[File], indexes: Sequence[Index], fields: set[str]) -> None:
+        self._files, self._indexes, self._fields = files, indexes, fields
+        self._shard, self._row = -1, 0  # The open gzip file, and the row that `_later` starts at.
+        self._later: Iterator[Sample] = iter([])
+
+    def fetch(self, wanted: list[Wanted]) -> list[Sample]:
+        """Each sample has its key, and those of the fields that it holds."""
+        plans = [self._plan(*part) for part in wanted]
+        files = [self._files[shard] for shard, _ in wanted]
+        ranges = [(f, *r) for f, plan in zip(files, plans, strict=True) for r in plan[0]]
+        fetched, samples = _parts(ranges), []
+        for (shard, rows), file, (parts, held) in zip(wanted, files, plans, strict=True):
+            index, streams = self._indexes[shard], [io.BytesIO(next(fetched)) for _ in parts]
+            with _named(file):
+                if "offsets" in index.arrays:
+                    found = [s for stream in streams for s in _grouped(stream, self._fields)]
+                    if len(found) != len(held):
+                        raise BadTar("is damaged, or not the file that was indexed")
+                    if len(held) > len(rows):
+                        found = [found[at] for at in held.searchsorted(rows).tolist()]
+                elif index.arrays:
+                    found = self._gathered(streams, held)
+                elif index.facts["together"]:
+                    found = self._unpacked(shard, rows)
+                else:
+                    found = self._gathered([_stream(file, True)], rows)
+            samples += found
+        return samples
+
+    def _plan(self, shard: int, rows: np.ndarray) -> tuple[list[tuple[int, int]], np.ndarray]:
+        """The ranges to read, and the rows in them; or for scattered members, the rows' order."""
+        index = self._indexes[shard]
+        if "offsets" in index.arrays:
+            return Spans.of(index).cover(rows)
+        if not index.arrays:
+            return [], rows
+        starts, sizes = (
+            index.arrays[name].reshape(index.facts["rows"], -1)[rows].astype(np.int64) * BLOCK
+            for name in ("starts", "blocks")
+        )
+        ranges = zip(starts[sizes > 0].tolist(), sizes[sizes > 0].tolist(), strict=True)
+        return merged(sorted(ranges)), np.arange(len(rows))
+
+    def _gathered(self, streams: Sequence[IO[bytes]], rows: np.ndarray) -> list[Sample]:
+        """Samples whose members lie anywhere in `streams`, numbered as they first appear."""
+        numbers: dict[str, int] = {}
+        samples: dict[int, Sample] = {row: {} for row in rows.tolist()}
+        for stream in streams:
+            for key, field, content in tar_samples.contents(stream, self._fields):
+                check_cancelled()
+                if (sample := samples.get(numbers.setdefault(key, len(numbers)))) is not None:
+                    sample[KEY] = key.encode(errors="surrogateescape")
+                    sample |= {} if content is None else {field: content}
+        if len(numbers) <= rows[-1]:
+            raise BadTar("is damaged, or not the file that was indexed")
+        return list(samples.values())
+
+    def _unpacked(self, shard: int, rows: np.ndarray) -> list[Sample]:
+        if shard != self._shard or rows[0] < self._row:
+            self._row, self._later = 0, _grouped(_stream(self._files[shard], True), self._fields)
+        self._shard, wanted, samples = -1, set(rows.tolist()), []  # Until this read has ended well.
+        for row in range(self._row, rows[-1] + 1):
+            check_cancelled()
+            if (sample := next(self._later, None)) is None:
+                raise BadTar("is damaged, or not the file that was indexed")
+            if row in wanted:
+                samples.append(sample)
+        self._shard, self._row = shard, rows[-1] + 1
+        return samples

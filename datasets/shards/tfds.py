@@ -1,0 +1,199 @@
+"""A folder that TensorFlow Datasets prepared, read offline."""
+
+import contextlib
+import functools
+import glob
+import os
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.datasets.formats.raw_files import RawFile
+from towerfeed.datasets.shards import tfds_examples
+from towerfeed.inputs.base.checks import existing
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns import text
+from towerfeed.inputs.columns.batches import blank
+from towerfeed.inputs.columns.schema import RESERVED, Batch, Column, Schema
+from towerfeed.inputs.columns.values import as_array
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.records import framing
+from towerfeed.inputs.sources.access import Access
+from towerfeed.inputs.sources.parted import PartedSource
+from towerfeed.inputs.sources.source import Keys, Reader, Source
+
+_REMEDY = "Prepare the data set again."
+_switching = threading.Lock()
+
+
+@contextlib.contextmanager
+def _offline() -> Iterator[None]:
+    """Keeps TFDS from asking Google's hosts about a data set, and then leaves it as it was."""
+    with _switching, contextlib.ExitStack() as undo:
+        if "NO_GCE_CHECK" not in os.environ:
+            os.environ["NO_GCE_CHECK"] = "true"
+            undo.callback(os.environ.pop, "NO_GCE_CHECK", None)
+        from tensorflow_datasets.core.utils import gcs_utils
+
+        undo.callback(setattr, gcs_utils, "_is_gcs_disabled", gcs_utils._is_gcs_disabled)
+        gcs_utils._is_gcs_disabled = True
+        yield
+
+
+def _info(folder: str) -> Any:
+    with _offline():
+        import tensorflow_datasets as tfds
+
+        try:
+            return tfds.builder_from_directory(folder).info
+        except Exception as error:  # TFDS raises many kinds for bad metadata.
+            raise DataError(f"TFDS cannot open {folder} ({error}). {_REMEDY}") from error
+
+
+def _files(folder: str, info: Any, split: str) -> list[RawFile]:
+    if split not in list(info.splits):
+        raise MissingDataError(f"{folder} has no split {split!r}. Choose from {list(info.splits)}.")
+    if info.file_format is not None and info.file_format.value != "tfrecord":
+        raise DataError(
+            f"{folder} holds {info.file_format.value}. Prepare it with file_format='tfrecord'."
+        )
+    paths = [os.path.join(folder, name) for name in info.splits[split].filenames]
+    for path in paths:
+        if not os.path.exists(path):
+            raise MissingDataError(
+                f"{path} is listed in dataset_info.json but is missing. {_REMEDY}"
+            )
+    return [RawFile(path, remedy=_REMEDY) for path in paths]
+
+
+def _schema(folder: str, tensors: Mapping[str, Any], stored: Mapping[str, str]) -> Schema:
+    """The columns that `stored`, {name: feature}, asks for. Text has no width yet."""
+    schema = {}
+    for name, key in stored.items():
+        if key not in tensors or None in tensors[key].shape:
+            cause = "varies in shape" if key in tensors else "is not a feature"
+            fixed = [name for name, tensor in tensors.items() if None not in tensor.shape]
+            raise DataError(f"{key!r} in {folder} {cause}. Pass `keys`, with some of {fixed}.")
+        if name in RESERVED:
+            renamed = {f"stored_{n}" if n in RESERVED else n: k for n, k in stored.items()}
+            raise DataError(
+                f"Every batch has its own {name!r}, so the feature {key!r} in {folder} needs "
+                f"another name. Pass keys={renamed}."
+            )
+        dtype = np.dtype(tensors[key].np_dtype)
+        schema[name] = Column(tensors[key].shape, "S1" if dtype.kind in "OUS" else dtype)
+    return schema
+
+
+class _Shards(PartedSource):
+    def __init__(
+        self, folder: str, split: str, keys: Sequence[str] | Mapping[str, str] | None
+    ) -> None:
+        info = _info(folder)
+        self._folder, self._files = folder, _files(folder, info, split)
+        self._features, self._lengths = info.features, list(info.splits[split].shard_lengths)
+        self._offsets: dict[int, np.ndarray] = {}
+        tensors = tfds_examples.flat(info.features.get_tensor_info())
+        listed = tensors if keys is None else keys
+        self._stored = dict(keys) if isinstance(keys, Mapping) else {key: key for key in listed}
+        schema, size = self._measured(_schema(folder, tensors, self._stored))
+        # Small rows are all Python.
+        access = Access(row_bytes=size, threads=1) if size < 2**14 else Access(row_bytes=size)
+        super().__init__(f"the TFDS folder {folder}", schema, self._lengths, access)
+        if info.name == "emnist" and "image" in self._stored.values():
+            warn(
+                f"{folder} is EMNIST, whose images are stored transposed, and are served so. To "
+                "stand them upright as MNIST's are, swap their height and width axes."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: v for name, v in super().__getstate__().items() if name != "_features"}
+
+    @functools.cached_property
+    def _features(self) -> Any:
+        return _info(self._folder).features
+
+    def _measured(self, schema: Schema) -> tuple[Schema, int]:
+        """`schema` with its text's widths, which take a pass to find, and the size of a row."""
+        types = {name: column.dtype for name, column in schema.items() if column.is_text}
+        totals = dict.fromkeys(types, 0)
+        for part, length in enumerate(self._lengths if types else ()):
+            for row in self._examples(part, np.arange(length), types):
+                for name, value in row.items():
+                    types[name] = np.promote_types(types[name], text.narrowest(value))
+                    totals[name] += text.TEXT.size(value)
+        schema = schema | {name: Column(schema[name].shape, t) for name, t in types.items()}
+        varying = sum(totals[name] for name, dtype in types.items() if dtype.hasobject)
+        fixed = sum(column.nbytes for column in schema.values())
+        return schema, fixed + varying // max(1, sum(self._lengths))
+
+    def _examples(self, part: int, rows: np.ndarray, names: Collection[str]) -> Iterator[Batch]:
+        file = self._files[part]
+        if part not in self._offsets:
+            self._offsets[part] = _offsets(file, self._lengths[part])
+        parse = tfds_examples.parser(self._features, [self._stored[name] for name in names])
+        with file.open() as stream:
+            for row in rows.tolist():
+                check_cancelled()
+                stream.seek(int(self._offsets[part][row]))
+                try:
+                    example = parse(next(framing.records(stream, row)))
+                except Exception as error:  # As above.
+                    raise DataError(
+                        f"{file.name} is damaged at record {row}: {error}. {_REMEDY}"
+                    ) from error
+                yield {name: as_array(name, example[self._stored[name]]) for name in names}
+
+    def origin(self, row: int) -> str:
+        return self._files[self.part_of(row)[0]].name
+
+    def open_part(self, part: int, keys: Keys) -> Reader:
+        def read(rows: np.ndarray) -> Batch:
+            batch = blank(schema, len(rows))
+            for at, example in enumerate(self._examples(part, rows, schema)):
+                for name, column in batch.items():
+                    column[at, ...] = example[name]
+            return batch
+
+        schema = {name: c for name, c in self.schema.items() if keys is None or name in keys}
+        return contextlib.nullcontext(read)
+
+
+def _offsets(file: RawFile, count: int) -> np.ndarray:
+    """Where each record of a shard starts. Counting them finds a file cut between two."""
+    offsets = [0]
+    with file.open() as stream:
+        while (length := framing.payload_length(stream.read(framing.HEADER_BYTES))) is not None:
+            offsets.append(offsets[-1] + length + framing.OVERHEAD)
+            stream.seek(offsets[-1])
+    if len(offsets) - 1 != count or offsets[-1] != file.size():
+        raise DataError(
+            f"{file.name} is cut short or damaged: it should have {count} records, and "
+            f"stops at or in record {len(offsets) - 1}. {_REMEDY}"
+        )
+    return np.array(offsets)
+
+
+def from_tfds(
+    folder: storage.PathLike, split: str, *, keys: Sequence[str] | Mapping[str, str] | None = None
+) -> Source:
+    """One split of a prepared local folder, in stored order. Nothing is looked up or downloaded.
+
+    `folder` holds dataset_info.json, or has just one such folder below it. Nested features are
+    named "outer/inner"; `keys`, a list or {new name: stored name}, picks some of them, and each
+    must have a fixed shape. Images have the channels and type that their feature declares.
+    """
+    folder = existing(folder, "folder")
+    for depth in range(4):
+        found = glob.glob(os.path.join(glob.escape(folder), *"*" * depth, "dataset_info.json"))
+        if len(found) > 1:
+            raise DataError(
+                f"{folder} holds both {found[0]} and {found[1]}. Pass the folder of one."
+            )
+        if found:
+            return _Shards(os.path.dirname(found[0]), split, keys)
+    raise MissingDataError(f"{folder} has no dataset_info.json. Pass a folder that TFDS prepared.")

@@ -1,0 +1,154 @@
+"""Finds and checks the records of a TFRecord stream, in native code."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import llvmlite.binding as llvm
+import numpy as np
+from llvmlite import ir
+
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.native.jit import I32, U8, Compiled, Kernel, Value, Variable, once
+
+HEADER, OVERHEAD = 12, 16
+MAX_RECORD_BYTES = 2**31 - 1  # protobuf's own limit
+_POLYNOMIAL = 0x82F63B78
+_INSTRUCTIONS = {  # By CPU feature: CRC-32C of 8 bytes with the width of its state, and of 1 byte.
+    "crc32": ("llvm.x86.sse42.crc32.64.64", 64, "llvm.x86.sse42.crc32.32.8", 8),
+    "crc": ("llvm.aarch64.crc32cx", 32, "llvm.aarch64.crc32cb", 32),
+}
+_FAULTS = {1: "has a damaged header", 2: "fails its checksum"}
+
+
+class BadRecord(DataError):
+    """Record number `record` of those given is cut or damaged. The caller names the file."""
+
+    def __init__(self, record: int, cause: str) -> None:
+        super().__init__(record, cause)
+        self.record, self.cause = record, cause
+
+
+class Payloads(NamedTuple):
+    """Record r is `data[starts[r] : starts[r] + sizes[r]]`. `data` is uint8, the others int64."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    @classmethod
+    def of(cls, records: list[bytes]) -> "Payloads":
+        sizes = np.fromiter(map(len, records), np.int64, len(records))
+        return cls(np.frombuffer(b"".join(records), np.uint8), np.cumsum(sizes) - sizes, sizes)
+
+    def pick(self, rows: np.ndarray | slice) -> "Payloads":
+        return Payloads(self.data, self.starts[rows], self.sizes[rows])
+
+
+def _cpu_feature() -> str | None:
+    features = llvm.get_host_cpu_features()
+    return next((name for name in _INSTRUCTIONS if features.get(name)), None)
+
+
+def _instruction(name: str, state: Value, data: Value) -> Value:
+    module, kind = state.builder.module, ir.FunctionType(state.item, [state.item, data.item])
+    function = module.globals.get(name) or ir.Function(module, kind, name)
+    return state.new(state.builder.call(function, [state.ir, data.ir])).to(I32)
+
+
+def _checksum(k: Kernel, feature: str | None, address: Value, size: Value) -> Value:
+    """The masked CRC-32C of a run of bytes."""
+    state, done = Variable(k.constant(-1, I32)), k.constant(0)
+    if feature:
+        of_word, state_bits, of_byte, byte_bits = _INSTRUCTIONS[feature]
+        for at in k.range(size >> 3):
+            wide = state.get().to(ir.IntType(state_bits))
+            state.set(_instruction(of_word, wide, k.load(address + at * 8)))
+        done = size & -8
+    for at in k.range(size, done):
+        byte = k.load(address + at, U8)
+        if feature:
+            state.set(_instruction(of_byte, state.get(), byte.to(ir.IntType(byte_bits))))
+        else:
+            crc = state.get() ^ byte.to(I32)
+            for _ in range(8):
+                crc = (crc >> 1) ^ (-(crc & 1) & _POLYNOMIAL)
+            state.set(crc)
+    crc = ~state.get()
+    return ((crc >> 15) | (crc << 17)) + 0xA282EAD8
+
+
+@once
+def _kernel(feature: str | None) -> Compiled:
+    def body(k: Kernel, data: Value, size: Value, most: Value, starts: Value, state: Value) -> None:
+        at, count = k.variable(), k.variable()
+        with k.loop_while(lambda: (at.get() + HEADER <= size) & (count.get() < most)):
+            head = data + at.get()
+            length = k.load(head)
+            wrong = _checksum(k, feature, head, k.constant(8)).differs(k.load(head + 8, I32))
+            k.leave_if(wrong | (length < 0) | (length > MAX_RECORD_BYTES), 1)
+            k.store(state + 8, length + OVERHEAD)
+            k.leave_if(at.get() + length + OVERHEAD > size)
+            given = k.load(head + HEADER + length, I32)
+            k.leave_if(_checksum(k, feature, head + HEADER, length).differs(given), 2)
+            at.set(at.get() + length + OVERHEAD)
+            count.set(count.get() + 1)
+            k.store(starts + count.get() * 8, at.get())
+            k.store(state, count.get())
+            k.store(state + 8, k.constant(HEADER))
+
+    return Compiled(body, 5)
+
+
+def split(data: np.ndarray, most: int | None = None) -> tuple[Payloads, int, int]:
+    """The whole records that start `data`, their bytes, and the least that the next one needs."""
+    most = len(data) // OVERHEAD + 1 if most is None else most
+    bounds, state = np.empty(most + 1, np.int64), np.array([0, HEADER], np.int64)
+    bounds[0] = 0
+    fault = _kernel(_FEATURE).call(data, len(data), most, bounds, state)
+    count, needed = state.tolist()
+    if fault:
+        raise BadRecord(count, _FAULTS[fault])
+    sizes = bounds[1 : count + 1] - bounds[:count] - OVERHEAD
+    return Payloads(data, bounds[:count] + HEADER, sizes), int(bounds[count]), needed
+
+
+def runs(chunks: Iterable[bytes]) -> Iterator[Payloads]:
+    """All records of a stream, a run at a time. Errors count records from the stream's start."""
+    held: list[bytes] = []
+    count, size, needed = 0, 0, HEADER
+    try:
+        for chunk in chunks:
+            held.append(chunk)
+            size += len(chunk)
+            if size >= needed:
+                data = b"".join(held)
+                payloads, used, needed = split(np.frombuffer(data, np.uint8))
+                held, size = [data[used:]], size - used
+                count += len(payloads.starts)
+                if used:
+                    yield payloads
+    except BadRecord as error:
+        raise BadRecord(count + error.record, error.cause) from None
+    except zlib.error as error:
+        raise BadRecord(count, f"or a later one cannot be unpacked ({error})") from None
+    if size:
+        raise BadRecord(count, "is cut short")
+
+
+def inflate(chunks: Iterable[bytes], most: int = 2**20) -> Iterator[bytes]:
+    """The content of gzip or zlib streams, one after another, in chunks of at most `most` bytes."""
+    inflater = None
+    for chunk in chunks:
+        while chunk:
+            inflater = inflater or zlib.decompressobj(47)
+            yield inflater.decompress(chunk, most)
+            chunk = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
+            inflater = None if inflater.eof else inflater
+    if inflater:
+        yield inflater.flush()
+        if not inflater.eof:
+            raise zlib.error("the file is cut short")
+
+
+_FEATURE = _cpu_feature()

@@ -1,1 +1,0 @@
-"""Sources for users' own files."""

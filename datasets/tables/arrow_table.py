@@ -1,0 +1,154 @@
+"""An Arrow table that is already open, or the one inside a Hugging Face Dataset."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from towerfeed.datasets.shards.selection import Misfit
+from towerfeed.datasets.tables.arrow_columns import Survey, class_names, leaves_of, pa, take
+from towerfeed.datasets.tables.table_columns import ColumnPlan, TableFile, select
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.columns.batches import join, pick
+from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
+from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
+from towerfeed.inputs.sources.source import Keys, Reader, Source
+
+_HASHED_BYTES = 2**22
+
+
+def _is_dataset(data: Any) -> bool:
+    return all(hasattr(type(data), name) for name in ("features", "cache_files"))
+
+
+def _accepted(data: Any) -> Any:
+    if _is_dataset(data):
+        if data.format["type"] == "custom":
+            raise ValueError(
+                "This Dataset has a transform, which from_arrow would skip. Use "
+                "towerfeed.from_dataset, or pass data.with_format(None)."
+            )
+        return data
+    if hasattr(data, "__arrow_c_stream__"):
+        return data if isinstance(data, pa.Table) else pa.table(data)
+    remedy = "For a dict of arrays, use towerfeed.from_arrays."
+    if isinstance(data, Mapping) and data and all(map(_is_dataset, data.values())):
+        remedy = f"Pass one split, such as data[{next(iter(data))!r}]."
+    raise ValueError(
+        "from_arrow takes an Arrow table, a Hugging Face Dataset or paths, not a "
+        f"{type(data).__name__}. {remedy}"
+    )
+
+
+class _Rows:
+    """The record batches, and which of their rows a Dataset's shuffle, select or filter kept."""
+
+    def __init__(self, data: Any) -> None:
+        is_dataset = _is_dataset(data)
+        table = data.data.table if is_dataset else data
+        self.schema = data.features.arrow_schema if is_dataset else table.schema
+        self.batches = table.to_batches()
+        self.starts = offsets_of(list(map(len, self.batches)))
+        indices = data._indices if is_dataset else None  # It has no public name.
+        self.kept = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
+
+    def by_batch(self, stored: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """The batch of each run of the ascending `stored` rows, and their places in it."""
+        numbers = self.starts.searchsorted(stored, "right") - 1
+        within = stored - self.starts[numbers]
+        cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(stored)]
+        return ((numbers.item(a), within[a:b]) for a, b in itertools.pairwise(cuts))
+
+
+class ArrowTable(Source):
+    """A Dataset is kept as it is, since it pickles as the names of its files."""
+
+    def __init__(self, data: Any, *choices: Any) -> None:
+        self._data = _accepted(data)
+        name = "the Dataset" if _is_dataset(self._data) else "the Arrow table"
+        if not len(self._data):
+            raise DataError(f"There are no rows in {name}.")
+        self._leaves = leaves_of(self._rows.schema)
+        shards = [TableFile(name, self._leaves)]
+        self._plan = ColumnPlan(shards, select(shards, name, *choices), self._surveys)
+        length = len(self._data)
+        size = max(1, self._plan.row_bytes(length))
+        access = Access(How.ROWS, size)
+        if size < SINGLE_ROW_BYTES:
+            access = Access(How.UNITS, size, blocks.starts(length, size))
+        super().__init__(name, self._plan.schema, length, access)
+        if self._plan.labelled:
+            self.classes = class_names(self._rows.schema)[self._plan.labelled[1]]
+
+    @functools.cached_property
+    def _rows(self) -> _Rows:
+        return _Rows(self._data)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_rows"}
+
+    def _surveys(self, name: str, shaped: bool) -> list[Survey]:
+        survey, leaf, rows = Survey(), self._leaves[name], self._rows
+        chosen: Any = zip(range(len(rows.batches)), itertools.repeat(None))
+        if rows.kept is not None:
+            chosen = rows.by_batch(np.sort(rows.kept))
+        for number, within in chosen:
+            array = rows.batches[number].column(leaf.path[0])
+            survey.add(array, leaf, int(rows.starts[number]), within)
+        if rows.kept is not None:  # The numbers would be those of another order.
+            survey.null, survey.gap = (place and "a row" for place in (survey.null, survey.gap))
+        return [survey]
+
+    def origin(self, row: int) -> str | None:
+        files = self._data.cache_files if _is_dataset(self._data) else []
+        rows, table = self._rows, getattr(self._data, "data", None)
+        if not files:
+            return None
+        stored = row if rows.kept is None else rows.kept[row]
+        parts = getattr(table, "blocks", [[table]])
+        part = offsets_of([len(part[0]) for part in parts]).searchsorted(stored, "right") - 1
+        return getattr(parts[part][0], "path", None)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Of the sizes, the order and a sample of rows."""
+        count, kept = min(len(self), max(16, _HASHED_BYTES // self.row_bytes)), self._rows.kept
+        runs = np.linspace(0, len(self) - -(-count // 16), 16, dtype=np.int64)
+        sample = np.unique(runs[:, None] + np.arange(-(-count // 16)))
+        digest = Digest(self.schema, len(self), self.row_bytes)
+        digest.add(self._read(list(self.schema), sample))
+        return fingerprint_of(digest.result(), self._plan.size, kept)
+
+    def reader(self, keys: Keys) -> Reader:
+        names = [name for name in self.schema if keys is None or name in keys]
+        return contextlib.nullcontext(functools.partial(self._read, names))
+
+    def _read(self, names: list[str], rows: np.ndarray) -> Batch:
+        if not names:
+            return {}
+        held, leaves = self._rows, self._plan.leaves(names, self._leaves)
+        stored, places = np.unique(
+            rows if held.kept is None else held.kept[rows], return_inverse=True
+        )
+        fields, parts = list({leaf.path[0] for leaf in leaves.values()}), []
+        for number, within in held.by_batch(stored):
+            batch = held.batches[number]
+            batch = batch if len(fields) == batch.num_columns else batch.select(fields)
+            parts.append(take(batch, within))
+        if len(parts) > 2:  # Joining is quicker than decoding each.
+            parts = pa.Table.from_batches(parts).combine_chunks().to_batches()
+        batches, done = [], 0
+        for part in parts:
+            try:
+                batches.append(self._plan.decode(names, leaves, part, len(part)))
+            except Misfit as error:
+                row = rows[(places == done + error.row).argmax()]
+                raise DataError(f"In {self.name}, row {row} {error.cause}.") from None
+            done += len(part)
+        return pick(join(batches), places)

@@ -1,0 +1,254 @@
+"""Which columns a table's source has, and how its Arrow arrays become their rows."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from towerfeed.datasets.shards.selection import Misfit, Names, Selection, convert
+from towerfeed.datasets.tables.arrow_columns import Leaf, Survey, first_null, pa, to_numpy, unnest
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.columns.ragged import Ragged, offsets_of
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
+
+_UNKNOWN = (None, 0)  # No schema gives this shape.
+
+
+class TableFile(NamedTuple):
+    """A file or table that has rows."""
+
+    name: str
+    leaves: dict[str, Leaf]
+
+
+# Given a stored name and whether the lengths of its lists are needed: a Survey for each shard.
+Surveys = Callable[[str, bool], Sequence[Survey]]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reading:
+    """How one column is read. `filler` stands in for nulls."""
+
+    name: str
+    column: Column
+    filler: np.ndarray | None
+    role: str
+
+    def rows(self, array: Any, path: list[str]) -> Any:
+        """The rows of the leaf at `path` in a field. Raises Misfit."""
+        levels, values = unnest(array, path)
+        if not levels and not self.column.ragged:
+            return self._items(values, self.column)
+        if not levels and pa.types.is_null(values.type):  # It stands for lists in other shards.
+            levels, values = [pa.nulls(len(values), pa.int32())], values[:0]
+        offsets = np.arange(len(array) + 1)
+        for level, lengths in enumerate(levels):
+            if level and lengths.null_count:
+                raise Misfit(_row_of(first_null(lengths), offsets), "has a null among its lists")
+            known = lengths.fill_null(0) if lengths.null_count else lengths
+            offsets = offsets_of(known.to_numpy())[offsets]
+        try:
+            rows = Ragged(self._items(values, Column((), self.column.dtype)), offsets)
+        except Misfit as error:
+            raise Misfit(_row_of(error.row, offsets), error.cause) from None
+        if levels and levels[0].null_count:
+            gaps = levels[0].is_null().to_numpy(False)
+            filler = self._filler(self.column, int(gaps.argmax())).ravel()
+            places, added = np.repeat(offsets[:-1][gaps], len(filler)), np.tile(filler, gaps.sum())
+            lengths = np.where(gaps, len(filler), rows.lengths)
+            rows = Ragged.from_lengths(lengths, np.insert(rows.values, places, added))
+        return convert(rows, self.column)
+
+    def _items(self, values: Any, column: Column) -> np.ndarray:
+        if not values.null_count:
+            return convert(_numpy(values), column) if len(values) else _empty(0, column)
+        nulls = values.is_null().to_numpy(False)
+        items = _empty(len(values), column)
+        items[nulls] = self._filler(column, int(nulls.argmax()))
+        try:
+            items[~nulls] = self._items(values.drop_null(), column)
+        except Misfit as error:
+            raise Misfit(np.flatnonzero(~nulls)[error.row], error.cause) from None
+        return items
+
+    def _filler(self, column: Column, row: int) -> np.ndarray:
+        """One row of `column`, to stand for a null."""
+        if self.filler is None:
+            if column.dtype.kind != "f" or column.ragged:
+                raise Misfit(row, f"has a null. {self.remedy(column.ragged)}")
+            return np.full(column.shape, np.nan, column.dtype)
+        if column.ragged:
+            return self.filler
+        if len(self.filler) not in (1, math.prod(column.shape)):
+            raise Misfit(row, f"has a null {column}, and fill gives {len(self.filler)} values")
+        return np.resize(self.filler, column.shape)
+
+    def remedy(self, is_list: bool) -> str:
+        if self.role == "file":
+            return (
+                f"Such a row has only the path of its file, not the content. Read the paths with "
+                f"keys=['{self.name}/path'], and pass them to towerfeed.from_images"
+            )
+        value = "[]" if is_list else "''" if self.column.is_text else "value"
+        return f"Pass fill={{{self.name!r}: {value}}}, or leave it out of keys"
+
+
+def _empty(count: int, column: Column) -> np.ndarray:
+    return np.empty((count, *column.shape), column.dtype)
+
+
+def _numpy(values: Any) -> np.ndarray:
+    try:
+        return to_numpy(values)
+    except pa.ArrowInvalid:
+        if not pa.types.is_decimal(values.type):
+            raise
+        row = next(row for row, value in enumerate(values.to_pylist()) if abs(value) >= 2**63)
+        raise Misfit(row, f"holds {values[row]}, which int64 cannot") from None
+
+
+def _row_of(item: int, offsets: np.ndarray) -> int:
+    return int(offsets.searchsorted(item, "right")) - 1
+
+
+def select(shards: Sequence[TableFile], where: str, keys: Names, *choices: Any) -> Selection:
+    """Without `keys`, every column but the paths that go with files' content."""
+    distinct = {id(shard.leaves): shard.leaves for shard in shards}.values()
+    stored = {name: leaf for leaves in distinct for name, leaf in leaves.items()}
+    if not stored:
+        raise DataError(f"{where} has no columns. Check the path.")
+    usual = [name for name, leaf in stored.items() if leaf.role != "path"]
+    return Selection(stored, where, usual if keys is None else keys, *choices)
+
+
+class ColumnPlan:
+    """The columns of shards that must agree. It pickles.
+
+    Attributes:
+        size: The bytes of all rows, once decoded.
+        labelled: The first shard and the stored name of the column whose class names count.
+    """
+
+    def __init__(self, shards: Sequence[TableFile], selection: Selection, surveys: Surveys) -> None:
+        self.selection, self.size = selection, 0
+        self._readings: dict[str, Reading] = {}
+        labelled = {}
+        for name, stored in selection.names.items():
+            leaf = _agreed(name, shards, selection)
+            self._readings[name] = self._reading(name, leaf, shards, surveys)
+            if leaf.classes:
+                at = next(n for n, s in enumerate(shards) if s.leaves.get(stored) is leaf)
+                labelled[name] = at, stored
+        alone = len(labelled) == 1 and "label" not in selection.names
+        self.labelled = next(iter(labelled.values())) if alone else labelled.get("label")
+        self.schema: Schema = {name: made.column for name, made in self._readings.items()}
+
+    def _reading(
+        self, name: str, leaf: Leaf, shards: Sequence[TableFile], surveys: Surveys
+    ) -> Reading:
+        selection, stored, dtype = self.selection, self.selection.names[name], leaf.dtype
+        textual = isinstance(selection.fill.get(name), (str, bytes)) or leaf.role == "file"
+        if leaf.kind == "null" and (textual or selection.is_overridden(name)):
+            dtype = "O"
+        column = selection.column(name, Column(_UNKNOWN, dtype))
+        no_items = name in selection.fill and not np.size(selection.fill[name])  # of any type
+        filler = np.empty(0, column.dtype) if no_items else selection.filler(name, column.dtype)
+        open_shape = column.shape == _UNKNOWN
+        found = surveys(stored, open_shape)
+        if open_shape:
+            shape = _shape(name, leaf, found, filler, shards[0].name)
+            column = dataclasses.replace(column, shape=shape)
+        reading = Reading(name, column, filler, leaf.role)
+        for shard, survey in zip(shards, found, strict=True):
+            place = survey.gap or survey.null
+            nan = column.dtype.kind == "f" and not (survey.gap and column.ragged)
+            if place and filler is None and not nan:
+                remedy = reading.remedy(bool(survey.gap) and column.ragged)
+                raise DataError(f"In {shard.name}, {place} has a null in {stored!r}. {remedy}.")
+        self.size += 0 if column.nbytes else sum(survey.size for survey in found)
+        return reading
+
+    def row_bytes(self, rows: int) -> int:
+        varying = sum(8 for column in self.schema.values() if column.ragged)
+        return sum(c.nbytes for c in self.schema.values()) + varying + self.size // max(1, rows)
+
+    def leaves(self, names: list[str], shard: dict[str, Leaf]) -> dict[str, Leaf]:
+        """The leaves of a shard that the named columns need, by stored name."""
+        stored = (self.selection.names[name] for name in names)
+        return {name: shard[name] for name in stored if name in shard}
+
+    def decode(self, names: list[str], leaves: dict[str, Leaf], batch: Any, count: int) -> Batch:
+        """The named columns of `count` rows in a record batch. Raises Misfit."""
+        columns = {}
+        for name in names:
+            leaf = leaves.get(self.selection.names[name])
+            array = batch.column(leaf.path[0]) if leaf else pa.nulls(count)
+            try:
+                columns[name] = self._readings[name].rows(array, leaf.path if leaf else [])
+            except Misfit as error:
+                raise Misfit(error.row, f"of {name!r} {error.cause}") from None
+        return columns
+
+
+def _described(leaf: Leaf) -> str:
+    return "lists of " * len(leaf.sizes) + leaf.kind + (f" {leaf.tensor}" if leaf.tensor else "")
+
+
+def _agreed(name: str, shards: Sequence[TableFile], selection: Selection) -> Leaf:
+    """The leaf that stands for all shards'. One of nothing but nulls agrees with any."""
+    stored = selection.names[name]
+    distinct = list({id(shard.leaves): shard for shard in reversed(shards)}.values())[::-1]
+    held = [(shard.name, shard.leaves[stored]) for shard in distinct if stored in shard.leaves]
+    lacking = [shard.name for shard in distinct if stored not in shard.leaves]
+    if lacking and name not in selection.fill:
+        raise DataError(
+            f"{lacking[0]} has no column {stored!r}, which {held[0][0]} has. Leave it out of keys, "
+            f"or pass fill={{{name!r}: value}}."
+        )
+    typed = [pair for pair in held if pair[1].kind != "null"]
+    typed = sorted(typed or held[:1], key=lambda pair: not pair[1].classes)
+    first, leaf = typed[0]
+    for where, other in typed:
+        if not other.dtype:
+            raise DataError(
+                f"In {where}, {stored!r} is {other.kind}, which cannot be read. "
+                "Leave it out of keys."
+            )
+        numbers = all(each.kind == each.dtype for each in (leaf, other))
+        castable = numbers and (len(other.sizes), other.tensor) == (len(leaf.sizes), leaf.tensor)
+        if _described(other) != _described(leaf) and not (
+            castable and selection.is_overridden(name)
+        ):
+            remedy = f"Pass schema={{{name!r}: dtype}}" if castable else "Leave it out of keys"
+            raise DataError(
+                f"The shards disagree: {stored!r} holds {_described(leaf)} in {first}, and "
+                f"{_described(other)} in {where}. {remedy}."
+            )
+        if other.classes not in ("", leaf.classes):
+            raise DataError(
+                f"The shards disagree: {stored!r} has other class names in {where} than in "
+                f"{first}. Read them as separate sources."
+            )
+    return leaf
+
+
+def _shape(
+    name: str, leaf: Leaf, found: Sequence[Survey], filler: np.ndarray | None, where: str
+) -> tuple[Any, ...]:
+    whole = Survey()
+    for survey in found:
+        for level, (low, high) in enumerate(survey.ranges):
+            whole.widen(level, low, high)
+    lengths = [low if low == high and low else None for low, high in whole.ranges]
+    shape = lengths + leaf.sizes[len(lengths) :]
+    if None in shape[1:]:
+        raise DataError(
+            f"In {where}, {name!r} holds lists of lists of varying length, and only the outer one "
+            f"may vary. Leave it out of keys, or join each row's lists with "
+            f"schema={{{name!r}: ((None,), {'bytes' if leaf.dtype == 'O' else repr(leaf.dtype)})}}."
+        )
+    if shape and shape[0] and filler is not None and any(survey.gap for survey in found):
+        shape[0] = shape[0] if len(filler) in (1, math.prod(filter(None, shape))) else None
+    return (*shape[:-1], *leaf.tensor) if leaf.tensor else tuple(shape)

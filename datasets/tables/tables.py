@@ -1,0 +1,163 @@
+"""What Parquet, Arrow and CSV files have in common: pieces that are read as record batches."""
+
+import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.datasets.shards.selection import Misfit
+from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
+from towerfeed.datasets.tables.arrow_columns import Leaf, blaming, take
+from towerfeed.datasets.tables.table_columns import ColumnPlan, TableFile
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.batches import join
+from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.index_cache import indexes
+from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.signatures import unreadable
+
+Batches = Callable[[int, int, dict[str, Leaf]], Iterator[Any]]
+
+
+def table_index(lengths: Sequence[int], size: int, facts: Any, **arrays: np.ndarray) -> Index:
+    """The index of a file whose pieces have these numbers of rows."""
+    starts = offsets_of(lengths)
+    common = {"rows": int(starts[-1]), "bytes": size, "single": False}
+    return Index(common | facts, {"starts": starts, **arrays})
+
+
+def indexed(
+    files: list[File], kind: str, build: Callable[[File], Index]
+) -> tuple[list[File], list[Index]]:
+    """The files that have rows, and their indexes."""
+    found = indexes(files, kind, lambda file: build(file) if file.size else table_index([], 0, {}))
+    require_rows(files, found, "rows")
+    if empty := [file.path for file in files if not file.size]:
+        warn(f"{empty[0]} has no bytes (a failed download?), so it is read as an empty shard.")
+    filled = [number for number, index in enumerate(found) if index.facts["rows"]]
+    return [files[number] for number in filled], [found[number] for number in filled]
+
+
+def shards_of(files: list[File], found: list[Index]) -> list[TableFile]:
+    """Takes the fact "leaves" from each index. It is JSON text, so equal ones are parsed once."""
+
+    @functools.cache
+    def parse(text: str) -> dict[str, Leaf]:
+        return {name: Leaf(*leaf) for name, leaf in json.loads(text).items()}
+
+    pairs = zip(files, found, strict=True)
+    return [TableFile(file.path, parse(index.facts.pop("leaves"))) for file, index in pairs]
+
+
+class Tables(Shards):
+    """A subclass defines `batches`. A piece, such as a row group, is a unit unless it is huge."""
+
+    kind = ""
+    if_huge = ""
+    unit_bytes = 2**29  # The most in a unit, once decoded. It is part of the order.
+
+    def __init__(
+        self, files: list[File], found: list[Index], shards: list[TableFile], plan: ColumnPlan
+    ) -> None:
+        self._plan, self._leaves = plan, [shard.leaves for shard in shards]
+        self._row_bytes = max(1, plan.row_bytes(sum(index.facts["rows"] for index in found)))
+        self._unit_rows, self._huge = max(1, self.unit_bytes // self._row_bytes), ""
+        super().__init__(files, found, plan.selection, plan.schema, self._row_bytes)
+        if self._huge and self.if_huge:
+            warn(f"{self._huge} {self.if_huge}")
+
+    def batches(self) -> Batches:
+        """A function for one thread: the record batches of a shard's piece, with those leaves."""
+        raise NotImplementedError
+
+    def whole_runs(self, shard: int) -> np.ndarray:
+        """The first row of each run that can only be read from its start, then the shard's rows."""
+        return self._indexes[shard].arrays["starts"]
+
+    def units_in(self, shard: int, size: int) -> np.ndarray:
+        starts = self.whole_runs(shard)
+        lengths = starts[1:] - starts[:-1]
+        if lengths.max() <= self._unit_rows:
+            return starts[:-1][lengths > 0]
+        self._huge = self._huge or self.files[shard].path
+        counts = -(-lengths // self._unit_rows)
+        runs = zip(starts.tolist(), lengths.tolist(), counts.tolist(), strict=False)
+        return np.concatenate([at + np.arange(n) * length // n for at, length, n in runs if n])
+
+    def decoder(self, names: list[str]) -> Decode:
+        cursor = _Cursor(self.batches())
+
+        def decode(wanted: list[Wanted]) -> Batch:
+            parts, done = [], 0
+            for shard, rows in wanted:
+                leaves = self._plan.leaves(names, self._leaves[shard])
+                with self.reading(shard):
+                    for batch, count in self._picked(cursor, shard, rows, leaves):
+                        try:
+                            parts.append(self._plan.decode(names, leaves, batch, count))
+                        except Misfit as error:
+                            raise Misfit(done + error.row, error.cause) from None
+                        done += count
+            return join(parts)
+
+        return decode
+
+    def reading(self, shard: int) -> contextlib.AbstractContextManager[None]:
+        """Surrounds all work on a shard's batches."""
+        return blaming(self.files[shard], self.kind)
+
+    def checked(self, batch: Any) -> Any:
+        """Rows that are about to be decoded."""
+        return batch
+
+    def _picked(
+        self, cursor: "_Cursor", shard: int, rows: np.ndarray, leaves: dict[str, Leaf]
+    ) -> Iterator[tuple[Any, int]]:
+        """Record batches of just the ascending `rows`, and their lengths."""
+        if not leaves:
+            yield None, len(rows)
+            return
+        starts = self._indexes[shard].arrays["starts"]
+        while len(rows):
+            check_cancelled()
+            piece = int(starts.searchsorted(rows[0], "right")) - 1
+            first, batch = cursor.at(shard, piece, int(rows[0] - starts[piece]), leaves)
+            first += int(starts[piece])
+            if batch is None or first + len(batch) > starts[piece + 1]:
+                raise unreadable(self.files[shard], "has other rows than it says", self.kind)
+            count = int(rows.searchsorted(first + len(batch)))
+            low, high = int(rows[0]) - first, int(rows[count - 1]) - first + 1
+            part = self.checked(batch.slice(low, high - low))
+            yield take(part, rows[:count] - rows[0]), count
+            rows = rows[count:]
+
+
+class _Cursor:
+    """A place in a piece. Reading on from there decodes nothing twice."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._open, self._piece, self._first = batches, (-1, -1), 0
+        self._rest: Iterator[Any] = iter(())
+        self._batch: Any = ()
+
+    def at(self, shard: int, piece: int, row: int, leaves: dict[str, Leaf]) -> tuple[int, Any]:
+        """The batch that holds a row, or None, after the number of its own first row."""
+        same, self._piece = self._piece == (shard, piece), (-1, -1)  # It is lost if reading fails.
+        if not same or row < self._first:
+            self._first, self._batch = 0, ()
+            self._rest = itertools.chain(self._open(shard, piece, leaves), [None])
+        while self._first + len(self._batch) <= row:
+            check_cancelled()
+            self._first += len(self._batch)
+            self._batch = next(self._rest)
+            if self._batch is None:
+                return 0, None
+        self._piece = shard, piece
+        return self._first, self._batch

@@ -1,0 +1,1 @@
+"""Token files, and windows of tokenised text."""

@@ -1,0 +1,230 @@
+"""Documents of tokens, read in place from Megatron's files or from flat ones."""
+
+import contextlib
+import functools
+import os
+import struct
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from towerfeed.datasets.formats import npy
+from towerfeed.datasets.text import megatron
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
+from towerfeed.inputs.columns.ragged import Ragged, offsets_of
+from towerfeed.inputs.columns.schema import Column, Take
+from towerfeed.inputs.files import mapping, signatures, storage
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.index_cache import indexes, sample_hash
+from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.paths import Paths, describe, expand
+from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.source import Keys, Reader, Source
+
+_SCAN_TOKENS = 2**22
+# llm.c's header has 256 int32: a number that tells the tokens' type, a version, and their count.
+_LLM_C = {struct.pack("<i", 20240520): "<u2", struct.pack("<i", 20240801): "<u4"}
+_LLM_C_BYTES = 1024
+
+
+class _Tokens(NamedTuple):
+    """A file's tokens start at byte `offset`. A Megatron file has an `idx`."""
+
+    file: File
+    dtype: np.dtype
+    offset: int = 0
+    idx: File | None = None
+
+    @property
+    def size(self) -> int:
+        return (self.file.size - self.offset) // self.dtype.itemsize
+
+
+class TokenFiles(Source):
+    """The files lie side by side in memory as one Ragged, with an unused row after each."""
+
+    def __init__(self, parts: list[_Tokens], eos: int | None) -> None:
+        self._files, self._dtype = [part.file for part in parts], parts[0].dtype
+        flat = [part for part in parts if part.idx is None]
+        ends = iter(_document_ends(flat, eos))
+        found: list[Any] = [
+            megatron.read_header(part.idx) if part.idx else next(ends) for part in parts
+        ]
+        counts = [f.documents if isinstance(f, megatron.Header) else len(f) for f in found]
+        name = describe(self._files)
+        if not 0 < sum(counts) <= MAX_LISTED_ROWS:
+            raise DataError(f"{name} has {sum(counts)} documents; from 1 to 2**32 can be read.")
+        self._firsts = offsets_of(counts)
+        self._offsets = np.zeros(sum(counts) + len(parts), np.int64)
+        places = mapping.places(self._files).tolist()
+        for number, (part, own) in enumerate(zip(parts, found, strict=True)):
+            starts = self._offsets[self._firsts[number] + number :][: counts[number] + 1]
+            if part.idx:
+                megatron.read_starts(part.idx, own, part.file, starts)
+            else:
+                starts[1:] = own
+            starts += (places[number] + part.offset) // self._dtype.itemsize
+        size = sum(part.size for part in parts) * self._dtype.itemsize // sum(counts)
+        schema = {"tokens": Column((None,), self._dtype)}
+        super().__init__(name, schema, sum(counts), Access(How.COMPUTED, max(1, size)))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_table"}
+
+    @functools.cached_property
+    def _table(self) -> Ragged:
+        return Ragged(mapping.side_by_side(self._files).view(self._dtype), self._offsets)
+
+    def take(self, rows: np.ndarray) -> dict[str, Take]:
+        numbers = self._firsts.searchsorted(rows, "right") - 1
+        for number in np.flatnonzero(np.bincount(numbers)).tolist():
+            self._files[number].check()
+        return {"tokens": Take(self._table, rows + numbers)}
+
+    def reader(self, keys: Keys) -> Reader:
+        return contextlib.nullcontext(lambda rows: {"tokens": self.take(rows)["tokens"].values()})
+
+    def origin(self, row: int) -> str:
+        return self._files[self._firsts.searchsorted(row, "right") - 1].path
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        samples = [sample_hash(file) for file in self._files]
+        return fingerprint_of("token files", self._dtype.str, samples, self._offsets)
+
+
+def _document_ends(parts: list[_Tokens], eos: int | None) -> list[np.ndarray]:
+    """The number of tokens up to each document's end, in flat files. The last needs no `eos`."""
+    if eos is None or not parts:
+        return [np.array([part.size][: part.size], np.int64) for part in parts]
+    dtype, by_file = parts[0].dtype, {part.file: part for part in parts}
+    eos = integer(f"eos, a token of {dtype},", eos, np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+    def scan(file: File) -> Index:
+        part, ends = by_file[file], [np.zeros(0, np.int64)]
+        tokens = np.empty(min(_SCAN_TOKENS, part.size), dtype)
+        for first in range(0, part.size, _SCAN_TOKENS):
+            run = tokens[: part.size - first]
+            file.read_into(part.offset + first * dtype.itemsize, run)
+            ends.append(np.flatnonzero(run == eos) + first + 1)
+        return Index({}, {"ends": np.concatenate(ends)})
+
+    built = indexes([part.file for part in parts], f"tokens1-{dtype.str[1:]}-{eos}", scan)
+    found = [index.arrays["ends"].astype(np.int64) for index in built]
+    if not any(map(len, found)) and sum(part.size for part in parts) > 2**20:
+        raise DataError(
+            f"No token of {parts[0].file.path} is eos={eos} when it is read as {dtype}. Check "
+            "both, or pass eos=None to read each file as one document."
+        )
+    return [
+        ends if (ends[-1] if len(ends) else 0) == part.size else np.append(ends, part.size)
+        for part, ends in zip(parts, found, strict=True)
+    ]
+
+
+def _sibling(file: File, suffix: str) -> File | None:
+    stem = os.path.splitext(file.path)[0]
+    for path in (stem + suffix, stem + suffix.upper()):
+        if os.path.isfile(path):
+            return File.at(path)
+    return None
+
+
+def _after_llm_c_header(file: File, head: bytes, dtype: np.dtype | None) -> _Tokens:
+    """Scripts that copy this header write other types too, so `dtype` counts if the size fits."""
+    count, usual = int.from_bytes(head[8:12], "little"), np.dtype(_LLM_C[head[:4]])
+    for chosen in (usual,) if dtype is None else (dtype, usual):
+        if file.size == _LLM_C_BYTES + count * chosen.itemsize:
+            return _Tokens(file, chosen, _LLM_C_BYTES)
+    raise DataError(
+        f"{file.path} is cut short, or its tokens are not {dtype or usual}: its header lists "
+        f"{count} of them, and it has {file.size} bytes. Restore it, or correct dtype."
+    )
+
+
+def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
+    head = file.head()
+    if head.startswith(megatron.MAGIC):
+        if (data := _sibling(file, ".bin")) is None:
+            raise MissingDataError(f"{file.path} has no .bin of the same name beside it. Add it.")
+        return _Tokens(data, megatron.read_header(file).dtype, idx=file)
+    if head.startswith(b"\x93NUMPY"):
+        header = npy.read_header(file.open(), file.path)
+        if header.dtype.kind == "f" or not header.dtype.isnative or len(header.shape) != 1:
+            raise DataError(
+                f"{file.path} holds {header.dtype} {list(header.shape)}, not one run of integer "
+                "tokens. For rows of one length, pass np.load(path, mmap_mode='r') to from_arrays."
+            )
+        if header.file_size != file.size:
+            raise DataError(
+                f"{file.path} is cut short or damaged: it has {file.size} bytes, and its header "
+                f"needs {header.file_size}. Restore it."
+            )
+        return _Tokens(file, header.dtype, header.offset)
+    if head[:4] in _LLM_C:
+        return _after_llm_c_header(file, head, dtype)
+    index = _sibling(file, ".idx")
+    if index and (dtype is None or index.head().startswith(megatron.MAGIC)):
+        return _Tokens(file, megatron.read_header(index).dtype, idx=index)
+    kind = signatures.kind_of_bytes(head)
+    if kind == "gzip":
+        raise DataError(f"{file.path} is compressed, and tokens are read in place. Unpack it.")
+    if kind not in (None, "empty", "zlib"):  # zlib's two bytes are also a likely token.
+        raise signatures.unreadable(file, "is not a file of tokens")
+    if dtype is None:
+        raise DataError(
+            f"{file.path} has no .idx beside it, and a flat file does not say how wide its tokens "
+            "are. Pass dtype, such as 'uint16', or add Megatron's .idx."
+        )
+    if file.size % dtype.itemsize:
+        raise DataError(
+            f"{file.path} is cut short, or its tokens are not {dtype}: it has {file.size} bytes. "
+            "Restore it, or correct dtype."
+        )
+    return _Tokens(file, dtype)
+
+
+def _token_type(given: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if (dtype := np.dtype(given)).kind in "iu" and dtype.isnative:
+            return dtype
+    raise ValueError(f"dtype must be a little-endian integer type such as 'uint16', not {given!r}.")
+
+
+def from_token_file(paths: Paths, dtype: Any = None, eos: int | None = None) -> Source:
+    """Ragged `tokens`, a document a row, from local files.
+
+    A path is Megatron's .bin, its .idx or their common stem; a .npy; llm.c's .bin; or a flat .bin
+    of `dtype`. All but Megatron's are cut after each `eos`, and with none are one document each.
+    """
+    dtype = None if dtype is None else _token_type(dtype)
+    given = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
+    named = [storage.normalise(path, "paths") for path in given]
+    if remote := next(filter(storage.is_url, named), None):
+        raise ValueError(f"Token files are mapped into memory. Copy or mount {remote} locally.")
+    stems = [
+        p + ".bin" if not os.path.exists(p) and os.path.isfile(p + ".bin") else p for p in named
+    ]
+    files = expand(stems, (".bin", ".idx", ".npy"))
+    listed = {file.path for file in files}
+    parts = [
+        _identify(file, dtype)
+        for file in files  # An index that comes with its .bin is not a second file.
+        if not file.name.lower().endswith(".idx")
+        or getattr(_sibling(file, ".bin"), "path", None) not in listed
+    ]
+    if len(parts) > mapping.MAX_FILES:
+        raise DataError(
+            f"{describe(files)} pass the limit of {mapping.MAX_FILES} files. Join some."
+        )
+    for part in parts:
+        if part.dtype != (dtype or parts[0].dtype):
+            cause = f"dtype is {dtype}" if dtype else f"{parts[0].file.name} has {parts[0].dtype}"
+            raise DataError(
+                f"{part.file.path} has tokens of {part.dtype}, but {cause}. Drop dtype for such "
+                "files, open each type by itself, and join them with towerfeed.concat or mix."
+            )
+    return TokenFiles(parts, eos)

@@ -1,0 +1,197 @@
+"""Each shard's index: built once, then found in the user's cache or beside the data."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import fcntl
+import functools
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import tqdm
+import xxhash
+
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.base.threads import cores
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.files import File, read_ranges
+from towerfeed.inputs.files.index_file import Index, Stored, decode, encode
+from towerfeed.inputs.files.stores import concurrently, store_of
+
+FOLDER = ".towerfeed-index"
+_THREADS = 16
+_SAMPLES, _SAMPLE_BYTES = 4, 2048
+_written: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("written", default=None)
+
+
+def cache_folder() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return os.path.join(os.environ.get("TOWERFEED_CACHE") or f"{home}/towerfeed", "index")
+
+
+@contextlib.contextmanager
+def beside_data() -> Iterator[list[str]]:
+    """Sources opened in this block store their indexes beside the data. Gives the paths written."""
+    written: list[str] = []
+    token = _written.set(written)
+    try:
+        yield written
+    finally:
+        _written.reset(token)
+
+
+def sample_hash(file: File) -> str:
+    """A hash of a file's size, its ends and two places between, which is the same for a copy."""
+    size = min(_SAMPLE_BYTES, file.size)
+    offsets = sorted({(file.size - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES)})
+    parts = read_ranges([(file, offset, size) for offset in offsets])
+    return xxhash.xxh3_128_hexdigest(b"".join(parts), file.size)
+
+
+def indexes(files: Sequence[File], kind: str, build: Callable[[File], Index]) -> list[Index]:
+    """The index of each file, with its `sample` set. `build(file)` makes those that are missing.
+
+    `kind` is part of a file name, such as "tar1". It must change whenever `build` would give
+    something else, so it holds a version and a hash of any options. `build` runs on several
+    threads, under a progress bar, and raises a DataError for a bad file. Processes that start
+    together share the work. A cache that cannot be written costs a warning.
+    """
+    cache = _Cache(kind, build)
+    found = {file: cache.load(file) for file in files}
+    missing = [file for file, index in found.items() if index is None]
+    if missing:
+        found |= cache.fill(missing)
+    result = [index for file in files if (index := found[file]) is not None]
+    if (written := _written.get()) is not None:
+        written += [cache.store_beside(*pair) for pair in zip(files, result, strict=True)]
+    return result
+
+
+class _Cache:
+    def __init__(self, kind: str, build: Callable[[File], Index]) -> None:
+        self._kind, self._build, self._folder = kind, build, cache_folder()
+        self._unwritable: OSError | None = None
+
+    def _path(self, file: File) -> str:
+        key = xxhash.xxh3_128_hexdigest(os.fsencode(file.path))
+        return os.path.join(self._folder, f"{key}.{self._kind}")
+
+    def _path_beside(self, file: File) -> str:
+        return f"{file.path.rpartition('/' + file.name)[0]}/{FOLDER}/{file.name}.{self._kind}"
+
+    def _cached(self, file: File) -> Stored | None:
+        try:
+            with open(self._path(file), "rb") as stream:
+                return decode(stream.read())
+        except OSError:
+            return None
+
+    def load(self, file: File) -> Index | None:
+        stored = self._cached(file)
+        if not stored or (stored.size, stored.stamp) != (file.size, file.stamp):
+            return None
+        # Some servers give neither a time nor an ETag.
+        return stored.index if file.stamp or stored.index.sample == sample_hash(file) else None
+
+    def _load_beside(self, file: File) -> Index | None:
+        try:
+            beside = File.at(self._path_beside(file))
+            stored = decode(beside.read())
+        except (DataError, OSError):
+            return None
+        if not stored or stored.size != file.size:
+            return None
+        if stored.stamp != file.stamp:
+            # A copy has new stamps, so a sample has to vouch for it. That could miss an edit, so
+            # it does not count where the index was never copied, or the file was seen before.
+            earlier = self._cached(file)
+            seen = earlier is not None and earlier.index.sample == stored.index.sample
+            if seen or beside.stamp == str(stored.written):
+                return None
+        return stored.index if stored.index.sample == sample_hash(file) else None
+
+    def store_beside(self, file: File, index: Index) -> str:
+        path, now = self._path_beside(file), time.time_ns()
+        content = encode(Stored(index, file.size, file.stamp, now))
+        try:
+            if file.is_remote:
+                store_of(path).write(path, content)
+            else:
+                _write(path, content)
+                os.utime(path, ns=(now, now))
+        except OSError as error:
+            raise DataError(
+                f"{path} cannot be written ({error.strerror}). Index a copy that can be, and put "
+                f"its {FOLDER} folder beside these files."
+            ) from error
+        return path
+
+    @contextlib.contextmanager
+    def _turn(self, file: File, wait: bool) -> Iterator[bool]:
+        """Whether to go on. The lock only saves work, so where there is none the answer is yes."""
+        path, mine = self._path(file) + ".lock", True
+        with contextlib.ExitStack() as stack:
+            try:
+                os.makedirs(self._folder, exist_ok=True)
+                lock = stack.enter_context(open(path, "ab"))
+                fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                stack.callback(storage.discard, path)
+            except OSError as error:
+                mine = not isinstance(error, BlockingIOError)
+            yield mine
+
+    def _make(self, file: File, wait: bool) -> Index | None:
+        with self._turn(file, wait) as mine:
+            if not mine:
+                return None
+            if index := self.load(file):
+                return index
+            index = self._load_beside(file)
+            index = index or dataclasses.replace(self._build(file), sample=sample_hash(file))
+            content = encode(Stored(index, file.size, file.stamp, 0))
+            try:
+                _write(self._path(file), content)
+            except OSError as error:
+                self._unwritable = error
+            stored = decode(content)  # So that a first run sees just what later ones will.
+            return stored and stored.index
+
+    def fill(self, files: list[File]) -> dict[File, Index]:
+        threads = _THREADS if files[0].is_remote else min(cores(), _THREADS)
+        made: dict[File, Index] = {}
+        size, counting = sum(file.size for file in files), threading.Lock()
+        bar = tqdm.tqdm(desc="Indexing", total=size, unit="B", unit_scale=True, delay=1)
+
+        def make(file: File, wait: bool) -> None:
+            if index := self._make(file, wait):
+                with counting:
+                    made[file] = index
+                    bar.update(file.size)
+
+        with bar:
+            for wait in (False, True):  # First what no other process is working on.
+                left = [file for file in files if file not in made]
+                concurrently(functools.partial(make, wait=wait), left, threads)
+        if self._unwritable:
+            warn(
+                f"The index cannot be kept ({self._unwritable}), so each run builds it again. Set "
+                "TOWERFEED_CACHE to a folder that can be written."
+            )
+        return made
+
+
+def _write(path: str, content: bytes) -> None:
+    """Needs no fsync: an index that a power cut tore fails its hash, and is built again."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    partial = storage.partial_name(os.path.dirname(path))
+    try:
+        with open(partial, "wb") as stream:
+            stream.write(content)
+        os.replace(partial, path)
+    finally:
+        storage.discard(partial)

@@ -1,0 +1,108 @@
+"""What a file is, by its first bytes, and errors that say so."""
+
+import struct
+import zlib
+
+import google_crc32c
+
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.files.files import File
+
+_STARTS = {
+    b"version https://git-lfs": "lfs",
+    b"/annex/objects/": "annex",
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
+    b"MMIDIDX": "megatron",
+    b"\x83\xafp\xd1\r\x88J?": "arrayrecord",  # The hash of the block header that starts every one.
+    b"PK\x03\x04": "zip",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\xfd7zXZ\x00": "xz",
+    b"\x1f\x8b\x08": "gzip",
+}
+_NOT_DATA = {
+    "lfs": "is a Git LFS pointer, not the data. In its repository, run: git lfs pull",
+    "annex": "is a git-annex pointer, not the data. In its repository, run: git annex get",
+    "page": "is a web page, not the data (a failed download?). Download it again.",
+}
+_OTHER_DATA = {
+    "tfrecord": "holds TFRecords. Use towerfeed.from_tfrecords.",
+    "arrayrecord": "is an ArrayRecord file. Use towerfeed.from_tfrecords.",
+    "tar": "is a tar archive. Use towerfeed.from_webdataset.",
+    "parquet": "is a Parquet file. Use towerfeed.from_parquet.",
+    "arrow": "is an Arrow file. Use towerfeed.from_arrow.",
+    "megatron": "is a Megatron index. Use towerfeed.from_token_file.",
+    "zip": "is a zip archive. Unpack it first.",
+    "zstd": "is compressed with Zstandard. Unpack it first.",
+    "xz": "is compressed with xz. Unpack it first.",
+    "bzip2": "is compressed with bzip2. Unpack it first.",
+}
+
+
+def _starts_a_record(head: bytes) -> bool:
+    crc = google_crc32c.value(head[:8])
+    return head[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _is_zlib_of_records(head: bytes) -> bool:
+    """At other levels and window sizes, zlib's header may be text, such as "x^"."""
+    try:
+        return _starts_a_record(zlib.decompressobj().decompress(head, 12))
+    except zlib.error:
+        return False
+
+
+def kind_of_bytes(head: bytes) -> str | None:
+    """The kind of file that starts so, given 512 bytes or all there are. None if it is unknown.
+
+    The kinds are "tfrecord", "arrayrecord", "tar", "parquet", "arrow", "megatron"; "gzip", "zlib",
+    "zip", "zstd", "xz", "bzip2"; "lfs", "annex", "page"; and "empty".
+    """
+    if not head:
+        return "empty"
+    # First, since a record's length may look like any other signature.
+    if _starts_a_record(head):
+        return "tfrecord"
+    if head[257:262] == b"ustar":
+        return "tar"
+    for start, kind in _STARTS.items():
+        if head.startswith(start):
+            return kind
+    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+        return "bzip2"
+    if head[:4] == b"\xff" * 4 and head[7:12] == b"\x00\x10\x00\x00\x00":
+        return "arrow"  # A stream: a marker, a message's length, and the offset of its root.
+    if head[:2] in (b"\x78\x01", b"\x78\x9c", b"\x78\xda") or _is_zlib_of_records(head):
+        return "zlib"
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    return "page" if text.startswith((b"<!doctype html", b"<html", b"<?xml")) else None
+
+
+def kind_of(file: File) -> str | None:
+    """As `kind_of_bytes`, but what a gzip or zlib file holds, where that is known."""
+    head = file.head(4096)
+    kind = kind_of_bytes(head)
+    if kind in ("gzip", "zlib"):
+        try:
+            return kind_of_bytes(zlib.decompressobj(47).decompress(head, 512)) or kind
+        except zlib.error:
+            return kind
+    return kind
+
+
+def refuse_pointer(file: File) -> None:
+    """Raises if the file only stands for the data. It reads none but the smallest files."""
+    if 0 < file.size < 1024 and (kind := kind_of_bytes(file.head())) in ("lfs", "annex"):
+        raise DataError(f"{file.path} {_NOT_DATA[kind]}")
+
+
+def unreadable(file: File, cause: str, *expected: str) -> DataError:
+    """The error for a file that a reader of the `expected` kinds failed on.
+
+    If the file is of another known kind, the error says so and names the call that reads it.
+    Otherwise it reads "<path> <cause>.", so `cause` is such as "is cut short in record 3".
+    """
+    kind = kind_of(file)
+    if kind not in expected and (known := (_NOT_DATA | _OTHER_DATA).get(kind or "")):
+        return DataError(f"{file.path} {known}")
+    return DataError(f"{file.path} {cause}. Restore the file, or leave it out of the paths.")

@@ -1,0 +1,169 @@
+"""The columns of a step that can be drawn, and their rows as colours."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.limits import MAX_CHANNELS
+from towerfeed.inputs.columns.layouts import stored_layout
+from towerfeed.inputs.columns.pictures import holds_pictures, named_as_mask
+from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.pictures import picture
+from towerfeed.inputs.runtime.schedule import Schedule
+from towerfeed.inputs.transforms.images.masks import FILL
+from towerfeed.inputs.transforms.small.plan import Plan
+
+_LONGEST_SIDE = 512  # Larger pictures are thinned, since a figure keeps them all.
+_LEAST_SIDE = 8  # of a matrix with no telling name, for it to count as a grey image
+_MOST_PLANES = 4
+_TARGETS = ("recons_image", "spare_image")  # `images` is made of these.
+
+
+@dataclasses.dataclass(frozen=True)
+class Panel:
+    """One column. Each picture is [height, width, 3] from 0 to 1, or None if it is unreadable."""
+
+    name: str
+    pictures: list[np.ndarray | None]
+
+
+def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> list[Panel]:
+    """Images, then masks, which are laid over their image. Rows that are not `real` are black."""
+    found = {}
+    for name, values in batch.items():
+        if name in _TARGETS and "images" in batch:
+            continue
+        if holds_pictures(values[real] if isinstance(values, np.ndarray) else None):
+            found[name] = [_decoded(data, named_as_mask(name)) for data in values.tolist()]
+        elif (arrays := _channels_last(name, values, schedule)) is not None:
+            found[name] = list(arrays)
+    flat = [name for name in found if np.ndim(batch[name]) == 3 and not _named_as_image(name)]
+    firm = [name for name in found if name not in flat and not named_as_mask(name)]
+    sizes = {_size(found[name]) for name in firm}
+    for name in flat:
+        if not named_as_mask(name) and not (
+            _size(found[name]) in sizes if firm else min(_size(found[name])) >= _LEAST_SIDE
+        ):
+            del found[name]
+    masks = [name for name in found if name not in firm and _holds_classes(found[name])]
+    masks = [name for name in masks if firm or named_as_mask(name)]
+    images = {n: _colours(found[n], real, schedule) for n in found if n not in masks}
+    shown = [Panel(name, pictures) for name, pictures in images.items()]
+    for name in masks:
+        owner = next((n for n in images if name.startswith(f"{n}_")), next(iter(images), ""))
+        behind = images.get(owner, [None] * len(real))
+        shown.append(Panel(name, list(map(_overlay, found[name], behind))))
+    return shown
+
+
+def _named_as_image(name: str) -> bool:
+    return name in ("image", "images")
+
+
+def _first(arrays: list[Any]) -> np.ndarray:
+    return next((array for array in arrays if array is not None), np.zeros((1, 1, 1)))
+
+
+def _size(arrays: list[Any]) -> tuple[int, ...]:
+    return _first(arrays).shape[:2]
+
+
+def _holds_classes(arrays: list[Any]) -> bool:
+    return _first(arrays).shape[2] == 1 and _first(arrays).dtype.kind in "biu"
+
+
+def _thinned(image: np.ndarray) -> np.ndarray:
+    step = -(-max(image.shape[:2]) // _LONGEST_SIDE)
+    return image[::step, ::step].copy()
+
+
+def _decoded(data: bytes, is_mask: bool) -> np.ndarray | None:
+    for decode in (picture.decode_mask, picture.decode)[not is_mask :]:
+        try:
+            return _thinned(np.atleast_3d(decode(data)))
+        except picture.Unreadable:
+            continue
+    return None
+
+
+def _plans(schedule: Schedule) -> list[Plan]:
+    """Those of the chain's Recipes, also inside the capsule keys."""
+    paintings = [getattr(each, "_painting", each) for each in schedule.chain.transforms]
+    return [plan for each in paintings if isinstance(plan := getattr(each, "plan", None), Plan)]
+
+
+def _channels_last(name: str, values: Any, schedule: Schedule) -> Iterator[np.ndarray] | None:
+    # Kind "V" is bfloat16.
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "biufV" or not values.size:
+        return None
+    column, shape = schedule.schema.get(name), values.shape[1:]
+    for plan in _plans(schedule):
+        if plan.recipe.layout == "flat" and column == plan.output and shape == column.shape:
+            shape = (plan.out_height, plan.out_width, plan.channels)
+            return map(_thinned, values.reshape(-1, *shape))
+    if len(shape) == 2:
+        return map(_thinned, values[..., None])
+    if len(shape) != 3 or min(shape[0], shape[2]) > MAX_CHANNELS:
+        return None
+    layout = stored_layout(column if column and column.shape == shape else Column(shape, np.uint8))
+    first = layout == "CHW" if layout else shape[0] < shape[2]
+    return map(_thinned, np.moveaxis(values, 1, 3) if first else values)
+
+
+def _normalisations(recipe: Any) -> Iterator[tuple[Any, Any]]:
+    """(mean, std) of each Normalize in a recipe's description."""
+    if isinstance(recipe, dict) and isinstance(given := recipe.get("Normalize"), dict):
+        yield given.get("mean", 0), given.get("std", 1)
+    elif isinstance(recipe, (dict, list)):
+        for part in recipe.values() if isinstance(recipe, dict) else recipe:
+            yield from _normalisations(part)
+
+
+def _scale(pixels: np.ndarray, schedule: Schedule) -> tuple[Any, Any]:
+    """The (offset, factor) that brings [pixels, channels] to between 0 and 1.
+
+    It undoes the recipe's own mean and std if that works, and else stretches the whole step.
+    """
+    if pixels.dtype == np.uint8:
+        return 0, 1 / 255
+    pixels = pixels.astype(np.float64)
+    pixels = pixels[np.isfinite(pixels).all(1)]
+    if not len(pixels):
+        return 0, 1
+    known = list(_normalisations(schedule.chain.identity))
+    scaled = [plan.recipe for plan in _plans(schedule) if plan.recipe.normalize == "scale"]
+    for mean, std in [*known, *((each.mean or 0, each.std or 1) for each in scaled), (0, 1)]:
+        if {np.size(mean), np.size(std)} <= {1, pixels.shape[1]}:
+            inside = abs(pixels * std + mean - 0.5) < 0.52
+            if inside.mean() > 0.9:  # Erasing and brightness go a little outside.
+                return np.array(mean), np.array(std)
+    factor = 1 / (np.ptp(pixels) or 1)
+    return -pixels.min() * factor, factor
+
+
+def _colours(arrays: list[Any], real: np.ndarray, schedule: Schedule) -> list[np.ndarray | None]:
+    first = _first(arrays)
+    sample = first[0] if first.dtype == np.uint8 else np.stack(arrays)[real]
+    offset, factor = _scale(sample.reshape(-1, first.shape[2]), schedule)
+
+    def colours(image: np.ndarray, is_real: bool) -> np.ndarray:
+        image = np.nan_to_num(image.astype(np.float32) * factor + offset).clip(0, 1) * is_real
+        if image.shape[2] != 3:  # such as a stereo pair, whose planes go side by side
+            image = np.hstack(list(image.transpose(2, 0, 1)[:_MOST_PLANES]))[..., None].repeat(3, 2)
+        return image.astype(np.float32)
+
+    return [None if a is None else colours(a, ok) for a, ok in zip(arrays, real, strict=True)]
+
+
+def _overlay(mask: np.ndarray | None, image: np.ndarray | None) -> np.ndarray | None:
+    """Class 0 is black and the fill is white. Each other class has its own colour."""
+    if mask is None:
+        return None
+    classes = mask.astype(np.int64)
+    hue = classes * 0.618 % 1  # Neighbouring numbers get distant hues.
+    colours = (abs((hue * 6 + [0, 4, 2]) % 6 - 3) - 1).clip(0, 1)
+    colours = np.where(classes == 0, 0, np.where(classes == FILL, 1, colours))
+    fits = image is not None and image.shape == colours.shape
+    return (0.6 * colours + 0.4 * image if fits else colours).astype(np.float32)  # type: ignore[operator]

@@ -1,0 +1,1 @@
+"""The kernel compiler, and the seeded permutation that is written in it."""

@@ -1,0 +1,1 @@
+"""Running users' functions: Python rows to columns, on threads or in processes."""

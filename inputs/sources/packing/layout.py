@@ -1,0 +1,152 @@
+"""Where each document lies in packed rows. It follows from the documents' lengths alone."""
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from towerfeed.inputs.base.seeds import derive_key, hash64
+from towerfeed.inputs.columns.gather import ranges
+from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.permutation import permute_each
+
+_CHUNK = 2**17  # documents at a time, so that no temporary array grows with the data
+
+
+class Placements(NamedTuple):
+    """Documents that may reach into some rows: for each, which of the rows, and where it starts.
+
+    A start is counted from the row's first token, so it is negative for a document that was cut.
+    """
+
+    documents: np.ndarray
+    rows: np.ndarray
+    starts: np.ndarray
+    room: np.ndarray  # before the next document starts
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """Documents are shuffled within runs, and each run starts a new row.
+
+    Attributes:
+        runs: The first document of each run, then their number.
+        starts: Where the document at each place starts, in tokens over all rows; then the end.
+        order: The document at each place, unless that is the shuffle itself.
+        run_rows: The first row of each run, then their number.
+    """
+
+    length: int
+    seed: int | None
+    runs: np.ndarray
+    starts: np.ndarray
+    run_rows: np.ndarray
+    order: np.ndarray | None = None
+
+    def placements(self, rows: np.ndarray) -> Placements:
+        firsts = self.starts.searchsorted(rows * self.length, "right") - 1
+        counts = self.starts[:-1].searchsorted((rows + 1) * self.length) - firsts
+        places, own = ranges(firsts, counts), np.repeat(np.arange(len(rows)), counts)
+        documents = (
+            shuffled(places, self.runs, self.seed) if self.order is None else self.order[places]
+        )
+        starts = self.starts[places]
+        room = self.starts[places + 1] - starts
+        return Placements(documents.astype(np.int64), own, starts - rows[own] * self.length, room)
+
+
+def shuffled(places: np.ndarray, runs: np.ndarray, seed: int | None) -> np.ndarray:
+    if seed is None:
+        return places
+    run = runs.searchsorted(places, "right") - 1
+    keys = hash64(derive_key(seed, "pack"), run.astype(np.uint64))
+    return runs[run] + permute_each(places - runs[run], runs[run + 1] - runs[run], keys)
+
+
+def runs_of(units: np.ndarray, lengths: np.ndarray, tokens: int) -> np.ndarray:
+    """Joins consecutive units until each run, but the last, has that many tokens."""
+    totals = offsets_of([lengths[a:b].sum(dtype=np.int64) for a, b in itertools.pairwise(units)])
+    cuts = [0]
+    while cuts[-1] < len(units) - 1:
+        cuts.append(min(int(totals.searchsorted(totals[cuts[-1]] + tokens)), len(units) - 1))
+    return units[cuts]
+
+
+def end_to_end(lengths: np.ndarray, length: int, runs: np.ndarray, seed: int | None) -> Layout:
+    """Documents follow each other, and are cut where a row ends."""
+    starts, rows = np.empty(len(lengths) + 1, np.int64), [0]
+    for first, stop in itertools.pairwise(runs.tolist()):
+        end = rows[-1] * length
+        for low in range(first, stop, _CHUNK):
+            places = np.arange(low, min(low + _CHUNK, stop))
+            offsets = offsets_of(lengths[shuffled(places, runs, seed)]) + end
+            starts[low : low + len(places)], end = offsets[:-1], int(offsets[-1])
+        rows.append(-(-end // length))
+    starts[-1] = rows[-1] * length
+    return Layout(length, seed, runs, starts, np.array(rows))
+
+
+def best_fit(lengths: np.ndarray, length: int, runs: np.ndarray, seed: int | None) -> Layout:
+    """No document is cut: longest first, each goes to the fullest row that has room for it.
+
+    Rows, and the documents in each, then take the order of the shuffle.
+    """
+    orders, starts, rows = [], [], [0]
+    for first, stop in itertools.pairwise(runs.tolist()):
+        documents = shuffled(np.arange(first, stop), runs, seed)
+        documents = documents[lengths[documents] > 0]
+        sizes = lengths[documents].astype(np.int64)
+        longest_first, bins = np.argsort(-sizes, kind="stable"), np.empty_like(sizes)
+        bins[longest_first] = _bins(sizes[longest_first], length)
+        leaders = np.unique(bins, return_index=True)[1]
+        row = np.argsort(np.argsort(leaders))[bins]
+        by_row = np.argsort(row, kind="stable")
+        row, offsets = row[by_row], offsets_of(sizes[by_row])[:-1]
+        orders.append(documents[by_row].astype(np.uint32))
+        starts.append((rows[-1] + row) * length + offsets - offsets[row.searchsorted(row)])
+        rows.append(rows[-1] + len(leaders))
+    every = np.concatenate([*starts, [rows[-1] * length]])
+    return Layout(length, seed, runs, every, np.array(rows), np.concatenate(orders))
+
+
+def _bins(sizes: np.ndarray, length: int) -> np.ndarray:
+    """The bin of each of the descending `sizes`."""
+    bins, below = np.empty_like(sizes), np.empty_like(sizes)
+    tops, bits = np.full(length + 1, -1, np.int64), np.zeros(length // 64 + 1, np.uint64)
+    _bins_kernel()(bins, sizes, len(sizes), length, tops, below, bits)
+    return bins
+
+
+@once
+def _bins_kernel() -> Compiled:
+    """Bins with equal room form a stack. `bits` marks each amount of room that some bin has."""
+
+    def body(k: Kernel, *arguments: Value) -> None:
+        bins, sizes, count, length, tops, below, bits = arguments
+        one, opened = k.constant(1), k.variable()
+        for i in k.range(count):
+            size = k.load(sizes + i * 8)
+            word = Variable(size >> 6)
+            marks = Variable(k.load(bits + word.get() * 8) >> (size & 63) << (size & 63))
+            with k.loop_while(lambda w=word, m=marks: m.get().equals(0) & (w.get() < length >> 6)):  # type: ignore[misc]
+                word.set(word.get() + 1)
+                marks.set(k.load(bits + word.get() * 8))
+            room, chosen = Variable(length), Variable(opened.get())
+            with k.when(marks.get().equals(0)):
+                opened.set(opened.get() + 1)
+            with k.when(marks.get().differs(0)):
+                room.set(word.get() * 64 + marks.get().trailing_zeros())
+                chosen.set(k.load(tops + room.get() * 8))
+                under, at = k.load(below + chosen.get() * 8), bits + word.get() * 8
+                k.store(tops + room.get() * 8, under)
+                with k.when(under < 0):
+                    k.store(at, k.load(at) ^ (one << (room.get() & 63)))
+            left = room.get() - size
+            k.store(bins + i * 8, chosen.get())
+            k.store(below + chosen.get() * 8, k.load(tops + left * 8))
+            k.store(tops + left * 8, chosen.get())
+            k.store(bits + (left >> 6) * 8, k.load(bits + (left >> 6) * 8) | (one << (left & 63)))
+
+    return Compiled(body, 7)

@@ -1,0 +1,206 @@
+"""Rows of one length, packed from documents. They are computed when needed, never stored."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.columns.ragged import Ragged, spans
+from towerfeed.inputs.columns.schema import (
+    Batch,
+    Column,
+    Deferred,
+    Placed,
+    Schema,
+    Take,
+    Targets,
+    describe,
+)
+from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.derived import Mapped
+from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
+from towerfeed.inputs.sources.in_place import Located, locate
+from towerfeed.inputs.sources.lengths import row_lengths
+from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_memory, run_starts
+from towerfeed.inputs.sources.outside import as_source
+from towerfeed.inputs.sources.packing import layout as layouts
+from towerfeed.inputs.sources.packing.layout import Layout, Placements
+from towerfeed.inputs.sources.packing.segments import Segments
+from towerfeed.inputs.sources.source import Keys, Read, Source
+
+MAX_LENGTH = 2**24
+# Part of the order: the least rows in a run of units, without and with `whole`. A run's last row
+# is padded, and best fit needs many documents to choose from.
+_RUN_ROWS = {False: 256, True: 4096}
+_OWN = ("segment_ids", "positions", "targets")
+
+
+class Packed(Source):
+    """`predicted` is the column that `targets` follows, if there are any."""
+
+    def __init__(
+        self, base: Source, keys: list[str], predicted: str | None, layout: Layout, how: How
+    ) -> None:
+        self._base, self._keys, self._predicted, self._layout = base, keys, predicted, layout
+        schema = _schema(base.schema, keys, predicted, layout.length)
+        size = sum(column.nbytes or 8 * layout.length for column in schema.values())
+        units = np.unique(layout.run_rows) if how is How.UNITS else None
+        access = Access(how, size, units, base.access.threads)
+        super().__init__(f"packed {base.name}", schema, layout.run_rows[-1], access)
+
+    def take(self, rows: np.ndarray) -> dict[str, Take]:
+        placed = self._layout.placements(rows)
+        return self._packed(placed, locate(self._base, placed.documents), len(rows))
+
+    @contextlib.contextmanager
+    def reader(self, keys: Keys) -> Iterator[Read]:
+        def read_rows(rows: np.ndarray) -> Batch:
+            if self.access.resident:
+                takes = self.take(rows)
+            else:
+                placed = self._layout.placements(rows)
+                wanted, places = np.unique(placed.documents, return_inverse=True)
+                documents = {name: Take(values, places) for name, values in read(wanted).items()}
+                takes = self._packed(placed, [(documents, np.arange(len(places)))], len(rows))
+            return {name: takes[name].values() for name in keys or takes}
+
+        with self._base.open(self._keys) as read:
+            yield read_rows
+
+    def _packed(self, placed: Placements, located: Located, count: int) -> dict[str, Take]:
+        parts = {key: [(takes[key], slots) for takes, slots in located] for key in self._keys}
+        lengths, *others = (_lengths(own, len(placed.rows)) for own in parts.values())
+        length = self._layout.length
+        slack = placed.room - lengths  # Only a row's last document may have padding after it.
+        changed = (slack < 0) | ((slack > 0) & ((placed.starts + placed.room) % length > 0))
+        for other in others:
+            changed |= other != lengths
+        if changed.any():
+            raise DataError(
+                f"Row {placed.documents[changed.argmax()]} of {self._base.name} is no longer as "
+                "long as when it was packed. Make the source give the same lengths every time."
+            )
+        segments = Segments(placed, lengths, length, count)
+        writers: dict[str, Any] = {
+            k: functools.partial(segments.tokens, parts[k]) for k in self._keys
+        }
+        writers |= {"segment_ids": segments.segment_ids, "positions": segments.positions}
+        if self._predicted:
+            writers["targets"] = functools.partial(segments.targets, parts[self._predicted])
+        return {n: Take(Deferred(self.schema[n], count, w), None) for n, w in writers.items()}
+
+    def origin(self, row: int) -> str | None:
+        return self._base.origin(int(self._layout.placements(np.array([row])).documents[0]))
+
+    @functools.cached_property
+    def stream_fingerprint(self) -> str:
+        layout = self._layout
+        options = [layout.seed, layout.order is None, self._predicted, schema_parts(self.schema)]
+        return fingerprint_of("pack", self._base.stream_fingerprint, options, layout.starts)
+
+
+def _lengths(parts: list[Placed], count: int) -> np.ndarray:
+    lengths = np.empty(count, np.int64)
+    for take, slots in parts:
+        lengths[slots] = spans(take)[1]
+    return lengths
+
+
+def _schema(base: Schema, keys: list[str], predicted: str | None, length: int) -> Schema:
+    def usable(dtype: np.dtype) -> Any:
+        """No framework looks tokens up by these unsigned types."""
+        return {"<u2": np.int32, "<u4": np.int64}.get(
+            dtype.str, object if dtype.kind == "S" else dtype
+        )
+
+    schema = {k: Column((length, *base[k].shape[1:]), usable(base[k].dtype)) for k in keys}
+    schema |= dict.fromkeys(_OWN[:2], Column((length,), np.int32))
+    if predicted:
+        wide = not np.can_cast(base[predicted].dtype, np.int32)
+        schema["targets"] = Targets((length,), np.int64 if wide else np.int32)
+    return schema
+
+
+def _as_ragged(keys: list[str], batch: Batch) -> Batch:
+    return {
+        k: Ragged(batch[k].ravel(), np.arange(len(batch[k]) + 1) * batch[k].shape[1]) for k in keys
+    }
+
+
+def _documents(source: Source) -> tuple[Source, list[str]]:
+    """The ragged columns, or if there are none, lists that happen to have one length."""
+    if keys := [name for name, column in source.schema.items() if column.ragged]:
+        return source, keys
+    lists = {n: c for n, c in source.schema.items() if len(c.shape) == 1 and not c.sparse}
+    if not lists:
+        raise ValueError(
+            f"pack needs a column of token lists, and {source.name} has {describe(source.schema)}. "
+            "Tokenise text first."
+        )
+    schema = {name: Column((None,), column.dtype) for name, column in lists.items()}
+    convert = functools.partial(_as_ragged, list(lists))
+    return Mapped(source.name, schema, convert, source), list(lists)
+
+
+def _predicted(schema: Schema, keys: list[str], targets: Any) -> str | None:
+    integers = [k for k in keys if schema[k].dtype.kind in "iu" and len(schema[k].shape) == 1]
+    usual = [name for name in ("tokens", "input_ids") if name in keys][:1] or integers
+    chosen = [targets] if isinstance(targets, str) else usual
+    if targets and (len(chosen) != 1 or chosen[0] not in integers):
+        raise ValueError(
+            f"targets needs to know which column of integers holds the tokens, among {integers}. "
+            "Pass its name, as in targets='ids'."
+        )
+    return chosen[0] if targets else None
+
+
+def pack(
+    source: Any,
+    length: int,
+    whole: bool = False,
+    targets: bool | str = False,
+    seed: int | None = 0,
+) -> Source:
+    """A source of rows of `length` tokens, in which each token of `source` appears once.
+
+    All ragged columns are packed alike, and other columns are left out. Rows also have
+    `segment_ids`, from 1 and 0 on padding, and `positions`, from 0 in each segment.
+
+    Args:
+        whole: Cut no document, and fill rows by best fit.
+        targets: Adds `targets`: each token's successor in its document, else -100. It may name
+            the column of tokens.
+        seed: Decides the order of the documents. None keeps the stored order.
+    """
+    source, length = as_source(source), integer("length", length, 1, MAX_LENGTH)
+    seed = None if seed is None else integer("seed", seed, None)
+    if source.access.strands:
+        raise ValueError("Packing a mixture would lose its ratios. Pack each part, then mix.")
+    check_listable(source, "pack")
+    source, keys = _documents(source)
+    predicted = _predicted(source.schema, keys, targets)
+    if clash := set(keys) & set(_OWN if predicted else _OWN[:2]):
+        raise ValueError(f"Packed rows have their own {clash.pop()!r}. Rename that column.")
+    how = How.ROWS if source.access.how is How.ROWS else How.UNITS
+    if source.access.resident or (source.access.how is How.BLOCKS and fits_in_memory(source)):
+        how = How.COMPUTED
+        in_memory(source)
+    lengths = row_lengths(source, keys)
+    if not lengths.any():
+        raise DataError(f"{source.name} has no tokens, so there is nothing to pack.")
+    if whole and lengths.max() > length:
+        row = int((lengths > length).argmax())
+        raise DataError(
+            f"Row {row} of {source.name} has {lengths[row]} tokens, so it cannot lie whole in a "
+            f"row of {length}. Raise length, leave such rows out with towerfeed.subset, or drop "
+            "whole=True."
+        )
+    runs = np.array([0, len(source)])
+    if how is How.UNITS:
+        runs = layouts.runs_of(run_starts(source), lengths, _RUN_ROWS[bool(whole)] * length)
+    lay_out = layouts.best_fit if whole else layouts.end_to_end
+    return Packed(source, keys, predicted, lay_out(lengths, length, runs, seed), how)

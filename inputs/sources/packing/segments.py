@@ -1,0 +1,82 @@
+"""Writes packed rows from the pieces of documents that fill them."""
+
+import numpy as np
+
+from towerfeed.inputs.columns.gather import copy_runs
+from towerfeed.inputs.columns.ragged import spans
+from towerfeed.inputs.columns.schema import Placed, Targets
+from towerfeed.inputs.native.jit import I32, Compiled, Kernel, Value, once
+from towerfeed.inputs.sources.packing.layout import Placements
+
+_LANES = 16
+
+
+class Segments:
+    """The part of each placed document that lies in its row. Each method fills `out[slots]`."""
+
+    def __init__(self, placed: Placements, lengths: np.ndarray, length: int, count: int) -> None:
+        ends = placed.starts + lengths
+        sizes = ends.clip(max=length) - placed.starts.clip(0)
+        self._kept = kept = np.flatnonzero(sizes > 0)
+        self._rows, starts, self._sizes = placed.rows[kept], placed.starts[kept], sizes[kept]
+        self._columns, self._skipped = starts.clip(0), -starts.clip(max=0)
+        self._last, self._length, self._documents = ends[kept] <= length, length, len(sizes)
+        self._filled = np.bincount(self._rows, self._sizes, count).astype(np.int64)
+
+    def _places(self, out: np.ndarray, slots: np.ndarray, padding: object) -> np.ndarray:
+        """Pads the rows, and gives where each segment starts in `out`, counted in tokens."""
+        short = np.flatnonzero(self._filled < self._length)
+        tokens = out.reshape(-1, *out.shape[2:])
+        blank = np.full((self._length, *out.shape[2:]), padding, out.dtype)
+        filled = self._filled[short]
+        copy_runs(
+            tokens, slots[short] * self._length + filled, blank, filled, self._length - filled
+        )
+        return slots[self._rows] * self._length + self._columns
+
+    def _copy(
+        self, parts: list[Placed], out: np.ndarray, places: np.ndarray, sizes: np.ndarray, by: int
+    ) -> None:
+        """Gives each segment `sizes` tokens of its document, from `by` after its own first."""
+        segments = np.full(self._documents, -1)
+        segments[self._kept] = np.arange(len(self._kept))
+        for take, slots in parts:
+            own = segments[slots]
+            firsts, own = spans(take)[0][own >= 0], own[own >= 0]
+            firsts = firsts + self._skipped[own] + by
+            copy_runs(out, places[own], take.table.values, firsts, sizes[own])
+
+    def tokens(self, parts: list[Placed], out: np.ndarray, slots: np.ndarray) -> None:
+        places = self._places(out, slots, b"" if out.dtype.hasobject else 0)
+        self._copy(parts, out.reshape(-1, *out.shape[2:]), places, self._sizes, 0)
+
+    def targets(self, parts: list[Placed], out: np.ndarray, slots: np.ndarray) -> None:
+        places, flat = self._places(out, slots, Targets.padding), out.reshape(-1)
+        self._copy(parts, flat, places, self._sizes - self._last, 1)
+        flat[(places + self._sizes - 1)[self._last]] = Targets.padding
+
+    def segment_ids(self, out: np.ndarray, slots: np.ndarray) -> None:
+        numbers = np.arange(1, len(self._rows) + 1) - self._rows.searchsorted(self._rows)
+        _count_kernel(0)(out, self._places(out, slots, 0), self._sizes, numbers, len(numbers))
+
+    def positions(self, out: np.ndarray, slots: np.ndarray) -> None:
+        zeros = np.zeros_like(self._sizes)
+        _count_kernel(1)(out, self._places(out, slots, 0), self._sizes, zeros, len(zeros))
+
+
+@once
+def _count_kernel(step: int) -> Compiled:
+    """Fills each run of int32 with `first`, `first + step` and so on."""
+
+    def body(k: Kernel, *arguments: Value) -> None:
+        out, places, sizes, firsts, count = arguments
+        for i in k.range(count):
+            place, size, first = (k.load(array + i * 8) for array in (places, sizes, firsts))
+            target, whole = out + place * 4, size // _LANES
+            lanes = k.numbers([lane * step for lane in range(_LANES)], I32)
+            for j in k.range(whole):
+                k.store(target + j * (4 * _LANES), lanes + (first + j * (_LANES * step)).to(I32))
+            for j in k.range(size, whole * _LANES):
+                k.store(target + j * 4, (first + j * step).to(I32))
+
+    return Compiled(body, 5)

@@ -1,0 +1,264 @@
+"""MixUp and CutMix. Two partners share their draws, and each mixes with the other."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.columns.schema import Column, Schema, describe
+from towerfeed.inputs.native import jit
+from towerfeed.inputs.native.jit import F32, I16, I32, U8, Compiled, Kernel, Value
+from towerfeed.inputs.pictures import levels
+from towerfeed.inputs.transforms.compose import image_of
+from towerfeed.inputs.transforms.images import arguments
+from towerfeed.inputs.transforms.images.form import Form
+from towerfeed.inputs.transforms.images.job import Draws, below
+from towerfeed.inputs.transforms.images.masks import Mask, masks_of
+from towerfeed.inputs.transforms.images.pipeline import spread
+from towerfeed.inputs.transforms.images.step import ImageStep
+from towerfeed.inputs.transforms.images.tones import LANES, floats
+from towerfeed.inputs.transforms.rows import Rows, partner_positions
+from towerfeed.inputs.transforms.transform import Setting, Transform
+
+_MOST_CLASSES = 2**24
+
+
+def _from_float16(bits: Value) -> Value:
+    bits = bits.to(I32)
+    size = ((bits & 0x7FFF) << 13).view(F32, bits.lanes) * 2.0**112
+    return (size.view(I32, bits.lanes) | ((bits & 0x8000) << 16)).view(F32, bits.lanes)
+
+
+# How each type is held, made float32, and made itself again.
+_TYPES: dict[str, tuple[Any, Callable[[Value], Value], Callable[[Value], Value]]] = {
+    "uint8": (U8, floats, lambda value: (value + 0.5).to(I32).to(U8)),
+    "float32": (F32, lambda value: value, lambda value: value),
+    "float16": (I16, _from_float16, levels.to_float16),
+    "bfloat16": (I16, lambda bits: (bits.to(I32) << 16).view(F32, bits.lanes), levels.to_bfloat16),
+}
+
+
+@jit.once
+def _blender(dtype: np.dtype) -> Compiled:
+    item, widen, narrow = _TYPES[dtype.name]
+
+    def body(k: Kernel, images: Value, size: Value, pairs: Value, shares: Value, n: Value) -> None:
+        for pair in k.range(n):
+            starts = [
+                images + row * size * dtype.itemsize for row in k.fields(pairs + pair * 16, 2)
+            ]
+            own = k.load(shares + pair * 4, F32)
+
+            def blend(
+                at: Value, lanes: int, starts: list[Value] = starts, own: Value = own
+            ) -> None:
+                places = [start + at * dtype.itemsize for start in starts]
+                both = [widen(k.load(place, item, lanes)) for place in places]
+                for place, one, other in zip(places, both, both[::-1], strict=True):
+                    k.store(place, narrow(one * own + other * (own.like(1) - own)))
+
+            for run in k.range(size // LANES):
+                blend(run * LANES, LANES)
+            for at in k.range(size, size & -LANES):
+                blend(at, 1)
+
+    return Compiled(body, 5, exact=True)
+
+
+class _Pairs(Draws):
+    """Rows that are being mixed, in place.
+
+    Attributes:
+        planes: The image and its masks, each with height and width as axes 1 and 2.
+    """
+
+    def __init__(self, rows: Rows, mixing: "_Mixing", labels: np.ndarray) -> None:
+        firsts = np.minimum(rows.positions, partner_positions(rows.positions, rows.work.lanes))
+        super().__init__(rows, mixing.seen, "", firsts)
+        self.images, self._labels, self._partners = rows[mixing.name], labels, rows.partners()
+        self.planes = [
+            np.moveaxis(rows[name], 1, -1) if layout == "CHW" else rows[name]
+            for name, layout in mixing.layouts.items()
+        ]
+
+    def mix(
+        self, name: str, on: np.ndarray, own: np.ndarray, images: Callable[[np.ndarray], None]
+    ) -> np.ndarray:
+        """Keeps the share `own` of each label, and calls `images` on runs of pairs, [n, 2]."""
+        places = np.arange(len(on))
+        on = on & (self._partners != places)
+        share = np.where(on, own, 1).astype(np.float32)[:, None]
+        others = self._labels[self._partners]
+        others *= 1 - share
+        self._labels *= share
+        self._labels += others
+        pairs = np.stack([places, self._partners], 1)[on & (places < self._partners)]
+        pixels = self.planes[0].shape[1] * self.planes[0].shape[2]
+        spread(self.rows.work, lambda start, stop: images(pairs[start:stop]), len(pairs), pixels)
+        self.note("partner", on, lambda: self.rows["index"][self._partners])
+        self.note(name, on, lambda: own)
+        return on
+
+
+@dataclasses.dataclass(frozen=True)
+class _Mix(ImageStep):
+    alpha: float = 1.0
+    num_classes: int | None = None
+    labels_getter: str = "default"
+
+    def __post_init__(self) -> None:
+        arguments.store(self, alpha=arguments.number("alpha", self.alpha, 1e-6, 1e6))
+        if self.num_classes is not None:
+            classes = integer("num_classes", self.num_classes, 1, _MOST_CLASSES)
+            arguments.store(self, num_classes=classes)
+        if not isinstance(self.labels_getter, str):
+            raise ValueError(f"labels_getter must name a column, not be {self.labels_getter!r}.")
+
+    @property
+    def takes_any_size(self) -> bool:
+        return False
+
+    def bind(self, setting: Setting) -> Transform:
+        return bind_mixing(self, setting)
+
+    def _share(self, draws: np.ndarray) -> np.ndarray:
+        """Beta(alpha, alpha) from two uniform draws, through the polar form of Student's t."""
+        inner, cos = draws[:, 0] ** (1 / self.alpha), np.cos(2 * np.pi * draws[:, 1])
+        reach = cos * np.sqrt(1 - inner)
+        return (0.5 + 0.5 * reach / np.sqrt(inner + reach**2)).clip(0, 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class MixUp(_Mix):
+    """Blends each image and its label with its partner's. It keeps a Beta(alpha, alpha) share.
+
+    `label`, or the column that `labels_getter` names, becomes float32 [num_classes].
+    """
+
+    def plan(self, job: _Pairs, on: np.ndarray) -> None:
+        own, images = self._share(job.draw(self, 2)), job.images
+        shares, blend = own.astype(np.float32), _blender(images.dtype)
+
+        def mix(pairs: np.ndarray) -> None:
+            blend(images, images[0].size, pairs, shares[pairs[:, 0]], len(pairs))
+
+        job.mix("mixup", on, own, mix)
+
+
+@dataclasses.dataclass(frozen=True)
+class CutMix(_Mix):
+    """Swaps a random box between partners, in masks too, and mixes labels by the areas.
+
+    `label`, or the column that `labels_getter` names, becomes float32 [num_classes].
+    """
+
+    def plan(self, job: _Pairs, on: np.ndarray) -> None:
+        draws, size = job.draw(self, 4), np.array(job.planes[0].shape[1:3])
+        half = (0.5 * np.sqrt(1 - self._share(draws))[:, None] * size).astype(np.int64)
+        centre = below(draws[:, 2:], size)
+        first, last = np.maximum(0, centre - half), np.minimum(size, centre + half)
+        boxes = np.hstack([first, last]).tolist()
+
+        def swap(pairs: np.ndarray) -> None:
+            for one, other in pairs.tolist():
+                top, left, bottom, right = boxes[one]
+                for planes in job.planes:
+                    box = planes[:, top:bottom, left:right]
+                    kept = box[one].copy("K")
+                    box[one], box[other] = box[other], kept
+
+        mixed = job.mix("cutmix", on, 1 - (last - first).prod(1) / size.prod(), swap)
+        job.note("box", mixed, lambda: np.hstack([first, last - first]))
+
+
+def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
+    """For a MixUp or CutMix, or a RandomApply or RandomChoice of those."""
+    mixes = [inner for inner in step.walk() if isinstance(inner, _Mix)]
+    name, schema = image_of(setting), setting.schema
+    form = Form.of(name, schema[name])
+    if form.size is None or form.dtype.name not in _TYPES:
+        raise ValueError(
+            f"Mixing takes images of one size, in one of {tuple(_TYPES)}, but {name!r} has rows of "
+            f"{schema[name]}. Put it after RandomResizedCrop and Normalize."
+        )
+    cuts = not setting.evaluate and any(isinstance(mix, CutMix) for mix in mixes)
+    masks = masks_of(setting, name, form.size, moves=cuts)
+    if masks and any(isinstance(mix, MixUp) for mix in mixes):
+        raise ValueError("MixUp cannot blend masks. Use CutMix, or put it outside the Compose.")
+    if any(schema[mask.name].is_text for mask in masks):
+        raise ValueError("CutMix takes decoded masks. Put it after a crop in the same Compose.")
+    if len({(mix.labels_getter, mix.num_classes) for mix in mixes}) > 1:
+        raise ValueError("Steps that mix must have the same num_classes and labels_getter.")
+    label, classes = _labels(mixes[0], schema)
+    seen = setting.seen.copy()
+    setting.seen.update(type(inner).__name__ for inner in step.walk())
+    schema = schema | {label: Column((classes,), np.float32)}
+    return _Mixing(None if setting.evaluate else step, seen, schema, name, form, masks, label)
+
+
+def _labels(step: _Mix, schema: Schema) -> tuple[str, int]:
+    name, label = type(step).__name__, step.labels_getter
+    if label == "default":
+        label = "labels" if "labels" in schema and "label" not in schema else "label"
+    if label not in schema:
+        raise ValueError(
+            f"{name} mixes {label!r}, but the columns are {describe(schema)}. Say which holds the "
+            "labels, with labels_getter='name'."
+        )
+    column, classes = schema[label], step.num_classes
+    if column.shape in ((), (1,)) and column.dtype.kind in "biu" and classes:
+        return label, classes
+    dense = len(column.shape) == 1 and column.nbytes and not column.is_text
+    if dense and classes in (None, column.shape[0]):
+        return label, column.shape[0]
+    raise ValueError(
+        f"{name} takes integer labels with num_classes, or a row of num_classes numbers, but "
+        f"{label!r} has rows of {column} and num_classes is {classes}."
+    )
+
+
+class _Mixing(Transform):
+    def __init__(
+        self,
+        step: ImageStep | None,
+        seen: collections.Counter[str],
+        schema: Schema,
+        name: str,
+        form: Form,
+        masks: tuple[Mask, ...],
+        label: str,
+    ) -> None:
+        self._step, self.seen, self.schema, self.name, self._label = step, seen, schema, name, label
+        self.layouts = {name: form.layout} | {mask.name: mask.layout for mask in masks}
+        self.mixes = step is not None
+
+    def __call__(self, rows: Rows) -> Rows:
+        given, [classes] = rows[self._label], self.schema[self._label].shape
+        labels = rows.work.empty((len(rows), classes), np.float32)
+        if given.shape[1:] == (1,) and classes > 1:
+            given = given[:, 0]
+        if given.ndim == 2:
+            labels[:] = given
+            if given.dtype.kind in "iu" and given.max() > 1:
+                row = given.max(1).argmax()
+                raise DataError(
+                    f"The label of {rows.work.describe(rows.stored[row])} holds {given.max()}, but "
+                    "a row of integers must be 0s and 1s. For one class number a row, pass "
+                    "num_classes. For values to blend as they are, store floats."
+                )
+        elif len(wrong := np.flatnonzero((given < 0) | (given >= classes))):
+            raise DataError(
+                f"The label of {rows.work.describe(rows.stored[wrong[0]])} is {given[wrong[0]]}, "
+                f"outside 0 to {classes - 1}. Correct it, or raise num_classes."
+            )
+        else:
+            labels.fill(0)
+            labels[np.arange(len(rows)), given.astype(np.intp)] = 1
+        if self._step is not None:
+            rows = rows.replace({n: np.require(rows[n], None, ["C", "W"]) for n in self.layouts})
+            self._step.plan(_Pairs(rows, self, labels), np.ones(len(rows), bool))
+        return rows.replace({self._label: labels})

@@ -1,0 +1,1 @@
+"""Recipe: one kernel for small images of one size."""

@@ -1,0 +1,1 @@
+"""Steps that run the user's own code."""

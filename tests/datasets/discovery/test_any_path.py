@@ -1,0 +1,122 @@
+import json
+import os
+import zlib
+
+import h5py
+import numpy as np
+import pytest
+
+import towerfeed
+from tests.builders import save
+from tests.shard_files import example, framed
+from tests.table_files import mixed, pictures, right, rows, write_arrow, write_parquet
+from towerfeed import DataError, MissingDataError, from_path
+from towerfeed.datasets.discovery import any_path
+
+
+def test_content_decides_whatever_the_name(tmp_path):
+    for name, write in (("a.tar", write_parquet), ("b", write_arrow)):
+        assert rows(from_path(write(tmp_path / name, mixed(9)))) == right(mixed(9))
+    with pytest.raises(DataError, match=r"several kinds.*from_arrow.*from_parquet"):
+        from_path(tmp_path)
+    (tmp_path / "c.txt").write_text("a;b\n1;2\n")
+    assert rows(from_path(tmp_path / "c.txt")) == {"a": [1], "b": [2]}
+
+
+def test_a_picture_or_a_table_beside_the_data_does_not_mislead(tmp_path):
+    for number, file in enumerate(pictures(3)[0]):
+        (tmp_path / f"{number}.png").write_bytes(file)
+    (tmp_path / "notes.csv").write_text("a,b\n1,2\n")
+    assert rows(from_path(tmp_path))["image"] == pictures(3)[0]
+    assert rows(from_path(tmp_path / "[12].png"))["image"] == pictures(3)[0][1:]
+    write_parquet(tmp_path / "z.parquet", mixed(5))
+    with pytest.warns(UserWarning, match="Skipped 4"):
+        assert len(from_path(tmp_path)) == 5
+
+
+def test_our_records_are_opened(tmp_path):
+    towerfeed.write_records(towerfeed.from_arrays({"x": np.arange(5)}), tmp_path)
+    assert rows(from_path(tmp_path)) == {"x": [0, 1, 2, 3, 4]}
+
+
+def test_tfds_is_opened_only_with_one_split(tmp_path, monkeypatch):
+    monkeypatch.setattr(towerfeed, "from_tfds", lambda *given: given)
+    info = tmp_path / "digits/1.0.0/dataset_info.json"
+    info.parent.mkdir(parents=True)
+    info.write_text(json.dumps({"splits": [{"name": "test"}]}))
+    assert from_path(tmp_path) == (str(tmp_path), "test")
+    info.write_text(json.dumps({"splits": [{"name": "train"}, {"name": "test"}]}))
+    with pytest.raises(DataError, match="from_tfds, which needs split"):
+        from_path(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("path", "length"),
+    [
+        ("shards/arrayrecord-c4", 200),
+        ("shards/arrow-tokens", 225),
+        ("shards/megatron", 1000),
+        ("shards/megatron/*.bin", 1000),
+        ("shards/parquet-token-lists", 340),
+        ("shards/tfrecord-gzip", 849),
+        ("shards/tfrecord-imagenet-layout/train-*", 128),
+        ("shards/webdataset-own/sample.tgz", 90),
+        ("lmdb/mini_caffe", 380),
+        ("photos", 250),
+    ],
+)
+def test_real_files_are_opened(shared, path, length):
+    assert len(from_path(shared / path)) == length
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a", b"+1 1:0.5 3:1\n", "from_libsvm, which needs num_features"),
+        ("a.bin", bytes(64), "from_token_file, which needs dtype and eos"),
+        ("a.dat", b"\x4e\xef\x01\x00", "from_nnef"),
+        ("a", b"so\tO\nyes\tCOMMA\n", "from_tokens, which needs vectors"),
+        ("a.npy", b"\x93NUMPY\x01", "mmap_mode"),
+        ("zarr.json", b"{}", "lazy=True"),
+        ("a.zip", b"PK\x03\x04", "Unpack it"),
+        ("a.jsonl", b'{"a": 1, "b": 2}\n{"a": 1, "b": 2}\n', "no format that from_path knows"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.parquet", b"<html>", "web page"),
+    ],
+)
+def test_anything_else_names_the_way_to_read_it(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        from_path(tmp_path)
+
+
+def test_hdf5_and_nothing_at_all(tmp_path):
+    with pytest.raises(MissingDataError, match="holds no files"):
+        from_path(tmp_path)
+    h5py.File(tmp_path / "a", "w").close()
+    with pytest.raises(DataError, match=r"HDF5.*lazy=True"):
+        from_path(tmp_path)
+
+
+def test_odd_entries_and_annotations_do_not_hide_the_photos(tmp_path, monkeypatch):
+    monkeypatch.setattr(any_path, "_LOOKED_AT", 3)
+    monkeypatch.setattr(towerfeed, "from_images", lambda path: path)
+    for name in [*(f"annotations/{n}.xml" for n in range(4)), "photos/0.png"]:
+        save(tmp_path / name, b"<")
+    (tmp_path / "annotations/latest").symlink_to("nowhere")
+    (tmp_path / "annotations/up").symlink_to("..")
+    os.mkfifo(tmp_path / "pipe")
+    assert from_path(tmp_path) == str(tmp_path)
+
+
+def test_a_folder_of_tables_named_as_text_and_a_glob_below_brackets(tmp_path):
+    for name, content in (("0.txt", b"a,b\n1,2\n"), ("1.txt", b"a,b\n3,4\n"), ("README", b"Hi")):
+        save(tmp_path / "set [1]" / name, content)
+    for path in ("set [1]", "set [1]/*.txt"):
+        assert rows(from_path(tmp_path / path)) == {"a": [1, 3], "b": [2, 4]}
+
+
+@pytest.mark.parametrize(("level", "bits"), [(3, 15), (6, 12)])
+def test_zlib_records_are_known_at_any_level_and_window(tmp_path, level, bits):
+    packed = zlib.compress(framed([example({"x": 5})]), level, bits)
+    assert rows(from_path(save(tmp_path / "a", packed))) == {"x": [5]}

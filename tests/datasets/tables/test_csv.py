@@ -1,0 +1,206 @@
+import csv
+import gzip
+import io
+import warnings
+
+import numpy as np
+import pyarrow.csv
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks.server import serving
+from tests.contract import check_source
+from tests.table_files import right, rows
+from towerfeed import DataError, from_csv
+from towerfeed.datasets.tables import csv_index
+
+NAN = float("nan")
+CLEAN = {"name": [b"a", "é b".encode()], "n": [1, -20], "x": [0.5, 1234.25]}
+
+
+@pytest.fixture
+def opened(tmp_path):
+    def open_text(text, *arguments, **options):
+        (tmp_path / "t.csv").write_bytes(text.encode() if isinstance(text, str) else text)
+        with warnings.catch_warnings():
+            warnings.simplefilter("default" if options.pop("warns", False) else "error")
+            return from_csv(tmp_path / "t.csv", *arguments, **options)
+
+    return open_text
+
+
+@pytest.fixture
+def short_runs(monkeypatch):
+    monkeypatch.setattr(csv_index, "_RUN_BYTES", (64, 64))
+    monkeypatch.setattr(csv_index, "_COLUMN_BYTES", 1)
+    monkeypatch.setattr(csv_index, "_JUDGED_BYTES", 200)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,n,x\na,1,0.5\né b,-20,1234.25",
+        "\ufeffname,n,x\r\na,1,0.5\r\né b,-20,1234.25\r\n",
+        "name,n,x\ra,1,0.5\ré b,-20,1234.25\r",
+        "name\tn\tx\na\t1\t.5\né b\t-20\t1.23425E+03\n",
+        "name;n;x\na;1;0,5\né b;-20;1.234,25\n",
+        "\ufeffsep=|\r\nname|n|x\na|+1|0.5\né b|\N{MINUS SIGN}20|1 234.25\n",
+        '"name","n","x"\n"a","1","0.5"\n"é b","-20","1,234.25"\n',
+        "name, n, x\na, 1, 0.5\né b, -20, 1234.25\n  \n",
+        ",,,\n,name,n,x\n,a,1,0.5\n,,,\n\n,é b,-20,1234.25\n,,,\n",
+        "name,n,x,,\na,1,0.5,,\né b,-20,1234.25,,\n",
+        gzip.compress("name,n,x\na,1,0.5\né b,-20,1234.25\n".encode()),
+    ],
+)
+def test_ways_of_saving_one_table_give_the_same_rows(opened, text):
+    assert rows(opened(text)) == CLEAN
+
+
+@pytest.mark.parametrize("title", ["Sales\n", "Sales,,\n,,\n", "# made today\n", "By, me\n\n"])
+def test_a_title_is_skipped_with_a_warning_unless_the_header_is_given(opened, title):
+    text, line = title + "name,n,x\na,1,0.5\né b,-20,1234.25\n", title.count("\n") + 1
+    with pytest.warns(UserWarning, match=f"line {line}: this is taken as the header"):
+        assert rows(opened(text, warns=True)) == CLEAN
+    assert rows(opened(text, header=line)) == CLEAN
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "expected"),
+    [
+        (["007", "12"], {}, [b"007", b"12"]),
+        (["007", "12"], {"schema": {"a": "int16"}}, [7, 12]),
+        (["1", "2"], {"schema": {"a": bytes}}, [b"1", b"2"]),
+        ([str(2**63 - 1), "1"], {}, [2**63 - 1, 1]),
+        ([str(2**63), "1"], {}, [str(2**63).encode(), b"1"]),
+        (["TRUE", "false"], {}, [True, False]),
+        (["NA", "", "DE"], {}, [b"NA", b"", b"DE"]),
+        (["", "DE"], {"fill": {"a": "?"}}, [b"?", b"DE"]),
+        (["1.5", "", "#N/A", "-inf"], {}, [1.5, NAN, NAN, -np.inf]),
+        (["1e3", "nan"], {}, [1000, NAN]),
+        (["", ""], {}, [NAN, NAN]),
+        (["1", "NA"], {"fill": {"a": -1}}, [1, -1]),
+        (["1", ""], {"schema": {"a": "float32"}}, [1, NAN]),
+        (["1.234", "2"], {}, [1.234, 2]),
+        (["1.234", "2"], {"decimal": ","}, [1234, 2]),
+        (['"1,234"', "2"], {"decimal": "."}, [1234, 2]),
+        (['"1,5"', "2"], {"decimal": ","}, [1.5, 2]),
+        (["01/02/2024", "0x1F"], {}, [b"01/02/2024", b"0x1F"]),
+        (['5" nail', '"a ""b"",\nc"'], {}, [b'5" nail', b'a "b",\nc']),
+        (['"Hi" she said', "x"], {"quotes": False}, [b'"Hi" she said', b"x"]),
+    ],
+)
+def test_what_cells_become(opened, cells, options, expected):
+    source = opened("k,a\n" + "".join(f"x,{cell}\n" for cell in cells), **options)
+    np.testing.assert_equal(rows(source)["a"], expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('a,b\n"x\ny",1\n\n,\nz,\n', "line 6 has a null in 'b'. Pass fill="),
+        ("a;b\nx;2\ny;1.234\n", "line 3: '1.234' can be read in two ways. Pass decimal="),
+        ('a,b\nx,"1,2"\n', "line 2: '1,2' can be read in two ways"),
+        ('a,b\n"x\ny",1\nz,1,2\nw,3\n', "line 4: 'z,1,2' has 3 values, and the header 2"),
+        ('a,b\nx,1\n"y,2\nz,3\n', "line 3: a quoted value does not end"),
+        ('a\tb\n"x\t1\n"y\t2\n', "line 2: a quoted value does not end.*quotes=False"),
+        ("1,2.5\n3,4.5\n", r"line 1: the header has a number.*header=\[names\]"),
+        ("a,b\nx,1\né,2\n".encode("cp1252"), "line 3: byte 0xe9 is not UTF-8"),
+        ("a,b\nx,1\n".encode("utf-16"), "not UTF-8 text"),
+        (gzip.compress(b"a,b\nx,1\n")[:-6], "t.csv is cut short"),
+        (b"PK\x03\x04 a workbook", "zip archive"),
+        ("index,b\n1,2\n", "'index'.*Rename it"),
+        ("a,b\n", "no rows"),
+    ],
+)
+def test_what_is_bad_or_ambiguous_is_named(opened, text, message):
+    with pytest.raises(DataError, match=message):
+        opened(text)
+
+
+def test_a_row_of_totals_is_pointed_out(opened):
+    with pytest.warns(UserWarning, match="line 4: 'Total' is read as a row of data"):
+        opened("a,b\nx,1\ny,2\nTotal,3\n,\n", warns=True)
+
+
+def test_names_that_are_missing_or_repeated(opened):
+    assert list(opened(",a,a\n0,1,2\n").schema) == ["column_1", "a", "a_3"]
+    assert rows(opened("1,2\n", header=["a", "b"])) == {"a": [1], "b": [2]}
+    with pytest.warns(UserWarning, match="the header has a number"):
+        opened("a.jpg,0\nb.jpg,1\n", warns=True)
+
+
+def test_the_last_cell_of_the_last_file_still_decides_a_type(tmp_path, short_runs):
+    lines = "a,b,c,d\n" + "".join(f"{n},{n},{n},{n}\n" for n in range(300))
+    (tmp_path / "0.csv").write_text(lines)
+    (tmp_path / "1.csv").write_text(lines + "0.5,007,many,4\n")
+    with pytest.warns(UserWarning, match="1.csv, line 302: 'many' is no number"):
+        found = rows(from_csv(tmp_path))
+    assert [values[5] for values in found.values()] == [5.0, b"5", b"5", 5]
+    assert [values[-1] for values in found.values()] == [0.5, b"007", b"many", 4]
+
+
+def test_the_contract_holds_over_plain_gzip_and_empty_files(tmp_path, short_runs):
+    text = "id,x,note\n" + "".join(f'{n},{n / 4},"a,\n""{n}"""\n' for n in range(24))
+    (tmp_path / "0.csv").write_text(text)
+    (tmp_path / "1.csv").write_text("id,x,note\n")
+    (tmp_path / "2.csv.gz").write_bytes(gzip.compress(text.encode()))
+    options = pyarrow.csv.ParseOptions(newlines_in_values=True)
+    table = right(pyarrow.csv.read_csv(tmp_path / "0.csv", parse_options=options))
+    source = from_csv(tmp_path)
+    assert len(source.access.units) > 6 and source.access.units[-2] == 24
+    with serving(tmp_path) as server:
+        remote = from_csv(server.url + "/{0.csv,1.csv,2.csv.gz}")
+        assert remote.fingerprint == source.fingerprint and rows(remote) == rows(source)
+    check_source(source, {name: values * 2 for name, values in table.items()})
+    assert source.origin(24) == str(tmp_path / "2.csv.gz")
+    (tmp_path / "0.csv").write_text(text.replace("23", "32"))
+    with pytest.raises(DataError, match=r"0\.csv.* changed"), source.reader(None) as read:
+        read(np.arange(2))
+    assert from_csv(tmp_path).fingerprint != source.fingerprint
+
+
+@given(
+    st.lists(st.text('a\ufeff",;\t\r\n ', max_size=40).map(lambda cell: cell + "é"), min_size=1),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_runs_are_never_cut_inside_a_record(tmp_path_factory, cells, delimiter, quoting):
+    path, text = tmp_path_factory.mktemp("csv") / "t.csv", io.StringIO()
+    records = [("text", "n"), *zip(cells, range(len(cells)), strict=True)]
+    csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(records)
+    path.write_bytes(text.getvalue().encode())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(csv_index, "_RUN_BYTES", (7, 7))
+        patch.setattr(csv_index, "_COLUMN_BYTES", 1)
+        assert rows(from_csv(path)) == right({"text": cells, "n": range(len(cells))})
+
+
+@pytest.mark.parametrize("text", ["a.jpg,cat\nb.jpg,dog\n", "x,cat\ny,cat\n", "0,1\n0,2\n"])
+def test_a_first_row_that_is_like_the_rest_is_doubted(opened, text):
+    with pytest.warns(UserWarning, match=r"line 1: .* like the values below.*header=\[names\]"):
+        opened(text, warns=True)
+    assert len(opened(text, header=1)) == 1
+    assert len(opened("sep=,\n" + text, header=["a", "b"])) == 2
+
+
+def test_integers_with_spaces_may_be_lists(opened):
+    text = "id,tags\n1,310\n2,101 205\n"
+    with pytest.warns(UserWarning, match="line 3: '101 205' is read as one number"):
+        opened(text, warns=True)
+    assert rows(opened(text, schema={"tags": bytes}))["tags"] == [b"310", b"101 205"]
+    assert rows(opened(text, schema={"tags": "int32"}))["tags"] == [310, 101205]
+
+
+def test_a_lone_column_keeps_its_quoted_empty_cells(opened):
+    text = 'x\n1\n\n \n""\n2\n'
+    assert rows(opened(text, fill={"x": -1})) == {"x": [1, -1, 2]}
+    with pytest.raises(DataError, match="line 5 has a null"):
+        opened(text)
+
+
+def test_one_file_s_decimal_comma_does_not_decide_for_a_file_of_commas(tmp_path):
+    (tmp_path / "1.csv").write_text("a;b\n1;2,5\n")
+    (tmp_path / "2.csv").write_text("a,b\n3,1.234\n")
+    with pytest.raises(DataError, match="can be read in two ways"):
+        from_csv(tmp_path)

@@ -1,0 +1,175 @@
+import gzip
+import os
+import struct
+import tracemalloc
+
+import numpy as np
+import pytest
+
+import towerfeed
+from tests.builders import save
+from tests.contract import check_source, plain, rows_of
+from towerfeed import DataError, Feed, from_token_file, pack
+from towerfeed.datasets.text import megatron, token_file
+
+DOCUMENTS = [[5, 65535, 0], [0], [9] * 40 + [0], [7, 8]]
+
+
+def write_megatron(stem, documents, dtype="<u2"):
+    """Each document is a list of sentences."""
+    sentences = [np.array(sentence, dtype) for document in documents for sentence in document]
+    pointers = np.cumsum([0, *(s.nbytes for s in sentences)])[:-1]
+    bounds = np.cumsum([0, *map(len, documents)])
+    code = {"<u2": 8, "<i4": 4}[dtype]
+    head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sentences), len(bounds))
+    parts = np.array(list(map(len, sentences)), "<i4"), pointers.astype("<i8"), bounds.astype("<i8")
+    save(stem.with_suffix(".idx"), head + b"".join(part.tobytes() for part in parts))
+    return save(stem.with_suffix(".bin"), b"".join(s.tobytes() for s in sentences))
+
+
+def tokens(source):
+    return plain(source.read(np.arange(len(source)))["tokens"])
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<i4"])
+def test_megatron_documents_join_their_sentences_whatever_names_the_pair(
+    tmp_path, dtype, monkeypatch
+):
+    monkeypatch.setattr(megatron, "_CHUNK", 2)
+    write_megatron(tmp_path / "a", [[[1, 2], [3]], [], [[]], [[65535], [], [4, 5]], []], dtype)
+    right = [[1, 2, 3], [], [], [65535, 4, 5], []]
+    for path in ("a", "a.bin", "a.idx", ".", "a.*"):
+        assert tokens(from_token_file(tmp_path / path)) == right
+    write_megatron(tmp_path / "b", [[document] for document in DOCUMENTS], dtype)
+    source = from_token_file(tmp_path)
+    check_source(source, {"tokens": right + DOCUMENTS})
+    assert [source.origin(row) for row in (4, 5)] == [str(tmp_path / n) for n in ("a.bin", "b.bin")]
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32"])
+def test_flat_files_are_cut_after_each_eos_and_the_last_needs_none(tmp_path, dtype, monkeypatch):
+    monkeypatch.setattr(token_file, "_SCAN_TOKENS", 3)
+    flat = np.concatenate(DOCUMENTS).astype(dtype)
+    save(tmp_path / "a.bin", flat.tobytes())
+    save(tmp_path / "b.bin", b"")
+    np.save(tmp_path / "c.npy", flat[:-2])
+    save(
+        tmp_path / "d.bin",
+        struct.pack("<3i", 20240520, 1, len(flat)).ljust(1024, b"\0") + flat.tobytes(),
+    )
+    check_source(
+        from_token_file(tmp_path, dtype, 0), {"tokens": DOCUMENTS + DOCUMENTS[:3] + DOCUMENTS}
+    )
+    assert tokens(from_token_file(tmp_path / "c.npy")) == [flat[:-2].tolist()]
+    assert len(from_token_file(tmp_path / "a.bin", dtype, 9)) == 41
+
+
+def test_the_real_corpus_gives_every_token_once_an_epoch(shared):
+    source = from_token_file(shared / "shards/megatron")
+    documents = source.read(np.arange(1000))["tokens"]
+    assert len(source) == 1000 and documents.lengths[:4].tolist() == [1411, 918, 1046, 1136]
+    assert documents[0][:4].tolist() == [32, 2153, 4994, 802] and documents[0][-1] == 4999
+    stored = np.fromfile(next((shared / "shards/megatron").glob("*.bin")), "<u2")
+    packed = pack(source, 2048)
+    epoch = next(Feed(packed, len(packed), seed=1).numpy(3))
+    real = epoch["tokens"][epoch["segment_ids"] > 0]
+    assert len(real) == 1_361_845 and len(packed) == 665
+    np.testing.assert_array_equal(np.sort(real), np.sort(stored))
+
+
+def test_files_of_two_types_join_through_concat(tmp_path):
+    paths = [write_megatron(tmp_path / t[1:], [[[1, 2]], [[3]]], t) for t in ("<u2", "<i4")]
+    with pytest.raises(DataError, match=r"i4\.bin has tokens of int32, but u2\.bin has uint16"):
+        from_token_file(paths)
+    packed = pack(towerfeed.concat([from_token_file(path) for path in paths]), 6, seed=None)
+    assert rows_of(Feed(packed, 1, evaluate=True))["tokens"] == [[1, 2, 3, 1, 2, 3]]
+
+
+def test_packing_joined_files_copies_only_the_wanted_part_of_a_document(tmp_path):
+    runs = [np.arange(2**21).astype(dtype) for dtype in ("u2", "i4")]
+    files = [from_token_file(save(tmp_path / r.dtype.name, r.tobytes()), r.dtype) for r in runs]
+    packed = pack(towerfeed.subset(towerfeed.concat(files), [1, 0]), 5, targets=True, seed=None)
+    packed.read([0, len(packed) - 1])
+    tracemalloc.start()
+    rows = packed.read([2**21 // 5 + 1, 2**21 // 5])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert rows["tokens"].tolist() == [[3, 4, 5, 6, 7], [2**21 - 2, 2**21 - 1, 0, 1, 2]]
+    assert rows["targets"].tolist() == [[4, 5, 6, 7, 8], [2**21 - 1, -100, 1, 2, 3]]
+    assert peak < 2**20
+
+
+@pytest.mark.parametrize(
+    ("head", "dtype", "other"), [((20240520, 1), "u2", "u4"), ((20240801, 7), "u4", "u2")]
+)
+def test_llm_cs_header_gives_the_type_and_the_count(tmp_path, head, dtype, other):
+    content = struct.pack("<3i", *head, 4).ljust(1024, b"\0") + np.arange(4, dtype=dtype).tobytes()
+    path = save(tmp_path / "a.bin", content)
+    assert tokens(from_token_file(path)) == tokens(from_token_file(path, dtype)) == [[0, 1, 2, 3]]
+    with pytest.raises(DataError, match=f"has tokens of {np.dtype(dtype)}, but dtype"):
+        from_token_file(path, other)
+    with pytest.raises(DataError, match=r"b\.bin is cut short"):
+        from_token_file(save(tmp_path / "b.bin", content[:-4]), dtype)
+
+
+def test_a_damaged_pair_is_named(tmp_path):
+    data = write_megatron(tmp_path / "a", [[document] for document in DOCUMENTS])
+    index = data.with_suffix(".idx")
+    other = write_megatron(tmp_path / "b", [[[1]]]).with_suffix(".idx").read_bytes()
+    for path, content, message in (
+        (data, data.read_bytes()[:-2], r"a\.bin is cut short"),
+        (index, other, r"a\.idx is the index of another file"),
+        (index, index.read_bytes()[:-1], r"a\.idx is cut short"),
+        (index, b"TNTIDX\0\0" * 9, "not a Megatron index"),
+    ):
+        whole = path.read_bytes()
+        path.write_bytes(content)
+        with pytest.raises(DataError, match=message):
+            from_token_file(data)
+        path.write_bytes(whole)
+
+
+def test_no_flipped_bit_of_an_index_loses_or_repeats_a_token(tmp_path):
+    data = write_megatron(tmp_path / "a", [[document] for document in DOCUMENTS])
+    whole, refused = data.with_suffix(".idx").read_bytes(), 0
+    for at in range(len(whole)):
+        for bit in (1, 128):
+            data.with_suffix(".idx").write_bytes(
+                whole[:at] + bytes([whole[at] ^ bit]) + whole[at + 1 :]
+            )
+            try:
+                assert (
+                    np.concatenate(tokens(from_token_file(data))).tolist()
+                    == np.concatenate(DOCUMENTS).tolist()
+                )
+            except DataError:
+                refused += 1
+    assert refused >= 2 * len(whole) - 3  # A document's bound may move by one sentence.
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        (b"\1\0", {}, "has no .idx .* Pass dtype"),
+        (b"\1\0\2", {"dtype": "uint16"}, "cut short, or its tokens are not uint16"),
+        (b"\1\0", {"dtype": "uint16", "eos": 70000}, "eos, a token of uint16"),
+        (b"\1\0", {"dtype": "float32"}, "integer type"),
+        (b"\1\0", {"dtype": "u16"}, "such as 'uint16'"),
+        (b"\1\0" * 2**21, {"dtype": "uint16", "eos": 2}, "No token .* is eos=2"),
+        (gzip.compress(b"\1\0"), {"dtype": "uint8"}, "Unpack it"),
+        (b"", {"dtype": "uint16"}, "0 documents"),
+    ],
+    ids=range(8),
+)
+def test_a_flat_file_that_cannot_be_read_is_named(tmp_path, content, options, message):
+    with pytest.raises(ValueError, match=message):
+        from_token_file(save(tmp_path / "a.bin", content), **options)
+
+
+def test_a_file_that_is_cut_under_an_open_source_raises(tmp_path):
+    path = save(tmp_path / "a.bin", b"\1\0" * 10**5)
+    packed = pack(from_token_file(path, "uint16"), 8)
+    assert packed.read([9999])["tokens"].tolist() == [[1] * 8]
+    os.truncate(path, 10)
+    with pytest.raises(DataError, match=r"a\.bin has changed"):
+        packed.read([9999])

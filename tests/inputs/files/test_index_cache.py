@@ -1,0 +1,109 @@
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from benchmarks.server import serving
+from tests.support import ROOT, finish, flip_bit, start
+from towerfeed.inputs.files import index_cache
+from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.paths import expand
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TOWERFEED_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "data").mkdir()
+    for number in range(6):
+        (tmp_path / "data" / str(number)).write_bytes(bytes([number]) * 50_000)
+        os.utime(tmp_path / "data" / str(number), (0, 0))
+    return tmp_path / "data"
+
+
+def built(path):
+    """The names of the files whose index had to be built. It checks every index."""
+    names, files = [], expand(path)
+
+    def total(file):
+        return int(np.frombuffer(file.read(), np.uint8).sum())
+
+    def build(file):
+        names.append(file.name)
+        return Index(
+            {"total": total(file)}, {"some": np.arange(3, dtype=np.uint8), "b": np.ones(2)}
+        )
+
+    for file, index in zip(files, index_cache.indexes(files, "test1", build), strict=True):
+        assert index.facts == {"total": total(file)}
+        assert [array.tolist() for array in index.arrays.values()] == [[0, 1, 2], [1, 1]]
+    return sorted(names)
+
+
+def test_only_changed_files_are_indexed_again(folder):
+    assert built(folder) == list("012345")
+    assert built(folder) == []
+    flip_bit(folder / "2", 9000)
+    assert built(folder) == ["2"]
+    assert sorted(os.listdir(folder)) == list("012345")
+
+
+def test_a_cut_or_damaged_index_is_built_again(folder):
+    built(folder)
+    entries = sorted((folder.parent / "cache/index").iterdir())
+    entries[0].write_bytes(entries[0].read_bytes()[:-1])
+    entries[1].write_bytes(b"")
+    flip_bit(entries[2], -3)
+    assert len(built(folder)) == 3
+
+
+def test_builders_at_once_share_the_work(folder):
+    with ThreadPoolExecutor(4) as pool:  # A file lock holds between threads as between processes.
+        shares = list(pool.map(built, [folder] * 4))
+    assert sorted(name for share in shares for name in share) == list("012345")
+    assert len(os.listdir(folder.parent / "cache/index")) == 6
+
+
+BUILDER = """
+import os, sys
+from towerfeed.datasets.sources import index_cache
+from towerfeed.inputs.base.paths import expand
+
+def build(file):
+    print(file.name, flush=True)
+    return index_cache.Index({})
+
+if sys.argv[2] == "dies":  # With its locks held and an index written, but not yet in its place.
+    os.replace = lambda *_: os.kill(os.getpid(), 9)
+index_cache.indexes(expand(sys.argv[1]), "test1", build)
+"""
+
+
+def test_processes_go_on_after_a_killed_one_and_build_each_index_once(folder):
+    options = {"env": os.environ | {"PYTHONPATH": str(ROOT)}}
+    assert finish(start("-c", BUILDER, folder, "dies", **options), -9)[0]
+    others = [start("-c", BUILDER, folder, "lives", **options) for _ in range(2)]
+    names = "".join(finish(process)[0] for process in others)
+    assert sorted(names.replace("\n", "")) == list("012345")
+
+
+def test_a_cache_that_cannot_be_written_costs_a_warning(folder, monkeypatch):
+    monkeypatch.setenv("TOWERFEED_CACHE", str(folder / "0"))
+    with pytest.warns(UserWarning, match="TOWERFEED_CACHE"):
+        assert len(built(folder)) == 6
+
+
+def test_an_index_beside_the_data_serves_copies_and_servers(folder, tmp_path):
+    with index_cache.beside_data() as written:
+        built(folder)
+    assert len(written) == 6
+    shutil.rmtree(tmp_path / "cache")
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    flip_bit(copy / "1", 0)
+    assert built(copy) == ["1"]
+    with serving(folder) as server:
+        assert built(server.url + "/{0..5}") == []
+    for place in (folder, copy):  # An edit that no sample sees.
+        flip_bit(place / "3", 9000)
+        assert built(place) == ["3"]
