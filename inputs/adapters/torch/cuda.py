@@ -7,6 +7,7 @@ as Python drops it, while queued kernels still read it.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -45,6 +46,12 @@ class _Stage:
         return pinned.view(dtype).view(array.shape)
 
 
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all passes, since the allocator reuses memory only on the stream that had it."""
+    return torch.cuda.Stream(device)
+
+
 def _pinned(size: int) -> torch.Tensor:
     return torch.empty(max(size, 16), dtype=torch.uint8, device="cpu", pin_memory=True)
 
@@ -57,7 +64,7 @@ class Copier:
     """One thread calls `send`, and the consumer calls `receive` on what that returned."""
 
     def __init__(self, device: torch.device, widths: Mapping[str, int]) -> None:
-        self._device, self._widths, self._stream = device, widths, torch.cuda.Stream(device)
+        self._device, self._widths, self._stream = device, widths, _copy_stream(device)
         self._stages = itertools.cycle([_Stage() for _ in range(STEPS_AHEAD)])
 
     def send(self, step: Batch) -> Sent:

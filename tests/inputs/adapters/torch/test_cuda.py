@@ -106,7 +106,8 @@ class Gpu:
 
 @pytest.fixture
 def gpu(monkeypatch):
-    return Gpu(monkeypatch)
+    yield Gpu(monkeypatch)
+    cuda._copy_stream.cache_clear()
 
 
 def wrong_steps(gpu, lag):
@@ -167,3 +168,14 @@ def test_bfloat16_and_booleans_arrive(gpu):
     gpu.main.synchronize()
     assert batch["x"].dtype == torch.bfloat16 and batch["x"].tolist() == [[1.5], [-3]]
     assert batch["y"].tolist() == [True, False]
+
+
+def test_every_pass_and_loader_copies_on_one_stream_a_device(gpu, monkeypatch):
+    made = []
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: made.append(device) or Stream())
+    train, test = numbers().torch("cuda"), numbers(evaluate=True).torch("cuda:1")
+    for epoch in range(3):
+        train.set_epoch(epoch)
+        next(iter(train))
+        assert len(list(test)) == 5
+    assert made == [torch.device("cuda:1")]
