@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import itertools
-import os
 import queue
 import threading
 import time
@@ -12,15 +11,13 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
+from towerfeed.inputs.base.cores import cores as cores
+
 T = TypeVar("T")
 
 _EXIT_SECONDS = 2
 _current = threading.local()
 _pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def check_cancelled() -> None:

@@ -215,7 +215,7 @@ def test_many_cores_share_calls_of_several_heavy_steps_and_give_the_same_stream(
     feed = Feed(source, 4, seed=1, recipe=recipe, evaluate=evaluate)
 
     def run(cores):
-        monkeypatch.setattr("os.sched_getaffinity", lambda _: range(cores), raising=False)
+        monkeypatch.setenv("TOWERFEED_THREADS", str(cores))
         steps = feed.numpy(1, shard=(1, 2))
         return steps._producer.per_call, rows_of(steps, 5)
 
