@@ -55,6 +55,11 @@ class Placer:
         self._putter = functools.lru_cache(_SHAPES_KEPT)(put)
 
     def __call__(self, step: Batch) -> dict[str, jax.Array]:
+        # These copies are asked for, but JAX's guard knows that only of `jax.device_put`.
+        with jax.transfer_guard_host_to_device("allow"):
+            return self._placed(step)
+
+    def _placed(self, step: Batch) -> dict[str, jax.Array]:
         arrays, made = {}, dict[int, jax.Array]()
         for name, values in step.items():
             if (array := made.get(id(values))) is None:

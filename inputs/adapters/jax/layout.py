@@ -10,9 +10,15 @@ from towerfeed.inputs.runtime.schedule import Slices
 
 
 def as_sharding(given: Any) -> Sharding:
-    """From a Sharding; a Mesh, whose first axis splits the rows; a device; or None, for all."""
+    """From a Sharding, a device, or a Mesh, whose first axis splits the rows.
+
+    A PartitionSpec refers to the mesh of `jax.set_mesh`. None is that mesh, or else all devices.
+    """
+    current = jax.sharding.get_mesh()
     if given is None:
-        given = Mesh(np.array(jax.devices()), ("data",))
+        given = Mesh(np.array(jax.devices()), ("data",)) if current.empty else current
+    if isinstance(given, PartitionSpec) and not current.empty:
+        return NamedSharding(current, given)
     if isinstance(given, Mesh) and given.axis_names:
         return NamedSharding(given, PartitionSpec(given.axis_names[0]))
     if isinstance(given, jax.Device):
@@ -20,7 +26,7 @@ def as_sharding(given: Any) -> Sharding:
     if not isinstance(given, (NamedSharding, jax.sharding.SingleDeviceSharding)):
         raise ValueError(
             "sharding must be a NamedSharding, such as NamedSharding(mesh, PartitionSpec('data')), "
-            f"a Mesh or a device, not {given!r}."
+            f"a Mesh, a device, or under jax.set_mesh a PartitionSpec, not {given!r}."
         )
     return given
 

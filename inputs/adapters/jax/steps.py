@@ -47,4 +47,5 @@ def _descriptions(outlet: Outlet, sharding: Sharding) -> list[dict[str, Any]]:
         "jax_enable_x64": has_x64(),
     }
     text = np.frombuffer(json.dumps(mine).encode().ljust(_DESCRIPTION_BYTES), np.uint8)
-    return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(text)]
+    with jax.transfer_guard("allow"):
+        return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(text)]

@@ -43,6 +43,9 @@ for name, mesh in meshes.items():
         "evaluation": sum(sums).tolist(),
         "computed": sorted({position % 8 for position in computed}),
     }
+with jax.set_mesh(meshes["model axis within a process"]), jax.transfer_guard("disallow"):
+    guarded = next(numbers().jax())["x"]
+found["guarded"] = np.asarray(guarded.addressable_data(0)).tolist()
 if me == 0:
     found["alone"] = next(numbers().jax(devices[0]))["x"].tolist()
 for name, start in {

@@ -65,6 +65,30 @@ def test_a_jitted_function_is_compiled_once_and_may_use_up_its_batch():
     assert len(traces) == 1
 
 
+@pytest.mark.parametrize("on_a_thread", [False, True])
+def test_a_transfer_guard_lets_the_feed_through_and_stays_on(monkeypatch, on_a_thread):
+    monkeypatch.setattr(steps, "_copies", lambda _: on_a_thread)
+    jax.config.update("jax_transfer_guard", "disallow")
+    try:
+        batches = list(itertools.islice(numbers().jax(), 3))
+        with pytest.raises(Exception, match="Disallowed"):
+            jax.jit(jax.numpy.sum)(np.ones(3))
+    finally:
+        jax.config.update("jax_transfer_guard", "allow")
+    assert rows_of(batches, 3) == rows_of(numbers(), 3)
+
+
+@pytest.mark.parametrize("on_a_thread", [False, True])
+@pytest.mark.parametrize(("given", "spec"), [(None, P("data")), (P("model"), P("model"))])
+def test_under_set_mesh_batches_lie_on_that_mesh(monkeypatch, given, spec, on_a_thread):
+    monkeypatch.setattr(steps, "_copies", lambda _: on_a_thread)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[4:])
+    with jax.set_mesh(mesh):
+        for batch, right in itertools.islice(zip(numbers().jax(given), numbers(), strict=True), 3):
+            assert batch["x"].sharding == NamedSharding(mesh, spec)
+            assert jax.jit(jax.numpy.sum)(batch["x"]) == right["x"].sum()
+
+
 def test_the_public_calls_alone_give_the_same(monkeypatch):
     assert arrays._batched_put, "JAX has moved it, which makes feed.jax slower."
     monkeypatch.setattr(arrays, "_batched_put", None)
@@ -178,3 +202,8 @@ def test_processes_that_disagree_all_fail_at_the_start(processes, case, message)
 
 def test_a_process_may_feed_its_own_device_alone(processes):
     assert processes[0]["alone"] == rows_of(numbers(), 1)["x"]
+
+
+def test_processes_compare_their_feeds_under_a_mesh_and_a_transfer_guard(processes):
+    first = rows_of(numbers(), 1)["x"]
+    assert [found["guarded"] for found in processes] == [first[:4], first[4:]]
