@@ -134,7 +134,7 @@ class Feed:
                 "the number of feed.map functions": len(maps),
             }
 
-        return Outlet(schedule, maps, self._monitor, self._quick, describe)
+        return Outlet(schedule, maps, self._monitor, self._quick, self._drawn, describe)
 
     def _changed(self, **attributes: Any) -> Feed:
         feed = copy.copy(self)

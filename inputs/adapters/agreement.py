@@ -1,7 +1,13 @@
 """Checks that workers, or a feed and a saved state, have the same stream."""
 
+import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from towerfeed.inputs.base.cores import from_environment, torch_world
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.runtime.schedule import Slices
 
 
 def differences(one: Mapping[str, Any], two: Mapping[str, Any], here: str, there: str) -> str:
@@ -30,3 +36,21 @@ def check(descriptions: Sequence[Mapping[str, Any]], noun: str = "worker") -> No
                 f"The {noun}s' feeds differ: {found}. Give every {noun} the same data, options "
                 "and seed."
             )
+
+
+def check_drawn_seed(slices: Slices) -> None:
+    """For a feed that drew its own seed: other processes, if there are any, drew other seeds."""
+    jax, sliced = sys.modules.get("jax"), len(slices.mine) < slices.count
+    in_group = torch_world() > 1 or (
+        jax and jax.distributed.is_initialized() and jax.process_count() > 1
+    )
+    if sliced and in_group:
+        raise ValueError(
+            "With seed=None each rank would draw its own seed, so the slices would not be those "
+            "of one step. Pass one seed on every rank."
+        )
+    if sliced or in_group or from_environment("WORLD_SIZE") > 1 or "TF_CONFIG" in os.environ:
+        warn(
+            "With seed=None each process draws its own seed. If several are to get the same "
+            "steps, or slices of them, pass one seed to all."
+        )

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from towerfeed.inputs.adapters.agreement import check_drawn_seed
 from towerfeed.inputs.adapters.outlet import Outlet
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.runtime.meter import Meter
@@ -68,6 +69,8 @@ def open_steps(outlet: Outlet, slices: Slices = WHOLE, meter: Meter | None = Non
 
     An adapter whose consumer waits elsewhere passes a `meter`, which nobody else reads.
     """
+    if outlet.seed_drawn:
+        check_drawn_seed(slices)
     meter = meter or outlet.monitor.new_meter()
     if outlet.maps:
         from towerfeed.inputs.adapters.tensorflow.arrays import MappedSteps

@@ -48,6 +48,7 @@ class Outlet:
     Attributes:
         maps: The `feed.map` functions that apply.
         quick: All rows are in memory, and no step takes long to compute.
+        seed_drawn: The seed was neither given nor restored.
         describe: Gives what workers must agree on, for `agreement.check`.
     """
 
@@ -55,4 +56,5 @@ class Outlet:
     maps: tuple[MapFunction, ...]
     monitor: Monitor
     quick: bool
+    seed_drawn: bool
     describe: Callable[[], dict[str, Any]]

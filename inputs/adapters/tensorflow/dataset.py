@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
+from towerfeed.inputs.adapters.agreement import check_drawn_seed
 from towerfeed.inputs.adapters.outlet import Outlet
 from towerfeed.inputs.adapters.tensorflow import bridge
 from towerfeed.inputs.adapters.tensorflow.maps import Maps
@@ -22,6 +23,10 @@ class Pipeline:
 
     outlet: Outlet
     slices: Slices = WHOLE
+
+    def __post_init__(self) -> None:
+        if self.outlet.seed_drawn:  # A strategy, or `Dataset.shard`, may yet divide whole steps.
+            check_drawn_seed(self.slices)
 
     @functools.cached_property
     def _maps(self) -> Maps:

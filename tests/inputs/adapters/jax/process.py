@@ -51,6 +51,7 @@ if me == 0:
 for name, start in {
     "seed": lambda: numbers(seed=me).jax(),
     "no seed": lambda: numbers(seed=None).jax(),
+    "no seed for a shard": lambda: numbers(seed=None).numpy(shard=(me, 2)),
     "data": lambda: numbers(40 + me).jax(),
     "start": lambda: numbers().jax(start_step=me),
     "batch size": lambda: numbers(batch_size=8 + me).jax(),

@@ -190,6 +190,7 @@ def test_two_processes_compute_only_their_own_rows_of_global_arrays(processes, l
     [
         ("seed", "seed is 0 on host 0 but 1 on host 1"),
         ("no seed", "Pass one seed on every host"),
+        ("no seed for a shard", "Pass one seed on every rank"),
         ("data", "rows is 40 on host 0 but 41 on host 1"),
         ("start", "position is 0 on host 0 but 8 on host 1"),
         ("batch size", "batch_size is 8 on host 0 but 9 on host 1"),

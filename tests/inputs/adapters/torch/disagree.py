@@ -24,8 +24,11 @@ loaders = {
     "evaluation": numbers(40 + rank, evaluate=True).torch(),
     "state": late,
     "shard": numbers().torch(shard=(0, 2)),
+    "model parallel": numbers(seed=None).torch(shard=(rank, 4)),
+    "restored": numbers(seed=None).torch(shard=(rank, 4)),
     "used before the group": early,
 }
+loaders["restored"].load_state_dict(numbers().state(0))
 if rank == 0:
     loaders["on one rank"] = numbers().torch(shard=(0, 1))
 found = {}

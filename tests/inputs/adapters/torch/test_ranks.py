@@ -73,6 +73,7 @@ def test_killed_on_two_ranks_and_resumed_on_others_it_is_the_unbroken_run(data, 
     [
         ("seed", "seed is 0 on rank 0 but 1 on rank 1"),
         ("no seed", "Pass one seed on every rank"),
+        ("model parallel", "Pass one seed on every rank"),
         ("data", "the data's fingerprint is"),
         ("options", "lanes is 2 on rank 0 but 4 on rank 1"),
         ("batch size", "batch_size is 8 on rank 0 but 9 on rank 1"),
@@ -90,6 +91,7 @@ def test_a_loader_follows_the_group_unless_it_has_a_shard(runs):
     one, two = (json.loads((runs[0] / f"disagree-{rank}.json").read_text()) for rank in range(2))
     stream = rows_of(numbers(), 2)["index"]
     assert one["on one rank"] == stream[:8]
+    assert one["restored"] + two["restored"] == stream[:4]
     assert one["used before the group"] + two["used before the group"] == stream[8:]
 
 
