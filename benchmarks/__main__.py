@@ -1,9 +1,9 @@
 """Measures towerfeed beside baselines, ceilings and peers, and prints Markdown tables.
 
-    python -m benchmarks [--only=loaders,windows] [--photos=FOLDER]
-                         [--peers=FOLDER --peer_pythons=PYTHON,...]
+    python -m benchmarks [--only=loaders,windows] [--photos=FOLDER] [--peer_pythons=PYTHON,...]
 
 A whole run needs Linux, the dev extra, 16 GB of disk and of free memory, and an idle machine.
+benchmarks/peers/README.md says how to install the peers.
 """
 
 import gc
@@ -18,15 +18,14 @@ import warnings
 
 from absl import flags
 
-from benchmarks import plot
-from benchmarks.measure import Settings
+from benchmarks.measure import PEER_FOLDER, Settings
 from towerfeed.flags import program
 
 ONLY = flags.DEFINE_list("only", [], "The sections to run; all by default.")
 ROUNDS = flags.DEFINE_integer("rounds", 5, "Interleaved rounds.", 1)
 SECONDS = flags.DEFINE_float("seconds", 2, "A contender's time in a round.", 0.001)
 SCALE = flags.DEFINE_float("scale", 1, "Shrinks the data, to check that all runs.", 1e-4, 1)
-PEERS = flags.DEFINE_string("peers", None, "A folder of NAME_peer.py scripts.")
+PEERS = flags.DEFINE_string("peers", PEER_FOLDER, "The folder of NAME_peer.py scripts.")
 PYTHONS = flags.DEFINE_list("peer_pythons", [], "Interpreters that have peers installed.")
 PHOTOS = flags.DEFINE_string("photos", None, "A folder of real photos, one folder a class.")
 PLOT = flags.DEFINE_string("plot", None, "Where to draw the loaders' rates.")
@@ -47,12 +46,16 @@ SECTIONS = {
     }.items()
     for name in names.split()
 }
+NEED_TENSORFLOW = {
+    *("loaders", "towers", "datasets", "training", "start", "conversion", "windows", "mixing"),
+    *("own_data", "own_memory", "shard_photos", "shard_rows", "shard_scale"),
+}
 
 
 def installed_peers() -> dict[str, list[str]]:
     """The command of each peer script that one of the interpreters can import."""
     peers = {}
-    for path in sorted(glob.glob(f"{glob.escape(PEERS.value)}/*_peer.py")) if PEERS.value else ():
+    for path in sorted(glob.glob(f"{glob.escape(PEERS.value)}/*_peer.py")):
         name = os.path.basename(path).removesuffix("_peer.py")
         if name == "photos":  # Its section runs it.
             continue
@@ -66,14 +69,14 @@ def installed_peers() -> dict[str, list[str]]:
 
 
 def main() -> None:
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    program.start_tensorflow(8)
-
-    warnings.filterwarnings("ignore", "num_gpus=")
-    logging.getLogger("towerfeed").setLevel(logging.ERROR)
     if not set(ONLY.value) <= SECTIONS.keys():
         raise ValueError(f"--only takes some of {','.join(SECTIONS)}.")
     names = ONLY.value or list(SECTIONS)
+    if NEED_TENSORFLOW.intersection(names):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Their towers are logical CPUs on any machine.
+        program.start_tensorflow(8)
+    warnings.filterwarnings("ignore", "num_gpus=")
+    logging.getLogger("towerfeed").setLevel(logging.ERROR)
     peers = installed_peers() if "loaders" in names else {}
     photos = PHOTOS.value and os.path.abspath(PHOTOS.value)
     settings = Settings(
@@ -87,6 +90,8 @@ def main() -> None:
             figures = list(section(work, settings))
             print(*figures, sep="\n", flush=True)
             if name == "loaders" and PLOT.value:
+                from benchmarks import plot  # It needs Matplotlib.
+
                 plot.draw(figures, list(settings.peers), PLOT.value)
             gc.collect()
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 import towerfeed
@@ -45,7 +46,7 @@ def frameworks(work: str, settings: Settings) -> Iterator[Figure]:
         views: dict[str, Callable[[towerfeed.Feed], Iterable[Any]]] = {
             "numpy()": lambda feed: feed.numpy(),
             "torch()": lambda feed: _epochs(feed.torch()),
-            "jax()": lambda feed: map(_arrived, feed.jax()),
+            "jax()": lambda feed: map(_arrived, feed.jax(jax.devices("cpu")[0])),
             "a rank's numpy()": lambda feed: feed.numpy(shard=(3, RANKS)),
             "a rank's torch()": lambda feed: _epochs(feed.torch(shard=(3, RANKS))),
         }

@@ -1,6 +1,7 @@
 """Interleaved rounds, and the table that reports them."""
 
 import dataclasses
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 BATCH = 1024
+PEER_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "peers")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Settings:
     scale: float
     peers: Mapping[str, Sequence[str]]
     photos: str | None = None
-    peer_folder: str | None = None
+    peer_folder: str = PEER_FOLDER
     peer_pythons: Sequence[str] = ()
 
     def rows(self, full: float) -> int:

@@ -43,8 +43,8 @@ _GIL_BATCHES = BATCH, 1024
 _MOST_ROUNDS = 3  # A peer takes up to 20 seconds to start, in each round.
 
 
-def _paths(work: str, settings: Settings) -> list[str]:
-    """The photos in `settings.photos`, or made-up ones of ImageNet's size and bits a pixel."""
+def _folder(work: str, settings: Settings) -> str:
+    """`settings.photos`, or a folder of made-up ones of ImageNet's size and bits a pixel."""
     folder = settings.photos or os.path.join(work, "made-up-photos")
     if not os.path.exists(folder) and not settings.photos:
         rng = np.random.default_rng(0)
@@ -55,6 +55,10 @@ def _paths(work: str, settings: Settings) -> list[str]:
             grainy = np.clip(smooth + rng.normal(0, 6, (*smooth.shape[:2], 1)), 0, 255)
             path = os.path.join(folder, "class", f"{number}.jpg")
             Image.fromarray(grainy.astype(np.uint8)).save(path, quality=96, subsampling="4:4:4")
+    return folder
+
+
+def _paths(folder: str) -> list[str]:
     return sorted(glob.glob(os.path.join(glob.escape(os.path.abspath(folder)), "*", "*")))
 
 
@@ -81,25 +85,24 @@ def _rate(open_source: Callable[[], Any], settings: Settings, cores: int, *more:
 
 
 def _peer_rate(command: list[str]) -> float:
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    on_cpu = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    output = subprocess.run(command, capture_output=True, text=True, check=True, env=on_cpu).stdout
     return json.loads(output.splitlines()[-1])["images_per_s"]
 
 
-def _peers(settings: Settings, wanted: dict[str, Any]) -> dict[str, Callable[[], float]]:
-    """Those that an interpreter has, if they would read the same photos as we do."""
-    script = os.path.join(settings.peer_folder or "", "photos_peer.py")
-    if not (settings.peer_folder and os.path.exists(script)):
-        return {}
-    theirs = os.path.realpath(os.path.join(settings.peer_folder, "..", "data", "photos"))
-    if os.path.realpath(settings.photos or "") != theirs:
-        print(f"The peers are left out, since they read {theirs}.", file=sys.stderr)
+def _peers(
+    folder: str, settings: Settings, wanted: dict[str, Any]
+) -> dict[str, Callable[[], float]]:
+    """Those that an interpreter has. They read the photos in `folder`, as we do."""
+    script = os.path.join(settings.peer_folder, "photos_peer.py")
+    if not os.path.exists(script):
         return {}
     found = {}
     for peer, (module, _) in wanted.items():
         check = f"import importlib.util as u; assert u.find_spec({module!r})"
         for python in [*settings.peer_pythons, sys.executable]:
             if not subprocess.run([python, "-c", check], capture_output=True).returncode:
-                command = [python, script, peer, str(2 * settings.seconds)]
+                command = [python, script, peer, str(2 * settings.seconds), folder]
                 found[peer] = functools.partial(_peer_rate, command)
                 break
         else:
@@ -122,11 +125,11 @@ def _gil_share_on(cores: int, open_source: Callable[[], Any], settings: Settings
 
 
 def _contest(
-    open_source: Callable[[], Any], wanted: dict[str, Any], settings: Settings
+    open_source: Callable[[], Any], folder: str, wanted: dict[str, Any], settings: Settings
 ) -> Iterator[Figure]:
     ours = Rate(_steps(open_source()), BATCH, settings)
     floats = _steps(open_source(), transforms.Normalize(MEAN, STD))
-    peers, rounds = _peers(settings, wanted), min(settings.rounds, _MOST_ROUNDS)
+    peers, rounds = _peers(folder, settings, wanted), min(settings.rounds, _MOST_ROUNDS)
     normalised = "towerfeed with Normalize to float32"
     rates = interleave(
         {"towerfeed": ours, normalised: Rate(floats, BATCH, settings)} | peers, rounds
@@ -148,18 +151,21 @@ def _contest(
 
 def photos(work: str, settings: Settings) -> Iterator[Figure]:
     """Photos in place: images a second at batch 128, and ratios"""
-    yield from _contest(functools.partial(_listed, _paths(work, settings)), IN_PLACE, settings)
+    folder = _folder(work, settings)
+    yield from _contest(functools.partial(_listed, _paths(folder)), folder, IN_PLACE, settings)
 
 
 def photo_records(work: str, settings: Settings) -> Iterator[Figure]:
     """Photos converted at max_side=500, quality=90: images a second at batch 128, and ratios"""
-    source, folder = _listed(_paths(work, settings)), os.path.join(work, "photo-records")
+    originals = _folder(work, settings)
+    source, folder = _listed(_paths(originals)), os.path.join(work, "photo-records")
     start = time.perf_counter()
     towerfeed.write_records(source, folder, max_side=500, quality=90)
     yield Figure("converting", len(source) / (time.perf_counter() - start))
     stored = sum(entry.stat().st_size for entry in os.scandir(folder))
     yield Figure("size / the files' size", stored / sum(map(os.path.getsize, source.paths)))
-    yield from _contest(functools.partial(towerfeed.from_records, folder), CONVERTED, settings)
+    open_source = functools.partial(towerfeed.from_records, folder)
+    yield from _contest(open_source, originals, CONVERTED, settings)
 
 
 def _link(originals: list[str], folder: str, numbers: range) -> None:
@@ -187,7 +193,7 @@ def photo_folder(work: str, settings: Settings) -> Iterator[Figure]:
     """A large folder of photos (hard links), each time in a new process"""
     folder, copies = os.path.join(work, "linked-photos"), os.path.join(work, "copied-photos")
     os.makedirs(copies)
-    paths = enumerate(_paths(work, settings)[:1000])
+    paths = enumerate(_paths(_folder(work, settings))[:1000])
     originals = [shutil.copy(path, os.path.join(copies, str(number))) for number, path in paths]
     count = max(BATCH, round(100_000 * settings.scale))
     _link(originals, folder, range(count))

@@ -2,7 +2,7 @@
 
 from PIL import Image
 
-from tests import warm
+from tests import support, warm
 from tests.builders import save
 
 # Each of its many feeds would fill 150 MB for the few steps that are taken here.
@@ -25,3 +25,22 @@ def test_it_reports_each_installed_peer_and_draws_the_plot(tmp_path):
     assert "| cifar10: mock | 7 |" in out and "left out: absent" in err
     assert out.count("| Median |") == 6
     assert Image.open(tmp_path / "plot.png").width > 500
+
+
+WITHOUT_TENSORFLOW = """
+import os, runpy, sys
+sys.modules.update(dict.fromkeys(["tensorflow", "keras", "tensorflow_datasets"]))
+from towerfeed.inputs.runtime import producer
+producer._CALL_STEPS = 1
+os.environ["CUDA_VISIBLE_DEVICES"] = "99"
+try:
+    runpy.run_module("benchmarks", run_name="__main__")
+finally:
+    print("GPUs:", os.environ["CUDA_VISIBLE_DEVICES"])
+"""
+
+
+def test_sections_that_need_no_tensorflow_run_without_it_and_hide_no_gpu():
+    flags = ["--rounds=1", "--seconds=0.01", "--scale=0.001", "--only=sampling,photo_folder"]
+    out, _ = support.python("-c", WITHOUT_TENSORFLOW, *flags)
+    assert out.count("| Median |") == 2 and out.endswith("GPUs: 99\n")

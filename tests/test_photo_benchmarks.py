@@ -1,21 +1,37 @@
 """The photo sections run. Their figures mean nothing at this size."""
 
-import shutil
+import json
+import os
+import subprocess
 import sys
 
 from benchmarks import photos
-from benchmarks.measure import Settings
+from benchmarks.measure import PEER_FOLDER, Settings
+
+# Its rate tells how many photos it was given.
+MOCK = """
+import glob, json, sys
+print(json.dumps({"images_per_s": 100 * len(glob.glob(sys.argv[3] + "/*/*"))}))
+"""
 
 
 def test_the_sections_run_beside_a_peer_that_reads_the_same_photos(tmp_path, monkeypatch):
-    made_up = Settings(1, 0.01, 0.001, {})
-    assert "1,280 files" in [*photos.photo_folder(str(tmp_path), made_up)][-2].name
-    folder = shutil.copytree(tmp_path / "made-up-photos", tmp_path / "data" / "photos")
     (tmp_path / "peers").mkdir()
-    (tmp_path / "peers" / "photos_peer.py").write_text("""print('{"images_per_s": 700}')""")
+    (tmp_path / "peers" / "photos_peer.py").write_text(MOCK)
+    settings = Settings(1, 0.01, 0.001, {}, peer_folder=str(tmp_path / "peers"))
+    assert "1,280 files" in [*photos.photo_folder(str(tmp_path), settings)][-2].name
     monkeypatch.setattr(photos, "CONVERTED", {"mock": ("json", 2), "absent": ("absent", 2)})
     monkeypatch.setattr(photos, "_MANY_CORES", 3)
-    settings = Settings(1, 0.01, 0.001, {}, str(folder), str(tmp_path / "peers"), [sys.executable])
     figures = {each.name: each.median for each in photos.photo_records(str(tmp_path), settings)}
-    assert figures["towerfeed / mock"] == figures["towerfeed"] / 700
+    assert figures["towerfeed / mock"] == figures["towerfeed"] / 400
     assert "absent" not in figures
+
+
+def test_the_pytorch_peer_reads_the_folder_that_it_is_given(tmp_path):
+    folder = photos._folder(str(tmp_path), Settings(1, 0.01, 0.001, {}))
+    program = (
+        "import common, runpy; common.WARMUP_SECONDS = 0.001;"
+        "runpy.run_module('photos_peer', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", program, "pytorch", "0.01", os.path.abspath(folder)]
+    assert json.loads(subprocess.check_output(command, cwd=PEER_FOLDER))["images_per_s"] > 0
