@@ -1,4 +1,4 @@
-"""Trains on several machines. Run it on each, with its own TF_CONFIG (see docs/workers.md).
+"""Trains on several machines. Run it on each, with its own TF_CONFIG (see docs/guides/machines.md).
 
 python examples/multi_worker.py --data_dir=D --seed=1 --batch_size=384
 """

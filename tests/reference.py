@@ -1,4 +1,4 @@
-"""The right answers in plain NumPy. The order is the code in docs/order.md, run as printed."""
+"""The right answers in plain NumPy. The order is the code in docs/reference/order.md."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 
 _names = {}
-_page = (Path(__file__).parents[1] / "docs" / "order.md").read_text()
+_page = (Path(__file__).parents[1] / "docs/reference/order.md").read_text()
 exec("\n".join(re.findall(r"```python\n(.*?)```", _page, re.DOTALL)), _names)
 order = SimpleNamespace(**_names)
 

@@ -1,6 +1,6 @@
 """The steps of a recipe: `Feed(source, recipe=[T.RandomResizedCrop(224), T.Normalize()])`.
 
-Image steps have torchvision's names, arguments and distributions. See docs/photos.md.
+Image steps have torchvision's names, arguments and distributions. See docs/reference/steps.md.
 """
 
 from towerfeed.inputs.transforms.compose import Compose

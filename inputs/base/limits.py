@@ -1,4 +1,4 @@
-"""Limits of size that several layers share. docs/limits.md lists them all."""
+"""Limits of size that several layers share. docs/reference/limits.md lists them all."""
 
 MAX_ROWS = 2**48
 MAX_ROW_BYTES = 2**28

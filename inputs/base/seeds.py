@@ -1,4 +1,4 @@
-"""The seeded hash and draws that define the stream. docs/order.md restates them.
+"""The seeded hash and draws that define the stream. docs/reference/order.md restates them.
 
 Any change to the numbers that they give needs a new ORDER_VERSION.
 """

@@ -1,4 +1,4 @@
-"""The one file that says which records a folder holds. docs/records.md gives its form."""
+"""The one file that says which records a folder holds. docs/reference/records.md gives its form."""
 
 import dataclasses
 import json

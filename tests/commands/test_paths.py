@@ -158,7 +158,7 @@ def test_a_mistake_is_named(run, line, message):
 
 
 def test_the_commands_in_the_docs_run(run):
-    text = (ROOT / "docs/command.md").read_text()
+    text = (ROOT / "docs/guides/inspecting.md").read_text()
     lines = re.findall(r"(?m)^towerfeed ((?!check).*?) *(?:#.*)?$", text)
     assert len(lines) >= 5
     for line in lines:

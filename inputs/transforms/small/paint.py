@@ -28,7 +28,7 @@ from towerfeed.inputs.native.jit import (
 )
 from towerfeed.inputs.transforms.small.plan import Plan
 
-# The number of each draw is part of the order: docs/order.md lists them.
+# The number of each draw is part of the order: docs/reference/order.md lists them.
 SHIFT_Y, SHIFT_X, CROP_Y, CROP_X, FLIP, BRIGHTNESS, CONTRAST, CUTOUT_Y, CUTOUT_X = range(9)
 DRAWS_PER_IMAGE = 16
 _PIXELS = 8  # a vector

@@ -1,7 +1,6 @@
 import contextlib
 import io
 import os
-import re
 import struct
 import unicodedata
 import warnings
@@ -14,7 +13,7 @@ from PIL import Image
 import towerfeed
 from tests.builders import png, rows, save
 from tests.contract import check_source
-from tests.support import ROOT, assert_same, everything
+from tests.support import assert_same, everything
 from towerfeed import DataError
 from towerfeed import transforms as T
 from towerfeed.datasets.images import images
@@ -309,21 +308,6 @@ def test_a_missing_or_ambiguous_mask_is_named(tmp_path, masks, message):
     images = fill(tmp_path / "images", "a/0.jpg", "b/0.jpg")
     with pytest.raises(DataError, match=message):
         towerfeed.from_images(images, masks=fill(tmp_path / "masks", *masks))
-
-
-def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
-    pytest.importorskip("pyarrow")
-    fill(tmp_path, "train/cat/a.jpg", "train/dog/b.jpg", "val/dog/c.jpg", "masks/a.png")
-    monkeypatch.chdir(fill(tmp_path, "images/a.jpg"))
-    save(tmp_path / "labels.csv", b"path,label\r\ntrain/dog/b.jpg,dog\r\nimages/a.jpg,cat\r\n")
-    found = {}
-    for block in re.findall(
-        r"(?s)```python\n(.*?)```", (ROOT / "docs/image-folders.md").read_text()
-    ):
-        exec(block, found)
-    assert everything(found["held_out"])["label"].tolist() == [1]
-    assert everything(found["listed"])["label"].tolist() == [1, 0]
-    assert next(iter(found["feed"]))["segmentation"].shape == (8, 224, 224)
 
 
 def test_what_is_no_list_of_paths_is_named(tmp_path):

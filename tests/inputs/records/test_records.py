@@ -233,7 +233,7 @@ def test_stock_tensorflow_reads_bytes_and_ragged_columns(tmp_path, size):
 def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):
     builders.save(tmp_path / "train/cat/a.png", builders.png(np.zeros((300, 1000, 3), np.uint8)))
     monkeypatch.chdir(tmp_path)
-    found, text = {}, (support.ROOT / "docs/records.md").read_text()
+    found, text = {}, (support.ROOT / "docs/reference/records.md").read_text()
     for block in re.findall(r"(?s)```python\n(.*?)```", text):
         exec(block, found)
     assert found["converted"].classes == ["cat"]

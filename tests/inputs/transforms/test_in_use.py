@@ -1,6 +1,4 @@
-"""Steps as users meet them: through every view, in the manual and in the examples."""
-
-import re
+"""Steps as users meet them: through every view, and in the examples."""
 
 import numpy as np
 import pytest
@@ -8,7 +6,6 @@ import pytest
 from tests import tensors, warm
 from tests.builders import save
 from tests.inputs.transforms.pictures import SIZES, encoded, feed_of, files, picture
-from tests.support import ROOT
 from tests.warm import python
 from towerfeed import transforms as T
 
@@ -60,21 +57,6 @@ def folder(tmp_path_factory):
                 save(root / f"{place}{row}.jpg", encoded(pixels, "JPEG"))
             save(root / f"masks/{name}{row}.png", encoded(pixels[..., 1] % 3))
     return root
-
-
-def test_the_manuals_code_runs(folder, monkeypatch):
-    monkeypatch.chdir(folder)
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "docs/photos.md").read_text(), re.S):
-        exec(block, names)
-    test, modern, pairs, masked, own = (
-        next(names[name].numpy()) for name in ("test", "modern", "pairs", "masked", "own")
-    )
-    assert test["image"].shape == (32, 224, 224, 3) and test["mask"].sum() == 6
-    assert modern["image"].shape == (32, 3, 224, 224) and np.allclose(modern["label"].sum(1), 1)
-    assert set(pairs) == {"first", "second", "index", "mask"}
-    assert np.unique(masked["segmentation"]).tolist() == [0, 1, 2]
-    assert (own["image"].max((1, 2, 3)) <= 255 * own["gain"]).all()
 
 
 def test_the_classifier_example_learns_on_two_towers_and_resumes(folder, tmp_path):

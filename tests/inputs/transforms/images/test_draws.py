@@ -1,4 +1,4 @@
-"""The feed draws what docs/photo-draws.md says, and those are torchvision's distributions."""
+"""The feed draws what docs/reference/photo-draws.md says: torchvision's distributions."""
 
 import collections
 import re
@@ -20,7 +20,7 @@ RNG = np.random.default_rng
 def page():
     scope = {}
     for name, count in (("order", 1), ("photo-draws", None)):
-        text = (ROOT / f"docs/{name}.md").read_text()
+        text = (ROOT / f"docs/reference/{name}.md").read_text()
         exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)[:count]), scope)
     return types.SimpleNamespace(**scope)
 

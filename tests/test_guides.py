@@ -1,0 +1,221 @@
+"""The manual's programs run as printed, and give what their pages say."""
+
+import itertools
+import re
+import shutil
+from pathlib import Path
+
+import h5py
+import jax
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+import towerfeed
+from tests import builders, tensors, warm  # noqa: F401  `tensors` makes eight logical CPUs.
+from tests.shard_files import example, framed, tar
+from tests.support import ROOT, everything
+from tests.table_files import pictures, write_parquet
+from towerfeed.commands import index
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+IMAGES, _ = builders.rows(8, (30, 40, 3))
+
+
+def blocks(page):
+    return re.findall(r"(?s)```python\n(.*?)```", (ROOT / page).read_text())
+
+
+def run(page):
+    """The names that a page's blocks leave, run in turn."""
+    exec("".join(blocks(page)), names := {})
+    return names
+
+
+def first(feed):
+    return next(feed.numpy())
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def named_sets(data):
+    Path("data").symlink_to(data.dir)
+
+
+@pytest.fixture
+def photos():
+    for row, pixels in enumerate(IMAGES):
+        for name, tint in (("blue", (0.2, 0.2, 1)), ("red", (1, 0.2, 0.2))):
+            content = builders.png(((pixels / 2 + 128) * tint).astype(np.uint8))
+            for place in [f"train/{name}/", f"images/{name}", *[f"val/{name}/"] * (row < 3)]:
+                builders.save(Path(f"{place}{row}.png"), content)
+            builders.save(Path(f"masks/{name}{row}.png"), builders.png(pixels[..., 1] % 3))
+
+
+@pytest.fixture
+def shards():
+    photo = builders.png(IMAGES[0])
+    record = example({"image/encoded": photo, "image/class/label": 3})
+    for shard in range(2):
+        builders.save(Path(f"imagenet/train-{shard}"), framed([record] * 5))
+        builders.save(Path(f"tars/train-00{shard}.tar"), tar([("a.jpg", photo), ("a.cls", b"3")]))
+
+
+def test_every_guide_has_a_program_that_is_run_here():
+    for page in ROOT.glob("docs/guides/*.md"):
+        assert blocks(page) and f'"docs/guides/{page.name}"' in Path(__file__).read_text(), page
+
+
+def test_the_readmes_three_frameworks_get_the_same_values(photos):
+    names, got = {}, []
+    for block in blocks("README.md"):  # Each loop ends after one step.
+        exec(re.sub(r"(for \w+) in (feed\.\w+\(\)):", r"\1, _ in zip(\2, 'a'):", block), names)
+        got.append(names.get("x"))
+    _, in_tensorflow, in_torch, in_jax = got
+    right = first(names["feed"])["image"]
+    np.testing.assert_array_equal(in_tensorflow, right[:8])
+    np.testing.assert_array_equal(in_torch, right)
+    np.testing.assert_array_equal(in_jax, right)
+
+
+@pytest.mark.filterwarnings("ignore:.*official CIFAR-10")
+def test_small_images_and_migration(named_sets, capsys):
+    names = run("docs/guides/small-images.md")
+    assert capsys.readouterr().out == "(32, 28, 28, 1)\n" * 3 and names["counted"] == 23
+    assert first(names["cifar"])["images"].shape == (128, 3, 32, 32)
+    towers = run("docs/guides/migration.md")["towers"]
+    np.testing.assert_array_equal(towers[3]["images"], first(names["train"])["images"][96:])
+
+
+def test_photos(photos, capsys):
+    torch.manual_seed(0)
+    names = run("docs/guides/photos.md")
+    test, modern, pairs, masked = (first(names[n]) for n in ("test", "modern", "pairs", "masked"))
+    assert capsys.readouterr().out == "accuracy 1.0\n"
+    assert test["image"].shape == (32, 3, 224, 224) and test["mask"].sum() == 6
+    assert modern["image"].shape == (32, 3, 224, 224) and np.allclose(modern["label"].sum(1), 1)
+    assert set(pairs) == {"first", "second", "index", "mask"}
+    assert np.unique(masked["segmentation"]).tolist() == [0, 1, 2]
+
+
+def test_image_files(photos):
+    shutil.rmtree("val/blue")
+    Path("labels.csv").write_bytes(
+        b"path,label\r\nimages/red0.png,red\r\nimages/blue0.png,blue\r\n"
+    )
+    names = run("docs/reference/image-files.md")
+    assert everything(names["held_out"])["label"].tolist() == [1, 1, 1]
+    listed = everything(names["listed"])
+    assert names["listed"].classes == ["blue", "red"] and listed["label"].tolist() == [1, 0]
+    assert listed["image"][0] == Path("images/red0.png").read_bytes()
+
+
+def test_shards(shards, capsys):
+    run("docs/guides/shards.md")
+    records, samples = capsys.readouterr().out.splitlines()
+    assert records == "(8, 224, 224, 3) [3 3 3 3 3 3 3 3]"
+    assert samples.startswith("(8, 224, 224, 3) [b'a' ")
+
+
+def test_the_command_stores_indexes_that_a_copy_uses(shards, tmp_path, capsys, monkeypatch):
+    index.run(None, "imagenet")
+    assert f"2 file(s) in {tmp_path}/imagenet/.towerfeed-index" in capsys.readouterr().out
+    copy = shutil.copytree("imagenet", "copy", copy_function=shutil.copyfile)
+    monkeypatch.setattr(f"{towerfeed.from_tfrecords.__module__}.index_records", None)
+    assert towerfeed.from_tfrecords(copy).read([9])["image/class/label"].tolist() == [3]
+
+
+def test_tables(capsys):
+    Path("trips.csv").write_text("miles,riders,fare,note\n1.5,2,9.25,a\n3,,12,b\n")
+    Path("data").mkdir()
+    images = [{"bytes": file, "path": "a.png"} for file in pictures(4)[0]]
+    write_parquet("data/train-0.parquet", pa.table({"image": images, "label": range(4)}))
+    with h5py.File("data.h5", "w") as stored:
+        stored["x"] = np.ones((8, 3))
+    names = run("docs/guides/tables.md")
+    assert capsys.readouterr().out == "(64,) int64\n(8, 224, 224, 3)\n"
+    assert everything(names["trips"])["riders"].tolist() == [2, 1]
+    assert first(towerfeed.Feed(names["arrays"], 4, seed=1))["x"].shape == (4, 3)
+
+
+def test_sequences(capsys):
+    np.concatenate([np.arange(n % 40, -1, -1) for n in range(500)]).astype("u2").tofile("web.bin")
+    batch = first(run("docs/guides/sequences.md")["padded"])
+    assert capsys.readouterr().out == "(8, 2048) (8, 2048)\n"
+    np.testing.assert_array_equal(batch["tags"], np.where(batch["tokens_mask"], 7, -100))
+
+
+def test_own_data():
+    names = run("docs/guides/own-data.md")
+    images, train = names["images"], first(names["feed"])
+    dimmed = (images[train["index"]] * train["gain"][:, None, None, None]).astype("uint8")
+    np.testing.assert_allclose(train["image"].sum(2), dimmed.sum(2) / 255, 1e-5)
+    test = first(names["feed"].for_evaluation(names["source"]))
+    np.testing.assert_allclose(test["image"], images[:128] / 255, 1e-6)
+    np.testing.assert_array_equal(names["pairs"].read([3])["image"], images[3:4])
+    assert names["simulated"].read([999])["x"].shape == (1, 16)
+    batch = first(names["squares"])
+    assert [int("".join(map(str, row))) for row in batch["digits"]] == list(batch["index"] ** 2)
+
+
+def test_mixing(capsys):
+    names = run("docs/guides/mixing.md")
+    assert capsys.readouterr().out == "[10 90]\n"
+    assert first(names["even"])["label"].sum() == 64
+    drawn = [batch["label"] for batch in itertools.islice(names["weighted"], 50)]
+    assert np.mean(drawn) == pytest.approx(5 * 0.3 / (0.7 + 5 * 0.3), abs=0.02)
+    assert (len(names["held_out"]), names["test"].num_examples) == (100, 200)
+    assert len(names["both"]) == 21_000
+
+
+def test_pytorch():
+    names = run("docs/guides/pytorch.md")
+    assert names["accuracy"] > 0.5 and 500 < names["trainer"].callback_metrics["right"] <= 1000
+
+
+def test_jax():
+    names = run("docs/guides/jax.md")
+    np.testing.assert_allclose(names["weights"], 1, atol=0.1)
+    assert next(names["batches"])["y"].tolist() == next(names["feed"].numpy(100))["y"].tolist()
+
+
+def test_keras(named_sets, tmp_path):
+    program = "".join(blocks("docs/guides/tensorflow.md"))
+    assert "val_loss" in warm.python("-c", f"import os; os.chdir('{tmp_path}')\n{program}")[0]
+    assert '"step": 2,' in np.load("run/checkpoint.npz")["about"].item()
+
+
+def test_a_program_with_flags(data):
+    (program,) = blocks("docs/reference/datasets.md")
+    assert warm.python("-c", program, f"--data_dir={data.dir}", "--num_gpus=4")[0] == "4 towers\n"
+
+
+def test_a_stopped_run_ends_as_an_unbroken_one():
+    unbroken = run("docs/guides/resuming.md")
+    shutil.rmtree("run")
+    exec(blocks("docs/guides/resuming.md")[0].replace("301", "150"), {})
+    resumed = run("docs/guides/resuming.md")
+    assert resumed["checkpoint"].step == 100 and resumed["error"] == unbroken["error"] < 0.1
+    right = next(resumed["train"].numpy(500))["index"]
+    np.testing.assert_array_equal(first(resumed["resumed"])["index"], right)
+
+
+@pytest.mark.filterwarnings("ignore:.*lane")
+def test_several_machines(monkeypatch):
+    Path("corpus").mkdir()
+    write_parquet("corpus/0.parquet", pa.table({"x": range(2048)}), 32)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    names = run("docs/guides/machines.md")
+    np.testing.assert_array_equal(names["batch"]["x"], first(names["feed"])["x"][256:512])
+
+
+def test_inspecting(photos, capsys):
+    run("docs/guides/inspecting.md")
+    assert capsys.readouterr().out.count(".png {") == 4 and Path("spike.png").exists()
