@@ -188,7 +188,7 @@ def test_jax():
 def test_keras(named_sets, tmp_path):
     program = "".join(blocks("docs/guides/tensorflow.md"))
     assert "val_loss" in warm.python("-c", f"import os; os.chdir('{tmp_path}')\n{program}")[0]
-    assert '"step": 2,' in np.load("run/checkpoint.npz")["about"].item()
+    assert '"step": 2,' in np.load("mnist-run/checkpoint.npz")["about"].item()
 
 
 def test_a_program_with_flags(data):
@@ -209,7 +209,7 @@ def test_a_stopped_run_ends_as_an_unbroken_one():
 @pytest.mark.filterwarnings("ignore:.*lane")
 def test_several_machines(monkeypatch):
     Path("corpus").mkdir()
-    write_parquet("corpus/0.parquet", pa.table({"x": range(2048)}), 32)
+    write_parquet("corpus/train-0.parquet", pa.table({"x": range(2048)}), 32)
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "4")
     names = run("docs/guides/machines.md")
