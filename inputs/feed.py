@@ -71,7 +71,9 @@ class Feed:
         for message in stream.advice:
             warn(message)
         self._epoch_length = stream.epoch_length
-        self._quick = not (stream.loads_windows or stream.singly or self._schedule.chain.heavy)
+        self._quick = not (
+            stream.loads_windows or stream.singly or self._schedule.chain.needs.all_cores
+        )
         self._identity = states.options_of(self._schedule, stream.identity)
         self._monitor = Monitor(stream.loads_windows and lanes is None)
         self._options = dataclasses.replace(options, weights=None, balance=None, on_error="raise")

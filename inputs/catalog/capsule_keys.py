@@ -8,11 +8,11 @@ import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.seeds import derive_key
-from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.columns.schema import Column, Role
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.small.paint import draws, paint
 from towerfeed.inputs.transforms.small.recipe import Recipe
-from towerfeed.inputs.transforms.transform import Setting, Step, Transform
+from towerfeed.inputs.transforms.transform import ExtraKeys, Setting, Step, Transform
 
 _PAIR_KEY = derive_key("pairs", "draws")
 KEYS = ("images", "labels", "recons_image", "recons_label", "height", "depth")
@@ -39,8 +39,6 @@ class CapsuleKeys(Step):
 
 
 class _Keys(Transform):
-    ids = ("recons_label", "spare_label")
-
     def __init__(self, step: CapsuleKeys, setting: Setting) -> None:
         self._step, self._paired, recipe = step, "spare_image" in setting.schema, step.recipe
         if self._paired and (recipe.normalize != "scale" or recipe.mean or recipe.std):
@@ -53,20 +51,25 @@ class _Keys(Transform):
         self._painting = recipe.bind(dataclasses.replace(setting, evaluate=evaluate))
         plan = self._painting.plan
         self._labels = {"label": "recons_label"}
-        self.aliases, images = {"recons_image": "images"}, ["images"]
+        aliases, targets = {"recons_image": "images"}, []
         if self._paired:
             self._labels["spare_label"] = "spare_label"
-            self.aliases, images = {}, ["images", "recons_image", "spare_image"]
+            aliases, targets = {}, ["recons_image", "spare_image"]
         self.schema = {n: c for n, c in setting.schema.items() if n not in ("image", "label")}
-        self.schema |= dict.fromkeys(images, plan.output)
-        self.schema |= dict.fromkeys(self._labels.values(), Column((), np.int32))
+        self.schema["images"] = plan.output
+        self.schema |= dict.fromkeys(
+            targets, dataclasses.replace(plan.output, role=Role.RECONSTRUCTION)
+        )
+        for name, role in zip(self._labels.values(), (Role.LABEL, Role.SPARE_LABEL), strict=False):
+            self.schema[name] = Column((), np.int32, role=role, padding=-1)
         self.schema["labels"] = Column((step.num_classes,), np.float32)
-        self.constants = {
+        constants = {
             "height": plan.out_height,
             "depth": plan.channels,
             "num_targets": len(self._labels),
             "num_classes": step.num_classes,
         }
+        self.extra_keys = ExtraKeys(aliases, constants)
 
     def identity(self) -> dict[str, Any]:
         about = {name: value for name, value in self._step.about.items() if value}

@@ -11,8 +11,8 @@ from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.catalog import capsule_keys
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.catalog.registry import MAX_CLASSES, Dataset, SplitNotFoundError
-from towerfeed.inputs.columns.layouts import image_key
-from towerfeed.inputs.columns.schema import describe
+from towerfeed.inputs.columns.roles import column_with, image_key
+from towerfeed.inputs.columns.schema import Role, describe
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import open_table
 from towerfeed.inputs.sources.access import How
@@ -46,7 +46,7 @@ def open_stored(dataset: Dataset, data_dir: str | None, split: str) -> Source:
 def _with_standard_names(source: Source) -> Source:
     """`source` with its image and label columns called `image` and `label`."""
     schema = source.schema
-    label = "labels" if "labels" in schema and "label" not in schema else "label"
+    label = column_with(schema, Role.LABEL) or "label"
     if label not in schema or schema[label].shape or schema[label].dtype.kind not in "iu":
         raise DataError(
             f"A data set needs a column 'label' with one integer a row, and {source.name} has "

@@ -3,15 +3,35 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES
 
 RESERVED = ("index", "mask")
+
+
+class Role(enum.Enum):
+    """What a column means. `roles.py` gives those of the names that releases have used."""
+
+    IMAGE = enum.auto()  # what a recipe works on
+    MASK = enum.auto()  # a class for each pixel of the image
+    LABEL = enum.auto()
+    SPARE_IMAGE = enum.auto()  # the second digit of a pair
+    SPARE_LABEL = enum.auto()
+    RECONSTRUCTION = enum.auto()  # a target of which the image is made
+
+
+class Lengths(enum.Enum):
+    """What decides the length of a first axis that is given as None."""
+
+    STORED = enum.auto()  # each row's own, which any rank can read from the source
+    COMPUTED = enum.auto()  # each row's own, which only the rank that computes it learns
+    PADDED = enum.auto()  # the step's: the column is dense
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,13 +41,19 @@ class Column:
     `layout` is "HWC" or "CHW" for images. A `sparse` column has shape (width,) and is read as
     SparseRows. A column of varying length has None first in its shape, and is read as a Ragged.
     Bytes and text have the dtype `object` (or `bytes`, or `str`), or a fixed width such as "S8".
+
+    The keyword-only fields are for towerfeed's own sources and steps, and enter no fingerprint.
+    `padding` is the value of the rows that fill up a step.
     """
 
     shape: tuple[Any, ...]
     dtype: Any
     layout: str | None = None
     sparse: bool = False
-    padding: ClassVar[int] = 0
+    _: dataclasses.KW_ONLY
+    role: Role | None = dataclasses.field(default=None, repr=False, compare=False)
+    padding: Any = dataclasses.field(default=0, repr=False)
+    lengths: Lengths = dataclasses.field(default=Lengths.STORED, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         dtype = np.dtype(getattr(self.dtype, "as_numpy_dtype", self.dtype))
@@ -39,7 +65,12 @@ class Column:
 
     @property
     def ragged(self) -> bool:
-        return self.shape[:1] == (None,)
+        return self.shape[:1] == (None,) and self.lengths is not Lengths.PADDED
+
+    @property
+    def padded(self) -> bool:
+        """Whether it is dense, with a length of its own in each step."""
+        return self.shape[:1] == (None,) and self.lengths is Lengths.PADDED
 
     @property
     def even(self) -> bool:
@@ -60,20 +91,6 @@ class Column:
         notes = [self.layout, "sparse" if self.sparse else None]
         dtype = "bytes" if self.dtype.hasobject else str(self.dtype)
         return " ".join([dtype, str(list(self.shape)), *filter(None, notes)])
-
-
-class Padded(Column):
-    """A dense output whose first axis, given as None, has a length of its own in each step."""
-
-    @property
-    def ragged(self) -> bool:
-        return False
-
-
-class Targets(Column):
-    """Tokens to predict. Where there is none, padding rows included, the value is -100."""
-
-    padding = -100
 
 
 class Deferred:

@@ -4,13 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.schema import Batch, Role
 from towerfeed.inputs.files.files import base_name
+from towerfeed.inputs.inspect.panels import roles_of
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.sampling.opening import open_stream
-
-_LABELS = ("label", "recons_label", "spare_label")
-_OTHER_LABELS = ("labels", "cls", "image/class/label")
 
 
 def printable(text: object, width: int | None = None) -> str:
@@ -56,7 +54,8 @@ def _origins(schedule: Schedule, places: np.ndarray) -> dict[int, str | None]:
 
 def captions(batch: Batch, schedule: Schedule, places: np.ndarray, width: int) -> list[str]:
     """Class, row and file, in lines of `width` characters. `batch` is those `places` of step 0."""
-    keys = [key for key in _LABELS if key in batch] or [k for k in _OTHER_LABELS if k in batch][:1]
+    roles = roles_of(batch, schedule)
+    keys = [key for role in (Role.LABEL, Role.SPARE_LABEL) for key in roles if roles[key] is role]
     keys = [key for key in keys if isinstance(batch[key], np.ndarray)]
     origins, classes, texts = _origins(schedule, places), schedule.source.classes, []
     for row in range(len(places)):

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.runtime.builder import BatchBuilder, Notes
 from towerfeed.inputs.runtime.schedule import Schedule
-from towerfeed.inputs.runtime.workshop import Notes, Workshop
 
 
 def check_step(schedule: Schedule) -> None:
@@ -20,12 +20,12 @@ def explain(schedule: Schedule) -> list[dict[str, Any]]:
     """One dict for each row of step 0. Padding has the index -1, no origin and no draws."""
     check_step(schedule)
     positions, notes = schedule.positions(0, 1, np.arange(schedule.batch_size)), Notes()
-    with Workshop(schedule) as workshop:
-        index = workshop.compute(positions, notes=notes)["index"].tolist()
-        real = workshop.real(positions)
+    with BatchBuilder(schedule) as builder:
+        index = builder.compute(positions, notes=notes)["index"].tolist()
+        real = builder.real(positions)
         origins = {
             position: schedule.source.origin(row)
-            for piece in (workshop.stream.pieces(real, real) if len(real) else ())
+            for piece in (builder.stream.pieces(real, real) if len(real) else ())
             for position, row in zip(piece.slots.tolist(), piece.stored.tolist(), strict=True)
         }
     return [

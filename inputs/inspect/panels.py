@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.limits import MAX_CHANNELS
-from towerfeed.inputs.columns.layouts import stored_layout
 from towerfeed.inputs.columns.pictures import holds_pictures, named_as_mask
-from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.columns.roles import stored_layout, with_released_roles
+from towerfeed.inputs.columns.schema import Batch, Column, Role
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.transforms.images.masks import FILL
@@ -18,7 +18,6 @@ from towerfeed.inputs.transforms.small.plan import Plan
 _LONGEST_SIDE = 512  # Larger pictures are thinned, since a figure keeps them all.
 _LEAST_SIDE = 8  # of a matrix with no telling name, for it to count as a grey image
 _MOST_PLANES = 4
-_TARGETS = ("recons_image", "spare_image")  # `images` is made of these.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,17 +28,24 @@ class Panel:
     pictures: list[np.ndarray | None]
 
 
+def roles_of(batch: Batch, schedule: Schedule) -> dict[str, Role | None]:
+    """The role of each key, also of those that `feed.map` has added."""
+    columns = {name: schedule.schema.get(name) or Column((), object) for name in batch}
+    return {name: column.role for name, column in with_released_roles(columns).items()}
+
+
 def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> list[Panel]:
     """Images, then masks, which are laid over their image. Rows that are not `real` are black."""
-    found = {}
+    found, roles = {}, roles_of(batch, schedule)
     for name, values in batch.items():
-        if name in _TARGETS and "images" in batch:
+        repeats = name in schedule.chain.aliases or roles[name] is Role.RECONSTRUCTION
+        if repeats and Role.IMAGE in roles.values():
             continue
         if holds_pictures(values[real] if isinstance(values, np.ndarray) else None):
             found[name] = [_decoded(data, named_as_mask(name)) for data in values.tolist()]
         elif (arrays := _channels_last(name, values, schedule)) is not None:
             found[name] = list(arrays)
-    flat = [name for name in found if np.ndim(batch[name]) == 3 and not _named_as_image(name)]
+    flat = [name for name in found if np.ndim(batch[name]) == 3 and roles[name] is not Role.IMAGE]
     firm = [name for name in found if name not in flat and not named_as_mask(name)]
     sizes = {_size(found[name]) for name in firm}
     for name in flat:
@@ -56,10 +62,6 @@ def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> list[Panel]:
         behind = images.get(owner, [None] * len(real))
         shown.append(Panel(name, list(map(_overlay, found[name], behind))))
     return shown
-
-
-def _named_as_image(name: str) -> bool:
-    return name in ("image", "images")
 
 
 def _first(arrays: list[Any]) -> np.ndarray:

@@ -11,8 +11,8 @@ import struct
 
 import numpy as np
 
-from towerfeed.inputs.columns.layouts import stored_layout
 from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.records import fields, framing, tails

@@ -81,8 +81,8 @@ def _table(entry: Entry) -> dict[str, Any]:
     later = ("version", "classes", "index") if entry.version == 1 else ()
     return {key: value for key, value in vars(entry).items() if key not in later} | {
         "schema": [
-            {"name": key, **vars(column), "dtype": column.dtype.str}
-            for key, column in entry.schema.items()
+            dict(name=key, shape=c.shape, dtype=c.dtype.str, layout=c.layout, sparse=c.sparse)
+            for key, c in entry.schema.items()
         ],
         "shards": [shard._asdict() for shard in entry.shards],
     }

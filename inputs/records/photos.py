@@ -9,7 +9,8 @@ from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.pictures import SAMPLED_ROWS, holds_pictures
-from towerfeed.inputs.columns.schema import Batch, describe
+from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.schema import Batch, Role, describe
 from towerfeed.inputs.columns.text import objects
 from towerfeed.inputs.pictures import encode, picture
 from towerfeed.inputs.pictures.batch import sizes as sizes_of
@@ -61,10 +62,14 @@ def shrinking(
         first = read(np.arange(min(len(source), SAMPLED_ROWS))) if encoded else {}
     pictures = [name for name in encoded if holds_pictures(first[name])]
     if masks is None:
-        masks = ["segmentation"] if "segmentation" in pictures else []
+        masks = [name for name in pictures if name == column_with(source.schema, Role.MASK)]
     masks = [masks] if isinstance(masks, str) else list(masks)
     if key is None:
-        found = ["image"] if "image" in encoded else [n for n in pictures if n not in masks]
+        found, image = (
+            [n for n in pictures if n not in masks],
+            column_with(source.schema, Role.IMAGE),
+        )
+        found = [image] if image in (found or encoded) else found
         key = found[0] if len(found) == 1 else None
     if key is None or key in masks or not {key, *masks} <= set(encoded):
         raise ValueError(

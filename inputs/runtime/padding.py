@@ -5,8 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from towerfeed.inputs.columns.batches import kind_of
-from towerfeed.inputs.columns.schema import Batch, Column, Padded, Take
-from towerfeed.inputs.transforms.chain import Chain
+from towerfeed.inputs.columns.schema import Batch, Column, Schema, Take
 from towerfeed.inputs.transforms.rows import Rows
 
 
@@ -21,10 +20,10 @@ def padded(
     rows: Rows,
     positions: np.ndarray,
     known: tuple[np.ndarray, np.ndarray],
-    chain: Chain,
+    schema: Schema,
     stand_in: Callable[[], Rows],
 ) -> Batch:
-    """A row for each of `positions`: that of `rows` if there is one, else zeros.
+    """A row for each of `positions`: that of `rows` if there is one, else each column's `padding`.
 
     Args:
         known: Positions and their `index`, which a row keeps even if it was masked.
@@ -32,22 +31,20 @@ def padded(
     """
     slots, places = _matches(positions, rows.positions)
     empty = np.setdiff1d(np.arange(len(positions)), slots, assume_unique=True)
-    varies = any(isinstance(column, Padded) for column in chain.schema.values())
+    varies = any(column.padded for column in schema.values())
     shaped = stand_in() if varies and not len(rows) else rows
     batch: Batch = {}
-    for name, column in chain.schema.items():
-        if isinstance(column, Padded):
+    for name, column in schema.items():
+        if column.padded:
             shape = shaped[name].shape[1:] if len(shaped) else (1, *column.shape[1:])
-            column = Column(shape, column.dtype)
+            column = Column(shape, column.dtype, padding=column.padding)
         kind = kind_of(column)
         parts = [(Take(kind.blank(column, 1), np.zeros(len(empty), np.int64)), empty)]
         if len(slots):
             parts.append((Take(rows[name], places), slots))
         batch[name] = kind.assemble(column, parts, rows.work.empty)
-        if chain.schema[name].padding:
-            batch[name][empty] = chain.schema[name].padding
-    for name in chain.ids:
-        batch[name][empty] = -1
+        if column.padding:
+            batch[name][empty] = column.padding
     found, places = _matches(positions, known[0])
     batch["index"][found] = known[1][places]
     batch["mask"] = np.ones(len(positions), np.float32)

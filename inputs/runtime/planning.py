@@ -6,8 +6,8 @@ from typing import Any
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_BATCH_BYTES, MAX_BATCH_ROWS, MAX_ROWS, MAX_TOWERS
+from towerfeed.inputs.runtime.builder import BatchBuilder
 from towerfeed.inputs.runtime.schedule import Schedule
-from towerfeed.inputs.runtime.workshop import Workshop
 from towerfeed.inputs.sampling.grouped import Grouping
 from towerfeed.inputs.sampling.span import Span
 from towerfeed.inputs.sampling.stream import Order
@@ -86,8 +86,8 @@ def plan(source: Source, options: FeedOptions, seed: int) -> Schedule:
     schedule = Schedule(source, order, Chain({}), options.batch_size, options.on_error == "mask")
 
     def sample(chain: Chain) -> Rows:
-        with Workshop(dataclasses.replace(schedule, chain=chain)) as workshop:
-            return workshop.sample()
+        with BatchBuilder(dataclasses.replace(schedule, chain=chain)) as builder:
+            return builder.sample()
 
     chain = bind(options.recipe, source.schema, bool(options.evaluate), sample)
     schedule = dataclasses.replace(schedule, chain=chain)

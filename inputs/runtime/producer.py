@@ -12,11 +12,11 @@ import numpy as np
 
 from towerfeed.inputs.base.seeds import row_seeds
 from towerfeed.inputs.base.threads import Threads, cores
-from towerfeed.inputs.columns.schema import Batch, Padded
+from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.runtime.builder import BatchBuilder
 from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.padding import lend_bytes
 from towerfeed.inputs.runtime.schedule import WHOLE, Schedule, Slices
-from towerfeed.inputs.runtime.workshop import Workshop
 
 SEEDS = "towerfeed/seeds"
 
@@ -55,18 +55,18 @@ class Producer:
         single_steps: bool = False,
     ) -> None:
         places = slices.places(schedule.batch_size)
-        workshop = Workshop(schedule, meter, spare=4 * (min(cores() + 1, _MOST_CALLS) + 2))
+        builder = BatchBuilder(schedule, meter, spare=4 * (min(cores() + 1, _MOST_CALLS) + 2))
         self.schedule, self.rows = schedule, len(places)
-        self.per_call, self._parallel = _sizes(workshop, self.rows, single_steps)
-        workshop.threads = -(-cores() // max(1, self._parallel - 2))
+        self.per_call, self._parallel = _sizes(builder, self.rows, single_steps)
+        builder.threads = -(-cores() // max(1, self._parallel - 2))
         self.calls = None if schedule.steps is None else -(-schedule.steps // self.per_call)
-        self._job = workshop, places, self.per_call, for_maps
+        self._job = builder, places, self.per_call, for_maps
         self._threads, self._lock = Threads(self._parallel, "call"), threading.Lock()
         self._ahead: collections.deque[Future[Batch]] = collections.deque()
         self._given = 0
         # A failed call's traceback leads back here, so the queue is held weakly.
         self.close = weakref.finalize(
-            self, _close, self._threads, workshop, weakref.ref(self._ahead)
+            self, _close, self._threads, builder, weakref.ref(self._ahead)
         )
         self.close.atexit = False
 
@@ -128,24 +128,24 @@ class Producer:
             future.exception()
 
 
-def _close(threads: Threads, workshop: Workshop, ahead: Callable[[], Any]) -> None:
+def _close(threads: Threads, builder: BatchBuilder, ahead: Callable[[], Any]) -> None:
     threads.close()
-    workshop.close()
+    builder.close()
     if (calls := ahead()) is not None:
         calls.clear()
 
 
-def _sizes(workshop: Workshop, rows: int, single_steps: bool) -> tuple[int, int]:
+def _sizes(builder: BatchBuilder, rows: int, single_steps: bool) -> tuple[int, int]:
     """Steps in a call, and how many calls to run at once."""
-    schedule, stream = workshop.schedule, workshop.stream
+    schedule, stream = builder.schedule, builder.stream
     calls = min(cores() + 1, _MOST_CALLS)  # One is usually waiting for the GIL.
     reach = stream.reach // schedule.batch_size
     steps = min(_BYTES_AHEAD // calls // schedule.row_bytes, _CALL_ROWS) // rows
     # Such a call is itself spread over threads. With few cores, one step keeps them busy.
-    spread, more_cores = schedule.chain.heavy or stream.singly, max(0, cores() - 2)
+    spread, more_cores = schedule.chain.needs.all_cores or stream.singly, max(0, cores() - 2)
     if spread:
         steps = min(_CORE_ROWS * more_cores, _MOST_BYTES_AHEAD // 4 // schedule.row_bytes) // rows
-    if single_steps or any(isinstance(column, Padded) for column in schedule.schema.values()):
+    if single_steps or any(column.padded for column in schedule.schema.values()):
         steps = 1
     most = _CALL_STEPS * min(2, schedule.batch_size // rows)  # A rank's steps are small.
     steps = max(1, min(steps, most, reach))
@@ -156,14 +156,14 @@ def _sizes(workshop: Workshop, rows: int, single_steps: bool) -> tuple[int, int]
 
 
 def _call(
-    workshop: Workshop, places: np.ndarray, steps: int, for_maps: bool, call: int, ahead: bool
+    builder: BatchBuilder, places: np.ndarray, steps: int, for_maps: bool, call: int, ahead: bool
 ) -> Batch:
-    schedule, first = workshop.schedule, call * steps
+    schedule, first = builder.schedule, call * steps
     count = steps if schedule.steps is None else min(steps, schedule.steps - first)
     positions = schedule.positions(first, count, places)
-    batch = workshop.compute(positions, ahead)
+    batch = builder.compute(positions, ahead)
     if for_maps:
         if names := [n for n, c in schedule.schema.items() if c.is_text and not c.ragged]:
-            lend_bytes(batch, len(places), names, workshop.sample)
-        batch[SEEDS] = row_seeds(positions, workshop.key("map"))
+            lend_bytes(batch, len(places), names, builder.sample)
+        batch[SEEDS] = row_seeds(positions, builder.key("map"))
     return batch

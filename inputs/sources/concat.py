@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.layouts import stored_layout
 from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Schema, describe
 from towerfeed.inputs.sources.access import Access, How, Strand
 from towerfeed.inputs.sources.derived import Completed

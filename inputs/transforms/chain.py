@@ -5,17 +5,16 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.columns.roles import with_released_roles
 from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.sizes import stacking
-from towerfeed.inputs.transforms.transform import Setting, Step, Target, Transform, described
-
-_IDS = ("index", "label", "spare_label", "part")
+from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Target, Transform, described
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +23,16 @@ class Chain:
 
     Attributes:
         schema: The output columns, with `index`.
+        needs: Those of all its transforms.
+        aliases, constants: The last one's `extra_keys`.
         identity: What a saved state holds of the recipe.
     """
 
     schema: Schema
     transforms: tuple[Transform, ...] = ()
+    needs: Needs = dataclasses.field(default_factory=Needs)
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    constants: Mapping[str, int] = dataclasses.field(default_factory=dict)
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, rows: Rows) -> Rows:
@@ -36,31 +40,11 @@ class Chain:
             rows = transform(rows) if len(rows) else rows
         return rows
 
-    def then(self, transform: Transform | None) -> Chain:
-        return Chain(transform.schema, (*self.transforms, transform)) if transform else self
-
-    @property
-    def heavy(self) -> bool:
-        return any(transform.heavy for transform in self.transforms)
-
-    @property
-    def mixes(self) -> bool:
-        return any(transform.mixes for transform in self.transforms)
-
-    @property
-    def ids(self) -> list[str]:
-        """The columns that are -1 in padding."""
-        names = {*_IDS, *(name for transform in self.transforms for name in transform.ids)}
-        columns = self.schema.items()
-        return [n for n, c in columns if n in names and not c.shape and c.dtype.kind == "i"]
-
-    @property
-    def aliases(self) -> dict[str, str]:
-        return {a: name for transform in self.transforms for a, name in transform.aliases.items()}
-
-    @property
-    def constants(self) -> dict[str, int]:
-        return {n: v for transform in self.transforms for n, v in transform.constants.items()}
+    def then(self, last: Transform | None) -> Chain:
+        if last is None:
+            return self
+        transforms = (*self.transforms, last)
+        return Chain(last.schema, transforms, self.needs | last.needs, *last.extra_keys)
 
 
 def steps_of(recipe: Any) -> tuple[Step, ...]:
@@ -96,7 +80,7 @@ def bind(
 
     def sampler(chain: Chain) -> Callable[[], Rows]:
         quick = tuple(transform.for_sample() for transform in chain.transforms)
-        return functools.partial(sample, Chain(chain.schema, quick))
+        return functools.partial(sample, dataclasses.replace(chain, transforms=quick))
 
     def of_one_size(chain: Chain) -> Chain:
         return chain.then(stacking(chain.schema, sampler(chain)))
@@ -105,10 +89,10 @@ def bind(
     keys, seen = frozenset(t.key or "image" for _, t in unpacked), collections.Counter[str]()
     for place, step, target in groups:
         chain = chain if step.takes_any_size else of_one_size(chain)
-        rows = sampler(chain)
-        setting = Setting(chain.schema, evaluate, place, rows, chain.transforms, target, keys, seen)
+        setting = Setting(chain.schema, evaluate, place, sampler(chain), target, keys, seen)
         chain = chain.then(step.bind(setting))
     chain = of_one_size(chain)
+    chain = dataclasses.replace(chain, schema=with_released_roles(chain.schema))
     if not chain.transforms:
         return chain
     alone = len(unpacked) == 1 and unpacked[0][1] == Target()

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from towerfeed.inputs.columns.layouts import image_key
+from towerfeed.inputs.columns.roles import image_key
 from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.transforms.chain import steps_of
 from towerfeed.inputs.transforms.transform import Setting, Step, Target
@@ -45,10 +45,8 @@ def image_of(setting: Setting) -> str:
     for name in masks if key is None else (key, *masks):
         if name not in columns:
             raise ValueError(f"Compose names {name!r}, but the columns are {describe(columns)}.")
-    if key is None and "image" in columns:
-        key = "image"
-    if key in masks:
-        raise ValueError(f"{key!r} is the image, so it cannot be one of `masks`. Take it out.")
+    if (named := key or Compose.key) in masks:
+        raise ValueError(f"{named!r} is the image, so it cannot be one of `masks`. Take it out.")
     try:
         return key or image_key({n: column for n, column in columns.items() if n not in masks})
     except ValueError:

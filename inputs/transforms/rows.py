@@ -47,9 +47,6 @@ class Work(Protocol):
     def reject(self, error: Exception) -> None:
         """Raises `error`, or with on_error="mask" warns and returns."""
 
-    def longest(self, name: str, position: int) -> int:
-        """The longest row of a source's ragged column in the whole step that has `position`."""
-
 
 class Unread(NamedTuple):
     """A column whose rows still lie in their tables."""
@@ -66,6 +63,7 @@ class Rows:
         positions: Each row's int64 position in the stream. Every draw follows from it.
         stored: Each row's number in the feed's source.
         notes: For `feed.explain`, {position: {name: draw}}; otherwise None.
+        longest: For each column in `Needs.longest`, its greatest length in the whole global step.
     """
 
     columns: dict[str, Any]
@@ -73,6 +71,7 @@ class Rows:
     stored: np.ndarray
     work: Work
     notes: dict[int, dict[str, Any]] | None = None
+    longest: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -100,7 +99,8 @@ class Rows:
 
     def select(self, rows: np.ndarray) -> Rows:
         columns = {name: values[rows] for name, values in self.batch().items()}
-        return Rows(columns, self.positions[rows], self.stored[rows], self.work, self.notes)
+        positions, stored = self.positions[rows], self.stored[rows]
+        return dataclasses.replace(self, columns=columns, positions=positions, stored=stored)
 
     def without_failed(self, errors: Mapping[int, Exception]) -> Rows:
         """Raises the first row's error or, with on_error="mask", leaves those rows out.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,26 +14,45 @@ from towerfeed.inputs.columns.schema import Schema
 from towerfeed.inputs.transforms.rows import Rows
 
 
-class Transform:
-    """Gives output rows from rows and their positions. Threads share it, and it must pickle.
+@dataclasses.dataclass(frozen=True)
+class Needs:
+    """What a transform asks of the runtime, besides its rows.
 
     Attributes:
-        schema: The output columns, `index` among them.
-        heavy: It takes long enough to spread each step over all cores, with `rows.work.spread`.
-        mixes: It needs each row's partner, which the runtime then adds to the rows.
-        changes_lengths: Its ragged columns need not have the lengths that the source's have.
-        ids: Further integer columns that are -1, not 0, in padding.
+        all_cores: Threads for `rows.work.spread`, as it is slow enough to spread each step.
+        partners: Each row's partner among the rows, for `rows.partners()`.
+        longest: The source's ragged columns whose greatest length it finds in `rows.longest`.
+    """
+
+    all_cores: bool = False
+    partners: bool = False
+    longest: frozenset[str] = frozenset()
+
+    def __or__(self, other: Needs) -> Needs:
+        return Needs(*map(operator.or_, vars(self).values(), vars(other).values()))
+
+
+class ExtraKeys(NamedTuple):
+    """Keys of a batch that are not columns.
+
+    Attributes:
         aliases: {further key: the column that it repeats}.
         constants: Python values for tower dicts.
     """
 
-    schema: Schema
-    heavy = False
-    mixes = False
-    changes_lengths = False
-    ids: tuple[str, ...] = ()
     aliases: Mapping[str, str] = {}
     constants: Mapping[str, int] = {}
+
+
+class Transform:
+    """Gives output rows from rows and their positions. Threads share it, and it must pickle.
+
+    Its output is the columns in `schema`, `index` among them, and `extra_keys` if it comes last.
+    """
+
+    schema: Schema
+    needs = Needs()
+    extra_keys = ExtraKeys()
 
     def __call__(self, rows: Rows) -> Rows:
         raise NotImplementedError
@@ -62,7 +82,6 @@ class Setting:
         place: Numbers the steps of a recipe, from 0, so that each can have draws of its own.
         sample: Gives a few input rows (none, if all failed), at the cost of computing them.
             Their `work` has no threads left.
-        earlier: The transforms before this one.
         keys: The columns that any step of the recipe is aimed at.
         seen: How many steps of each class have been bound. A step that draws by it adds itself.
     """
@@ -71,7 +90,6 @@ class Setting:
     evaluate: bool
     place: int
     sample: Callable[[], Rows]
-    earlier: tuple[Transform, ...] = ()
     target: Target = dataclasses.field(default_factory=Target)
     keys: frozenset[str] = frozenset()
     seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)

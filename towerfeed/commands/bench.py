@@ -12,6 +12,8 @@ from towerfeed.flags import feed_from_flags, program
 from towerfeed.inputs.adapters.numpy import open_steps
 from towerfeed.inputs.base.threads import cores
 from towerfeed.inputs.columns.pictures import named_as_mask
+from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.schema import Role
 from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.runtime.meter import Meter
 
@@ -45,11 +47,10 @@ def run(flags: FlagValues) -> int:
 
 def run_on(flags: FlagValues, sources: target.Sources) -> int:
     source, recipe = target.the_one(flags, sources)[1], None
-    pictures = sorted(
-        target.sampled_pictures(source), key=lambda n: (n != "image", named_as_mask(n))
-    )
+    image, mask = (column_with(source.schema, role) for role in (Role.IMAGE, Role.MASK))
+    pictures = sorted(target.sampled_pictures(source), key=lambda n: (n != image, named_as_mask(n)))
     if pictures:
-        key, masks = pictures[0], [name for name in pictures[1:] if name == "segmentation"]
+        key, masks = pictures[0], [name for name in pictures[1:] if name == mask]
         steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
         recipe = transforms.Compose(steps, key, masks)
         print(f"recipe          RandomResizedCrop(224), RandomHorizontalFlip() on {printable(key)}")

@@ -13,7 +13,8 @@ from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.catalog.load import load_options
 from towerfeed.inputs.catalog.pairs import Pairs
-from towerfeed.inputs.columns.schema import describe
+from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.schema import Role, describe
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.pictures import batch
@@ -23,7 +24,6 @@ from towerfeed.inputs.records.stored import Stored
 from towerfeed.inputs.sources.memory import fits_in_memory, read_columns
 from towerfeed.inputs.sources.source import Source
 
-_LABELS = ("label", "cls", "image/class/label")
 _LISTED_CLASSES = 20
 
 
@@ -51,12 +51,12 @@ def run_on(flags: FlagValues, sources: target.Sources) -> int:
 def _classes(source: Source) -> str:
     """The rows of each class, if counting them does not mean reading a large source whole."""
     names, columns = source.classes or [], source.schema
-    keys = [k for k in _LABELS if k in columns and columns[k].dtype.kind in "iu"]
-    if not (keys := [key for key in keys if not columns[key].shape]):
+    integers = {name: c for name, c in columns.items() if c.dtype.kind in "iu" and not c.shape}
+    if not (key := column_with(integers, Role.LABEL)):
         return ""
     if not (isinstance(source, (Images, Singly)) or fits_in_memory(source)):
         return ", ".join(names[:_LISTED_CLASSES]) + ", ..." * (len(names) > _LISTED_CLASSES)
-    labels, counts = np.unique(read_columns(source, keys[:1])[keys[0]], return_counts=True)
+    labels, counts = np.unique(read_columns(source, [key])[key], return_counts=True)
     found = dict.fromkeys(range(len(names)), 0) | dict(zip(labels.tolist(), counts, strict=True))
     listed = [f"{names[k] if 0 <= k < len(names) else k}: {n}" for k, n in found.items()]
     if len(listed) > _LISTED_CLASSES:

@@ -12,7 +12,7 @@ from towerfeed.inputs.adapters.tensorflow.keras_traces import TracedBySize, is_n
 from towerfeed.inputs.adapters.tensorflow.keras_weights import Weighted, sample_weights
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.layouts import stored_layout
+from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.runtime.schedule import Schedule
 
 _DEFAULTS = {"x": ("images", "image"), "y": ("labels", "label", "segmentation")}

@@ -17,7 +17,6 @@ from towerfeed.inputs.columns.schema import (
     Placed,
     Schema,
     Take,
-    Targets,
     describe,
 )
 from towerfeed.inputs.sources.access import Access, How
@@ -29,7 +28,7 @@ from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_m
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.packing import layout as layouts
 from towerfeed.inputs.sources.packing.layout import Layout, Placements
-from towerfeed.inputs.sources.packing.segments import Segments
+from towerfeed.inputs.sources.packing.segments import NO_TARGET, Segments
 from towerfeed.inputs.sources.source import Keys, Read, Source
 
 MAX_LENGTH = 2**24
@@ -121,7 +120,7 @@ def _schema(base: Schema, keys: list[str], predicted: str | None, length: int) -
     schema |= dict.fromkeys(_OWN[:2], Column((length,), np.int32))
     if predicted:
         wide = not np.can_cast(base[predicted].dtype, np.int32)
-        schema["targets"] = Targets((length,), np.int64 if wide else np.int32)
+        schema["targets"] = Column((length,), np.int64 if wide else np.int32, padding=NO_TARGET)
     return schema
 
 

@@ -4,11 +4,13 @@ import numpy as np
 
 from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import spans
-from towerfeed.inputs.columns.schema import Placed, Targets
+from towerfeed.inputs.columns.schema import Placed
 from towerfeed.inputs.native.jit import I32, Compiled, Kernel, Value, once
 from towerfeed.inputs.sources.packing.layout import Placements
 
 _LANES = 16
+
+NO_TARGET = -100  # in `targets`, where there is no token to predict, padding rows included
 
 
 class Segments:
@@ -51,9 +53,9 @@ class Segments:
         self._copy(parts, out.reshape(-1, *out.shape[2:]), places, self._sizes, 0)
 
     def targets(self, parts: list[Placed], out: np.ndarray, slots: np.ndarray) -> None:
-        places, flat = self._places(out, slots, Targets.padding), out.reshape(-1)
+        places, flat = self._places(out, slots, NO_TARGET), out.reshape(-1)
         self._copy(parts, flat, places, self._sizes - self._last, 1)
-        flat[(places + self._sizes - 1)[self._last]] = Targets.padding
+        flat[(places + self._sizes - 1)[self._last]] = NO_TARGET
 
     def segment_ids(self, out: np.ndarray, slots: np.ndarray) -> None:
         numbers = np.arange(1, len(self._rows) + 1) - self._rows.searchsorted(self._rows)

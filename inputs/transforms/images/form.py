@@ -8,7 +8,7 @@ from collections.abc import Sized
 import numpy as np
 
 from towerfeed.inputs.base.limits import MAX_CHANNELS
-from towerfeed.inputs.columns.layouts import stored_layout
+from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Column
 
 _UINT8 = np.dtype(np.uint8)

@@ -8,9 +8,9 @@ import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.layouts import stored_layout
 from towerfeed.inputs.columns.pictures import SAMPLED_ROWS
-from towerfeed.inputs.columns.schema import Column, Schema
+from towerfeed.inputs.columns.roles import column_with, stored_layout, with_released_roles
+from towerfeed.inputs.columns.schema import Column, Role, Schema
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import Setting
@@ -71,7 +71,7 @@ class Mask:
 
 def masks_of(setting: Setting, image: str, size: Size | None, moves: bool) -> tuple[Mask, ...]:
     """A step's masks. If it `moves` pixels, warns of columns that look like masks and are not."""
-    left = [n for n, c in _others(setting, image).items() if _looks_like(n, c, size)]
+    left = [n for n, c in _others(setting, image).items() if _looks_like(c, size)]
     if moves and left:
         _warn_of(left, image, setting.target.masks)
     return tuple(_mask(setting, name, size) for name in setting.target.masks)
@@ -87,7 +87,7 @@ class Strays:
             for name, column in _others(setting, image).items()
             if len(column.shape) in ((0,) if column.is_text else (2, 3))
             and (size is None or column.is_text or None in column.shape)
-            and not _looks_like(name, column, size)
+            and not _looks_like(column, size)
         ]
 
     def check(self, rows: Rows, sizes: np.ndarray) -> None:
@@ -111,8 +111,13 @@ def _has_size(value: Any, size: tuple[int, ...]) -> bool:
 
 def _others(setting: Setting, image: str) -> Schema:
     # Pairs of digits paint their second image themselves.
-    known = {image, "spare_image", *setting.target.masks, *setting.keys}
-    return {name: column for name, column in setting.schema.items() if name not in known}
+    known = {
+        image,
+        column_with(setting.schema, Role.SPARE_IMAGE),
+        *setting.target.masks,
+        *setting.keys,
+    }
+    return {n: c for n, c in with_released_roles(setting.schema).items() if n not in known}
 
 
 def _warn_of(left: list[str], image: str, masks: tuple[str, ...]) -> None:
@@ -123,9 +128,9 @@ def _warn_of(left: list[str], image: str, masks: tuple[str, ...]) -> None:
     )
 
 
-def _looks_like(name: str, column: Column, size: Size | None) -> bool:
+def _looks_like(column: Column, size: Size | None) -> bool:
     if size is None or column.is_text:
-        return name == "segmentation"
+        return column.role is Role.MASK
     return len(column.shape) in (2, 3) and size in (column.shape[:2], column.shape[-2:])
 
 

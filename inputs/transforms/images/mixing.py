@@ -9,7 +9,8 @@ import numpy as np
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.schema import Column, Schema, describe
+from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
 from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import F32, I16, I32, U8, Compiled, Kernel, Value
 from towerfeed.inputs.pictures import levels
@@ -22,7 +23,7 @@ from towerfeed.inputs.transforms.images.pipeline import spread
 from towerfeed.inputs.transforms.images.step import ImageStep
 from towerfeed.inputs.transforms.images.tones import LANES, floats
 from towerfeed.inputs.transforms.rows import Rows, partner_positions
-from towerfeed.inputs.transforms.transform import Setting, Transform
+from towerfeed.inputs.transforms.transform import Needs, Setting, Transform
 
 _MOST_CLASSES = 2**24
 
@@ -203,7 +204,7 @@ def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
 def _labels(step: _Mix, schema: Schema) -> tuple[str, int]:
     name, label = type(step).__name__, step.labels_getter
     if label == "default":
-        label = "labels" if "labels" in schema and "label" not in schema else "label"
+        label = column_with(schema, Role.LABEL) or "label"
     if label not in schema:
         raise ValueError(
             f"{name} mixes {label!r}, but the columns are {describe(schema)}. Say which holds the "
@@ -234,7 +235,7 @@ class _Mixing(Transform):
     ) -> None:
         self._step, self.seen, self.schema, self.name, self._label = step, seen, schema, name, label
         self.layouts = {name: form.layout} | {mask.name: mask.layout for mask in masks}
-        self.mixes = step is not None
+        self.needs = Needs(partners=step is not None)
 
     def __call__(self, rows: Rows) -> Rows:
         given, [classes] = rows[self._label], self.schema[self._label].shape

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.schema import Column, Schema
+from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.schema import Column, Role, Schema
 from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.transforms.images.form import Form
 from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.masks import Mask, Strays
 from towerfeed.inputs.transforms.rows import Rows, Work
 from towerfeed.inputs.transforms.sizes import any_size
-from towerfeed.inputs.transforms.transform import Transform
+from towerfeed.inputs.transforms.transform import Needs, Transform
 
 _RUN_ROWS = 16  # Their pixels stay in the cache from stage to stage.
 _ONE_PASS_ROWS = 64  # A run costs about 100 microseconds of the GIL, whatever its length.
@@ -79,9 +80,10 @@ class Pipeline(Transform):
             raise ValueError(f"There is already a column {taken[0]!r}. Give the view another name.")
         self._gone = tuple(inputs - self._outputs.keys())
         self.schema = {n: c for n, c in schema.items() if n not in self._gone} | self._outputs
+        self._main = column_with(self.schema, Role.IMAGE)  # Its draws are noted without its name.
         forms = stored, *(branch.form for branch in branches)
         self._pixels = max(math.prod(form.size or [math.inf]) for form in forms)
-        self.heavy = self._pixels >= _HEAVY_PIXELS
+        self.needs = Needs(all_cores=self._pixels >= _HEAVY_PIXELS)
 
     def __call__(self, rows: Rows) -> Rows:
         sizes, failures = self._sizes(rows)
@@ -93,7 +95,7 @@ class Pipeline(Transform):
         images, jobs = self._images(rows), []
         outs = {name: _empty(rows, column) for name, column in self._outputs.items()}
         for branch in self._branches:
-            prefix = "" if branch.name in ("image", "images") else f"{branch.name}_"
+            prefix = "" if branch.name == self._main else f"{branch.name}_"
             jobs.append(job := Job(rows, branch.seen, prefix, sizes, self._stored))
             branch.plan(job, np.ones(len(rows), bool))
             job.finish()

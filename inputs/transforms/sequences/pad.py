@@ -11,9 +11,9 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_BATCH_BYTES
 from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import spans
-from towerfeed.inputs.columns.schema import Column, Padded, describe
+from towerfeed.inputs.columns.schema import Column, Lengths, describe
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Setting, Step, Transform
+from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
 
 MAX_LENGTH = 2**24
 
@@ -47,12 +47,13 @@ class PadSequences(Step):
                 f"PadSequences needs a column of sequences, and there are only "
                 f"{describe(setting.schema)}. Leave it out."
             )
-        if self.length is None and any(getattr(t, "changes_lengths", 0) for t in setting.earlier):
+        padded = ragged or lists
+        if self.length is None and any(c.lengths is Lengths.COMPUTED for c in padded.values()):
             raise ValueError(
                 "After MapRows, PadSequences needs `length`: a rank cannot know how long the "
                 "other ranks' rows have become. Pass PadSequences(length=...)."
             )
-        return _Padding(self, setting.schema, ragged or lists)
+        return _Padding(self, setting.schema, padded)
 
 
 def _filler(value: Any, name: str, column: Column) -> np.ndarray:
@@ -73,17 +74,6 @@ def _filler(value: Any, name: str, column: Column) -> np.ndarray:
     raise ValueError(f"value={value!r} cannot pad {name!r}, which is {column}. Change it.")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Filled(Column):
-    """Padding rows hold the value too, so a loss that ignores it counts none of them."""
-
-    padding: Any = 0  # type: ignore[misc]
-
-
-class _FilledPadded(_Filled, Padded):
-    pass
-
-
 class _Padding(Transform):
     def __init__(
         self, step: PadSequences, schema: dict[str, Column], padded: dict[str, Column]
@@ -92,13 +82,17 @@ class _Padding(Transform):
             raise ValueError(f"value names {unknown.pop()!r}. The sequences are {list(padded)}.")
         self._step, self._columns, self.schema = step, padded, dict(schema)
         self._fillers = {name: _filler(step.value, name, c) for name, c in padded.items()}
-        kind = _Filled if step.length else _FilledPadded
+        if step.length is None:
+            self.needs = Needs(longest=frozenset(n for n, c in padded.items() if c.ragged))
         for name, column in padded.items():
             if f"{name}_mask" in schema:
                 raise ValueError(f"PadSequences adds {name + '_mask'!r} itself. Rename the column.")
             filler, shape = self._fillers[name], (step.length, *column.shape[1:])
-            self.schema[name] = kind(shape, filler.dtype, padding=filler[()])
-            self.schema[f"{name}_mask"] = kind((step.length,), bool)
+            # Padding rows hold the value too, so a loss that ignores it counts none of them.
+            self.schema[name] = Column(
+                shape, filler.dtype, role=column.role, padding=filler[()], lengths=Lengths.PADDED
+            )
+            self.schema[f"{name}_mask"] = Column((step.length,), bool, lengths=Lengths.PADDED)
 
     def __call__(self, rows: Rows) -> Rows:
         columns: dict[str, np.ndarray] = {}
@@ -123,7 +117,7 @@ class _Padding(Transform):
     def _width(self, rows: Rows, name: str, lengths: np.ndarray) -> int:
         step, longest, column = self._step, int(lengths.max()), self._columns[name]
         if step.length is None and column.ragged:
-            longest = max(1, longest, rows.work.longest(name, int(rows.positions[0])))
+            longest = max(1, longest, rows.longest[name])
         width = step.length or -(-longest // step.multiple) * step.multiple
         item = Column(column.shape[1:], self._fillers[name].dtype).nbytes
         if longest > width or len(rows) * width * item > MAX_BATCH_BYTES:

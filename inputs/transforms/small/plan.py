@@ -10,7 +10,7 @@ import numpy as np
 
 from towerfeed.inputs.base.checks import sides
 from towerfeed.inputs.base.limits import MAX_CHANNELS, MAX_SIDE
-from towerfeed.inputs.columns.layouts import stored_layout
+from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Column
 
 

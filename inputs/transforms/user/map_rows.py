@@ -16,10 +16,10 @@ from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError, GeneratorError
 from towerfeed.inputs.base.seeds import hash64
 from towerfeed.inputs.base.threads import Threads, check_cancelled
-from towerfeed.inputs.columns.schema import Padded, Schema
+from towerfeed.inputs.columns.schema import Lengths, Schema
 from towerfeed.inputs.rows.processes import Crew
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Setting, Step, Transform
+from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
 from towerfeed.inputs.transforms.user import returned
 
 MAX_PROCESSES = 1024
@@ -62,7 +62,7 @@ class MapRows(Step):
         setting.seen["MapRows"] += 1
         if self.training_only and setting.evaluate:
             return None
-        if any(isinstance(column, Padded) for column in setting.schema.values()):
+        if any(column.padded for column in setting.schema.values()):
             raise ValueError("Put MapRows before PadSequences, or give PadSequences a `length`.")
         if self.processes:
             _pickled(self.fn)
@@ -118,7 +118,7 @@ class _Sent:
 
 
 class _Mapping(Transform):
-    heavy = changes_lengths = True
+    needs = Needs(all_cores=True)
 
     def __init__(self, step: MapRows, setting: Setting) -> None:
         self._fn, self._processes, self._number = step.fn, 0, setting.seen["MapRows"] - 1
@@ -132,7 +132,10 @@ class _Mapping(Transform):
         self._made: Schema = returned.schema_of(
             self._results(rows, spread=False), before, setting.schema, step.schema or {}
         )
-        self.schema = self._made | {"index": setting.schema["index"]}
+        self.schema = {
+            name: dataclasses.replace(column, lengths=Lengths.COMPUTED)
+            for name, column in self._made.items()
+        } | {"index": setting.schema["index"]}
         self._processes = step.processes
 
     def for_sample(self) -> Transform:

@@ -16,7 +16,7 @@ from tests import support, tensors
 from tests.contract import rows_of
 from towerfeed import DataError, Feed
 from towerfeed import transforms as T
-from towerfeed.inputs.runtime import producer, workshop
+from towerfeed.inputs.runtime import builder, producer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lanes")
 VIEWS = {
@@ -117,7 +117,9 @@ def test_dropping_an_iterator_does_not_wait_for_the_window_that_is_being_read(vi
 def test_a_dropped_iterator_closes_without_a_garbage_collection(view, monkeypatch):
     made = []
     monkeypatch.setattr(
-        producer, "Workshop", lambda *a, **k: made.append(workshop.Workshop(*a, **k)) or made[-1]
+        producer,
+        "BatchBuilder",
+        lambda *a, **k: made.append(builder.BatchBuilder(*a, **k)) or made[-1],
     )
     feed = windowed(Rows())
     gc.disable()
@@ -157,7 +159,7 @@ def test_two_iterators_of_one_dataset_keep_their_own_windows():
 
 def test_a_call_that_spans_many_windows_lets_go_of_them():
     held, most = weakref.WeakSet(), [0]
-    reading = workshop.Fetcher._reading
+    reading = builder.Fetcher._reading
 
     def spy(self, *arguments):
         held.add(found := reading(self, *arguments))
@@ -165,7 +167,7 @@ def test_a_call_that_spans_many_windows_lets_go_of_them():
         return found
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(workshop.Fetcher, "_reading", spy)
+        patch.setattr(builder.Fetcher, "_reading", spy)
         step = next(Feed(Rows(count=20_480), 20_480, seed=1, shuffle_bytes=2**20).numpy())
     assert sorted(step["index"]) == list(range(20_480)) and most[0] <= 5
 
@@ -183,9 +185,9 @@ def test_numpy_gives_writable_batches_that_later_steps_leave_alone():
 
 
 def test_a_rank_computes_only_its_own_slice(monkeypatch):
-    computed, compute = [], workshop.Workshop.compute
+    computed, compute = [], builder.BatchBuilder.compute
     monkeypatch.setattr(
-        workshop.Workshop, "compute", lambda s, at, *a: computed.extend(at) or compute(s, at, *a)
+        builder.BatchBuilder, "compute", lambda s, at, *a: computed.extend(at) or compute(s, at, *a)
     )
     feed = Feed(towerfeed.from_arrays({"x": np.arange(30)}), 16, evaluate=True)
     assert rows_of(feed.numpy(shard=(7, 8)))["index"] == [14, 15, -1, -1]

@@ -10,21 +10,21 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from tests.inputs.adapters.feeds import numbers
-from towerfeed.inputs.runtime.workshop import Workshop
+from towerfeed.inputs.runtime.builder import BatchBuilder
 
 me = int(sys.argv[1])
 jax.config.update("jax_num_cpu_devices", 2)
 jax.distributed.initialize("127.0.0.1:22000", 2, me)
-devices, computed, compute = np.array(jax.devices()), [], Workshop.compute
+devices, computed, compute = np.array(jax.devices()), [], BatchBuilder.compute
 
 
-def noted(workshop, positions, *arguments):
-    if workshop.schedule.evaluate:
+def noted(builder, positions, *arguments):
+    if builder.schedule.evaluate:
         computed.extend(positions.tolist())
-    return compute(workshop, positions, *arguments)
+    return compute(builder, positions, *arguments)
 
 
-Workshop.compute = noted
+BatchBuilder.compute = noted
 meshes = {
     "default": None,
     "model axis within a process": Mesh(devices.reshape(2, 2), ("data", "model")),

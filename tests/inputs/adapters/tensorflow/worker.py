@@ -9,11 +9,11 @@ import tensorflow as tf
 
 import towerfeed
 from tests.inputs.adapters.tensorflow.kinds import spread_feeds
-from towerfeed.inputs.runtime.workshop import Workshop
+from towerfeed.inputs.runtime.builder import BatchBuilder
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 me, folder = strategy.cluster_resolver.task_id, Path(sys.argv[2])
-painted, render = set(), Workshop.compute
+painted, render = set(), BatchBuilder.compute
 
 
 def spy(self, positions, *rest):
@@ -38,7 +38,7 @@ def refusal(**options):
         return str(error)
 
 
-Workshop.compute = spy
+BatchBuilder.compute = spy
 seen = {"train": own(load(), 7), "painted": sorted(painted)}
 seen["restored"] = own(load(seed=None).restore(load(batch_size=5).state(3)), 2)
 seen["windows"] = own(load(shuffle_bytes=10_000), 7)

@@ -16,7 +16,7 @@ from tests.inputs.pictures.fuzz import Guarded
 from towerfeed import Feed, from_arrays
 from towerfeed import transforms as T
 from towerfeed.inputs.pictures import native
-from towerfeed.inputs.runtime import workshop
+from towerfeed.inputs.runtime import builder
 from towerfeed.inputs.transforms.images import filters, mixing, retouch
 
 PIXELS, SCRATCH, ORDERS, *TERMS = (Guarded() for _ in range(5))
@@ -90,7 +90,7 @@ def blend(rng):
 
 def main(seed, rounds):
     rng = np.random.default_rng(int(seed))
-    workshop.cores = lambda: 1
+    builder.cores = lambda: 1
     retouch.Retouch.__call__, retouch.Retouch.move = checked_call, checked_move
     for _ in range(int(rounds)):
         size = [int(rng.integers(1, rng.choice([4, 40, 150]))) for _ in range(2)]

@@ -23,7 +23,7 @@ from tests.inputs.transforms.pictures import (
 )
 from towerfeed import DataError, Feed, Recipe, from_arrays
 from towerfeed import transforms as T
-from towerfeed.inputs.runtime import workshop
+from towerfeed.inputs.runtime import builder
 
 FILES, IMAGES, LABELS = files(), pictures(), {"label": np.arange(6)}
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -52,7 +52,7 @@ def test_a_random_recipe_is_one_stream(seed, monkeypatch):
 
     right = rows_of(feed(12), 1)
     assert rows_of(feed(1), 12) == right
-    monkeypatch.setattr(workshop, "cores", lambda: 5)
+    monkeypatch.setattr(builder, "cores", lambda: 5)
     assert joined_ranks(pickle.loads(pickle.dumps(feed(6))), 2, 2) == right
 
 

@@ -29,8 +29,8 @@ Notes = dict[int, dict[str, Any]]
 _SAMPLED_ROWS = 8
 
 
-class Workshop:
-    """The `Work` that transforms are lent. Threads share it. It closes as a context manager."""
+class BatchBuilder:
+    """Also the `Work` that transforms are lent. Threads share it. It is a context manager."""
 
     def __init__(self, schedule: Schedule, meter: Meter | None = None, spare: int = 16) -> None:
         self.schedule, self.stream = schedule, open_stream(schedule.source, schedule.order)
@@ -40,11 +40,10 @@ class Workshop:
         self._compute, self._busy = Threads(self.threads, "compute"), (meter or Meter()).busy
         self._keeping, self._stack = threading.Lock(), contextlib.ExitStack()
         self._kept: dict[object, Any] = {}
-        self._current = threading.local()
         self._rejected: set[str] = set()
         self.empty, self.spread = self._pool.empty, self._compute.spread
 
-    def __enter__(self) -> "Workshop":
+    def __enter__(self) -> "BatchBuilder":
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -79,15 +78,6 @@ class Workshop:
             self._rejected.add(str(error))
             warn(f"{error} With on_error='mask', its row has mask 0.")
 
-    def longest(self, name: str, position: int) -> int:
-        schedule, whole = self.schedule, getattr(self._current, "step", None)
-        if whole is None:
-            step = (position - schedule.position) // schedule.batch_size
-            positions = self.real(schedule.positions(step, 1, np.arange(schedule.batch_size)))
-            pieces = self.stream.pieces(positions, positions) if len(positions) else ()
-            whole = self._fetcher.fetch(pieces, False, [name])
-        return max((int(spans(takes[name])[1].max()) for takes, _ in whole), default=0)
-
     def real(self, positions: np.ndarray) -> np.ndarray:
         """`positions` without those of padding."""
         span = self.schedule.order.span
@@ -98,27 +88,24 @@ class Workshop:
     ) -> Batch:
         """A row for each position, with `mask`. With `ahead`, the next windows start to load."""
         chain, real = self.schedule.chain, self.real(positions)
-        if chain.mixes:
+        if chain.needs.partners:
             real = np.union1d(real, self.real(partner_positions(real, self.lanes)))
         start = time.perf_counter()
         pieces = self.stream.pieces(real, np.arange(len(real))) if len(real) else ()
         fetched = self._fetcher.fetch(pieces, ahead)
-        given = self._rows(fetched, real, notes)
+        whole = len(positions) == self.schedule.batch_size and not chain.needs.partners
+        given = self._rows(fetched, real, notes, whole and np.ptp(positions) < len(positions))
         read = time.perf_counter()
-        whole = len(positions) == self.schedule.batch_size and not chain.mixes
-        whole = whole and np.ptp(positions) < len(positions)
-        self._current.step = fetched if whole else None  # Spares `longest` a second reading.
-        try:
-            rows = chain(given)
-        finally:
-            self._current.step = None
+        rows = chain(given)
         self._busy["transforming"] += (transformed := time.perf_counter()) - read
         if rows.positions is positions or np.array_equal(rows.positions, positions):
             batch = rows.batch() | {"mask": self.empty((len(rows),), np.float32)}
             batch["mask"].fill(1)
         else:
             known = real, self.schedule.source.index(given.stored) if len(real) else real
-            batch = padded(rows, positions, known, chain, lambda: self._stand_in(positions[0]))
+            batch = padded(
+                rows, positions, known, chain.schema, lambda: self._stand_in(positions[0])
+            )
         self._busy["reading"] += read - start + time.perf_counter() - transformed
         return batch
 
@@ -128,7 +115,7 @@ class Workshop:
         rows = np.arange(min(count, len(source)))
         with source.open() as read:
             takes = {name: Take(values, rows) for name, values in read(rows).items()}
-        given = self._rows([(takes, Piece(rows, rows, source, rows))], rows + position, None)
+        given = self._rows([(takes, Piece(rows, rows, source, rows))], rows + position)
         return self.schedule.chain(given)
 
     def _stand_in(self, position: int) -> Rows:
@@ -137,9 +124,28 @@ class Workshop:
         if not len(real := self.real(np.array([first]))):
             return self.sample(first, 1)
         fetched = self._fetcher.fetch(self.stream.pieces(real, np.arange(1)), False)
-        return self.schedule.chain(self._rows(fetched, real, None))
+        return self.schedule.chain(self._rows(fetched, real))
 
-    def _rows(self, fetched: list[Fetched], positions: np.ndarray, notes: Notes | None) -> Rows:
+    def _longest(self, position: int, step: list[Fetched] | None) -> dict[str, int]:
+        """`Rows.longest` of the step that has `position`, which is read unless it is given."""
+        schedule, names = self.schedule, sorted(self.schedule.chain.needs.longest)
+        if names and step is None:
+            number = (position - schedule.position) // schedule.batch_size
+            positions = self.real(schedule.positions(number, 1, np.arange(schedule.batch_size)))
+            pieces = self.stream.pieces(positions, positions) if len(positions) else ()
+            step = self._fetcher.fetch(pieces, False, names)
+        return {
+            name: max((int(spans(takes[name])[1].max()) for takes, _ in step or ()), default=0)
+            for name in names
+        }
+
+    def _rows(
+        self,
+        fetched: list[Fetched],
+        positions: np.ndarray,
+        notes: Notes | None = None,
+        is_whole_step: bool = False,
+    ) -> Rows:
         source, stored = self.schedule.source, np.empty(len(positions), np.int64)
         index = self.empty((len(positions),), np.int64)
         for _, piece in fetched:
@@ -149,4 +155,6 @@ class Workshop:
             name: Unread(column, [(takes[name], piece.slots) for takes, piece in fetched])
             for name, column in source.schema.items()
         }
-        return Rows(columns | {"index": index}, positions, stored, self, notes)
+        step = fetched if is_whole_step else None
+        longest = self._longest(int(positions[0]), step) if len(positions) else {}
+        return Rows(columns | {"index": index}, positions, stored, self, notes, longest)

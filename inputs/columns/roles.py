@@ -1,0 +1,59 @@
+"""Which column is the image, a mask or the label, and where an image's channels are."""
+
+import dataclasses
+
+from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
+
+# A role that no column declares goes to the first of these names that is there.
+_RELEASED_NAMES = {
+    Role.IMAGE: ("image", "images"),
+    Role.MASK: ("segmentation",),
+    Role.LABEL: ("label", "labels", "cls", "image/class/label"),
+    Role.SPARE_IMAGE: ("spare_image",),
+    Role.SPARE_LABEL: ("spare_label",),
+}
+_PADDED_WITH_MINUS_ONE = ("index", "label", "spare_label", "part")  # if one signed integer a row
+
+
+def with_released_roles(schema: Schema) -> Schema:
+    """`schema` with the roles and padding values that releases gave to columns by their names.
+
+    Sources and steps do not keep the result: a column that is renamed would take these along.
+    """
+    schema, declared = dict(schema), {column.role for column in schema.values()}
+    for role, names in _RELEASED_NAMES.items():
+        free = [name for name in names if name in schema and schema[name].role is None]
+        if free and role not in declared:
+            schema[free[0]] = dataclasses.replace(schema[free[0]], role=role)
+    for name in schema.keys() & _PADDED_WITH_MINUS_ONE:
+        if not schema[name].shape and schema[name].dtype.kind == "i":
+            schema[name] = dataclasses.replace(schema[name], padding=-1)
+    return schema
+
+
+def column_with(schema: Schema, role: Role) -> str | None:
+    """The name of the first column with this role."""
+    return next((n for n, c in with_released_roles(schema).items() if c.role is role), None)
+
+
+def image_key(schema: Schema) -> str:
+    """The column that a recipe applies to: the image, or else the only one that could be."""
+    if name := column_with(schema, Role.IMAGE):
+        return name
+    found = [name for name, column in schema.items() if len(column.shape) in (2, 3)]
+    if len(found) != 1:
+        raise ValueError(
+            f"A recipe needs one image column, and the source has {describe(schema)}. "
+            "Name the column 'image'."
+        )
+    return found[0]
+
+
+def stored_layout(column: Column) -> str | None:
+    """The declared layout, else the only one that gives at most four channels, or just one."""
+    if len(column.shape) != 3:
+        return "HWC" if len(column.shape) == 2 else None
+    first, last = column.shape[0] <= 4, column.shape[2] <= 4
+    if first and last:
+        first, last = column.shape[0] == 1, column.shape[2] == 1
+    return column.layout or (None if first == last else "CHW" if first else "HWC")
