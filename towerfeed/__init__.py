@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from towerfeed.datasets.shards.webdataset import from_webdataset
     from towerfeed.datasets.tables.arrow import from_arrow
     from towerfeed.datasets.tables.csv import from_csv
+    from towerfeed.datasets.tables.libsvm import from_libsvm
     from towerfeed.datasets.tables.parquet import from_parquet
-    from towerfeed.datasets.tables.sparse import from_libsvm
     from towerfeed.datasets.text.token_file import from_token_file
     from towerfeed.datasets.text.token_windows import from_tokens
     from towerfeed.inputs.sources.indexed import from_dataset
@@ -99,7 +99,7 @@ _LAZY = {
     "from_token_file": "datasets.text.token_file",
     "fit": "inputs.training.fit",
     "from_images": "datasets.images.images",
-    "from_libsvm": "datasets.tables.sparse",
+    "from_libsvm": "datasets.tables.libsvm",
     "from_lmdb": "datasets.images.caffe",
     "from_nnef": "datasets.formats.nnef_files",
     "from_tfds": "datasets.shards.tfds",

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from towerfeed.datasets.shards.selection import Names
-from towerfeed.datasets.tables.arrow_columns import Leaf, Survey, blaming, class_names, leaves_of
-from towerfeed.datasets.tables.arrow_file import Reader
-from towerfeed.datasets.tables.arrow_table import ArrowTable
-from towerfeed.datasets.tables.table_columns import ColumnPlan, select
-from towerfeed.datasets.tables.tables import Batches, Tables, indexed, shards_of, table_index
+from towerfeed.datasets.tables import table_files
+from towerfeed.datasets.tables.arrow_in_memory import InMemoryTable
+from towerfeed.datasets.tables.arrow_ipc import IpcReader
+from towerfeed.datasets.tables.arrow_leaves import Leaf, Statistics, leaves_of
+from towerfeed.datasets.tables.column_plan import ColumnPlan, select
+from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, table_index
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files import storage
@@ -30,22 +31,20 @@ _CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
 
 def _index(file: File) -> Index:
     is_stream, lengths, rows, decoded = file.head(6) != b"ARROW1", [], 0, 0
-    with blaming(file, "arrow"):
-        reader = Reader(file, is_stream)
-        schema = reader.schema
-        leaves = leaves_of(schema)
-        surveys = {name: Survey() for name, leaf in leaves.items() if leaf.dtype}
-        surveyed = [(surveys[name], leaves[name]) for name in surveys]
-        for batch in reader.walk():
-            for survey, leaf in surveyed:
-                survey.add(batch.column(leaf.path[0]), leaf, rows)
-            lengths.append(len(batch))
-            rows, decoded = rows + len(batch), decoded + batch.get_total_buffer_size()
+    reader = IpcReader(file, is_stream)
+    schema = reader.schema
+    leaves = leaves_of(schema)
+    statistics = {name: Statistics() for name, leaf in leaves.items() if leaf.dtype}
+    for batch in reader.walk():
+        for name, seen in statistics.items():
+            seen.add(batch.column(leaves[name].path[0]), leaves[name], rows)
+        lengths.append(len(batch))
+        rows, decoded = rows + len(batch), decoded + batch.get_total_buffer_size()
     file.check()
     facts = {
         "leaves": json.dumps(leaves),
         "fields": json.dumps(schema.names),
-        "surveys": {name: vars(survey) for name, survey in surveys.items()},
+        "surveys": {name: vars(seen) for name, seen in statistics.items()},
         "stream": is_stream,
         "closed": reader.closed,
         "compressed": decoded > file.size,
@@ -54,29 +53,26 @@ def _index(file: File) -> Index:
     return table_index(lengths, file.size, facts, offsets=offsets, needs=needs)
 
 
-class ArrowFiles(Tables):
+class ArrowFiles(TableFiles):
     kind = "arrow"
 
     def __init__(self, files: list[File], *choices: Any) -> None:
-        files, found = indexed(files, "arrow1", _index)
-        shards, surveys = shards_of(files, found), [index.facts.pop("surveys") for index in found]
-        selection = select(shards, describe(files), *choices)
-        plan = ColumnPlan(
-            shards, selection, lambda name, _: [Survey(**s.get(name, {})) for s in surveys]
-        )
+        files, found = indexed(files, self.kind, "arrow1", _index)
+        shards = table_files.stored_leaves(files, found)
+        seen = [index.facts.pop("surveys") for index in found]
+        chosen = select(shards, describe(files), *choices)
+        plan = ColumnPlan(shards, chosen, lambda n, _: [Statistics(**s.get(n, {})) for s in seen])
         if not any(index.facts["compressed"] for index in found):
             self.unit_bytes = _MAPPED_UNIT_BYTES
-        super().__init__(files, found, shards, plan)
-        if cut := [
-            f.path for f, index in zip(files, found, strict=True) if not index.facts["closed"]
-        ]:
+        super().__init__(files, found, plan)
+        if cut := [f.path for f, i in zip(files, found, strict=True) if not i.facts["closed"]]:
             warn(f"{cut[0]} has no end mark, so it may be cut short. Its whole batches are read.")
-        if plan.labelled:
-            shard, name = plan.labelled
-            self.classes = class_names(self._reader(shard).schema)[name]
 
-    def _reader(self, shard: int) -> Reader:
-        return Reader(self.files[shard], self._indexes[shard].facts["stream"])
+    def arrow_schema(self, shard: int) -> Any:
+        return self._reader(shard).schema
+
+    def _reader(self, shard: int) -> IpcReader:
+        return IpcReader(self.files[shard], self._indexes[shard].facts["stream"])
 
     def batches(self) -> Batches:
         reader = functools.lru_cache(1)(self._reader)
@@ -103,7 +99,7 @@ class ArrowFiles(Tables):
         return batch
 
 
-def _described(folder: str, name: str) -> dict[str, Any]:
+def _json_file(folder: str, name: str) -> dict[str, Any]:
     """A JSON file of Hugging Face's, or {} if there is none."""
     try:
         content = File.at(f"{folder.rstrip('/')}/{name}").read()
@@ -118,14 +114,14 @@ def _described(folder: str, name: str) -> dict[str, Any]:
 def _files(path: storage.PathLike) -> list[File]:
     path = storage.normalise(path, "data")
     if os.path.isdir(path) or (storage.is_url(path) and not re.search(r"[*?{]|\.arrow$", path)):
-        if splits := _described(path, "dataset_dict.json").get("splits"):
+        if splits := _json_file(path, "dataset_dict.json").get("splits"):
             if len(splits) > 1:
                 raise DataError(
                     f"{path} holds the splits {', '.join(splits)}. Pass the folder of one, such as "
                     f"{path}/{splits[0]}."
                 )
             return _files(f"{path}/{splits[0]}")
-        state = _described(path, "state.json")
+        state = _json_file(path, "state.json")
         if state.get("_indices_data_files"):
             raise DataError(
                 f"{path} keeps its order in a table of indices. Open it with "
@@ -150,7 +146,7 @@ def from_arrow(
     the paths of Arrow files or streams. A pandas or Polars DataFrame is converted to a Table.
     """
     if not isinstance(data, (str, os.PathLike, list, tuple)):
-        return ArrowTable(data, keys, schema, fill)
+        return InMemoryTable(data, keys, schema, fill)
     listed = data if isinstance(data, (list, tuple)) else [data]
     files = [file for path in listed for file in _files(path)] or expand([])
     return ArrowFiles(files, keys, schema, fill)

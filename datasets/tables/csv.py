@@ -1,162 +1,172 @@
-"""CSV and TSV files, read in place."""
+"""CSV and TSV files, read in place after one pass that finds their runs of records."""
 
-import contextlib
 import functools
+import gzip
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
+import xxhash
 
-from towerfeed.datasets.shards.selection import Names, Selection
-from towerfeed.datasets.tables import csv_cells, csv_records
-from towerfeed.datasets.tables.arrow_columns import OBJECT_BYTES, Leaf, Survey, pa, pc
-from towerfeed.datasets.tables.csv_cells import Cells
-from towerfeed.datasets.tables.csv_index import index_csv, open_text, unzipping
-from towerfeed.datasets.tables.csv_layout import Layout, Options
-from towerfeed.datasets.tables.table_columns import ColumnPlan, TableFile, select
-from towerfeed.datasets.tables.tables import Batches, Tables, indexed
+from towerfeed.datasets.shards.selection import Names
+from towerfeed.datasets.tables import csv_syntax, csv_types
+from towerfeed.datasets.tables.arrow_leaves import OBJECT_BYTES, Leaf, Statistics, pa, pc
+from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves, select
+from towerfeed.datasets.tables.csv_syntax import CsvLayout, CsvOptions
+from towerfeed.datasets.tables.csv_types import CellStatistics
+from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, table_index
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.schema import Column
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.index_file import Index
 from towerfeed.inputs.files.lines import line_error
 from towerfeed.inputs.files.paths import Paths, describe, expand
+from towerfeed.inputs.files.signatures import kind_of, unreadable
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
 
-_DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "text": "O"}
+# These decide the units, so they are part of the order.
+_RUN_BYTES = 2**16, 2**20  # The least and the most. Between them, a file has about `_RUNS`.
+_RUNS = 256
+_COLUMN_BYTES = 2**11  # The least of a run for each column, since each has a cost in every run.
+
+_JUDGED_BYTES = 2**23  # at a time
+_TOTAL = re.compile(r"((grand )?totals?|sum):?", re.IGNORECASE)
 
 
-class _Sheet(NamedTuple):
-    """A file's columns by name, each with its number."""
-
-    path: str
-    layout: Layout
-    columns: dict[str, tuple[int, Cells]]
+def _open_text(file: File, zipped: bool) -> IO[bytes]:
+    stream: Any = file.open(2**20)
+    return gzip.GzipFile(fileobj=stream, mode="rb") if zipped else stream  # type: ignore[return-value]
 
 
-def _sheet(file: File, facts: dict[str, Any]) -> _Sheet:
-    layout, columns = Layout(*facts.pop("layout")), dict[str, tuple[int, Cells]]()
-    for number, (name, found) in enumerate(zip(layout.names, facts.pop("columns"), strict=True)):
-        if name or found["filled"]:  # Spreadsheets save empty columns at the edges.
+class _Run(NamedTuple):
+    """Whole records, from a line on, and the cells of those that are not blank."""
+
+    line: int
+    text: bytes
+    table: Any
+
+
+def _line(runs: list[_Run], layout: CsvLayout, row: int) -> int:
+    for run in runs:
+        if row < len(run.table):
+            return run.line + csv_syntax.line_of(run.text, layout, row)
+        row -= len(run.table)
+    raise IndexError(row)
+
+
+def _judge(runs: list[_Run], layout: CsvLayout, columns: list[CellStatistics]) -> None:
+    """Empties `runs`."""
+    if runs:
+        table = pa.concat_tables([run.table for run in runs])
+        line_of = functools.cache(functools.partial(_line, runs, layout))
+        for cells, column in zip(columns, table.columns, strict=True):
+            cells.add(column.combine_chunks(), line_of)
+    runs.clear()
+
+
+def _totals(last: _Run, layout: CsvLayout, name: str) -> str:
+    """A warning if the last row looks like a spreadsheet's sums. It could also be data."""
+    cells = (column[-1].as_py().strip() for column in last.table.columns)
+    if not _TOTAL.fullmatch(first := next(filter(None, cells), "")):
+        return ""
+    line, cause = _line([last], layout, len(last.table) - 1), f"{first!r} is read as a row of data"
+    return str(line_error(name, line, cause, "If it holds sums, delete it."))
+
+
+def _index(options: CsvOptions, file: File) -> Index:
+    if kind_of(file) not in (None, "gzip", "zlib", "empty"):
+        raise unreadable(file, "is not CSV")
+    zipped, digest = file.head(2) == b"\x1f\x8b", xxhash.xxh3_128()
+    stream = _open_text(file, zipped)
+    layout = csv_syntax.read_layout(stream, file.path, options)
+    size = max(int(np.clip(file.size // _RUNS, *_RUN_BYTES)), _COLUMN_BYTES * len(layout.names))
+    columns, offsets, pending = [CellStatistics() for _ in layout.names], [layout.start], []
+    lengths, blanks, judged, last = [], [], 0, None
+    for line, run in csv_syntax.runs(stream, layout, size, file.path) if columns else ():
+        parsed = csv_syntax.parse(run, layout, None, file.path, line)
+        table = csv_syntax.without_blank_rows(parsed)
+        digest.update(run)
+        offsets.append(offsets[-1] + len(run))
+        lengths.append(len(table))
+        blanks.append(len(table) < len(parsed))
+        if len(table):
+            pending.append(last := _Run(line, run, table))
+        if offsets[-1] - judged >= _JUDGED_BYTES:
+            _judge(pending, layout, columns)
+            judged = offsets[-1]
+    _judge(pending, layout, columns)
+    if last and (note := _totals(last, layout, file.path)):
+        layout = layout._replace(note=f"{layout.note} {note}".strip())
+    facts = {"layout": layout, "zipped": zipped, "hash": digest.hexdigest()}
+    facts["columns"] = [vars(cells) for cells in columns]
+    arrays = {"offsets": np.array(offsets, np.int64), "blanks": np.array(blanks, bool)}
+    return table_index(lengths, offsets[-1], facts, **arrays)
+
+
+def _named_columns(layout: CsvLayout, index: Index) -> dict[str, tuple[int, CellStatistics]]:
+    """A file's columns, each with its number. It takes the fact "columns" from the index."""
+    columns = dict[str, tuple[int, CellStatistics]]()
+    for number, found in enumerate(index.facts.pop("columns")):
+        if (name := layout.names[number]) or found["filled"]:  # Spreadsheets save empty edges.
             unique = name if name and name not in columns else f"{name or 'column'}_{number + 1}"
-            columns[unique] = number, Cells(**found)
-    return _Sheet(file.path, layout, columns)
+            columns[unique] = number, CellStatistics(**found)
+    return columns
 
 
 def _leaf(number: int, way: str) -> Leaf:
-    dtype = _DTYPES[way.rstrip(".,")]
-    return Leaf([str(number)], way, dtype, [], [], number)
+    return Leaf([str(number)], way, csv_types.dtype_of(way), [], [], number)
 
 
-def _ways(sheets: list[_Sheet], name: str) -> list[str]:
-    """The ways of reading that fit a column in every file."""
-    held = [sheet.columns[name][1] for sheet in sheets if name in sheet.columns]
-    if not any(cells.filled for cells in held):
-        return ["float.", "float,"]
-    return [way for way in held[0].ways if all(way in cells.ways for cells in held)]
-
-
-def _marks(ways: list[str]) -> set[str]:
-    """The decimal marks that a column allows, if it has any such mark."""
-    return set() if {"int", "bool"} & set(ways) else {way[-1] for way in ways}
-
-
-def _way(name: str, sheets: list[_Sheet], marks: set[str], selection: Selection) -> str:
-    """How a column is read. `marks` are the decimal marks that the table is known to have."""
-    stored = selection.names[name]
-    ways, overridden = _ways(sheets, stored), selection.is_overridden(name)
-    held = [(sheet, sheet.columns[stored][1]) for sheet in sheets if stored in sheet.columns]
-    wanted = selection.column(name, Column((), object))
-    filled = any(cells.filled for _, cells in held)
-    if wanted.is_text if overridden else not filled and isinstance(selection.fill.get(name), str):
-        return "text"
-    if not ways:
-        odd = next(((sheet, cells.odd) for sheet, cells in held if cells.odd), None)
-        if odd and not overridden:
-            cause = f"{odd[1][1]!r} is no number, so all of {stored!r} is read as text"
-            remedy = f"Correct it, or pass schema={{{name!r}: bytes}} to say so."
-            warn(str(line_error(odd[0].path, odd[1][0], cause, remedy)))
-        return "text"
-    spaced = next(((sheet, cells.spaced) for sheet, cells in held if cells.spaced), None)
-    if spaced and ways[0].startswith("int") and not overridden:
-        cause = f"{spaced[1][1]!r} is read as one number, with spaces between its thousands"
-        remedy = f"If it is a list, pass schema={{{name!r}: bytes}}; if not, give its dtype there."
-        warn(str(line_error(spaced[0].path, spaced[1][0], cause, remedy)))
-    marked = next(((sheet, cells.marked) for sheet, cells in held if cells.marked), None)
-    if not marked:
-        return ways[0]
-    (sheet, (line, value)), own = marked, _marks(ways)
-    # Only semicolons suggest decimal commas: elsewhere "1,2" may be a list. With them, 1.234 may
-    # well be 1234.
-    semicolons = all(each.layout.delimiter == ";" for each in sheets)
-    likely = own if own == {"."} or (semicolons and own == {","}) else own & marks
-    if not likely and not semicolons and "," not in value:
-        likely = own & {"."}
-    if len(likely) != 1:
-        remedy = f"Pass decimal='.' or decimal=',', or schema={{{name!r}: bytes}} for text."
-        raise line_error(sheet.path, line, f"{value!r} can be read in two ways", remedy)
-    return next(way for way in ways if way[-1] in likely)
-
-
-class Csv(Tables):
+class CsvFiles(TableFiles):
     kind = "CSV"
     if_huge = (
         "is gzip, and holds over 512 MiB. It is read in parts, and each part unpacks all that "
         "comes before it. For full speed, unpack it or cut it into smaller files."
     )
 
-    def __init__(self, files: list[File], options: Options, decimal: Any, *choices: Any) -> None:
-        kind = "csv2-" + fingerprint_of(options)[:12]
-        files, found = indexed(files, kind, functools.partial(index_csv, options))
-        sheets = [_sheet(file, index.facts) for file, index in zip(files, found, strict=True)]
-        self._layouts = [sheet.layout for sheet in sheets]
+    def __init__(self, files: list[File], options: CsvOptions, decimal: Any, *choices: Any) -> None:
+        version = "csv2-" + fingerprint_of(options)[:12]
+        files, found = indexed(files, self.kind, version, functools.partial(_index, options))
+        self._layouts = [CsvLayout(*index.facts.pop("layout")) for index in found]
         if notes := [layout.note for layout in self._layouts if layout.note]:
             warn(notes[0])
-        names = dict.fromkeys(name for sheet in sheets for name in sheet.columns)
-        if decimal:
-            for cells in (cells for sheet in sheets for _, cells in sheet.columns.values()):
-                cells.ways = [way for way in cells.ways if way[-1] in (decimal, "t", "l")]
-        allowed = [_marks(_ways(sheets, name)) for name in names]
-        marks = {decimal} if decimal else set().union(*(each for each in allowed if len(each) == 1))
-        if not decimal and any(sheet.layout.delimiter != ";" for sheet in sheets):
-            marks &= {"."}
-        stand_in = TableFile("", {name: _leaf(0, "text") for name in names})
+        tables = list(map(_named_columns, self._layouts, found))
+        columns: dict[str, csv_types.Held] = {}
+        for file, table in zip(files, tables, strict=True):
+            for name, (_, cells) in table.items():
+                columns.setdefault(name, []).append((file.path, cells))
+        stand_in = TableLeaves("", dict.fromkeys(columns, _leaf(0, "text")))
         selection = select([stand_in], describe(files), *choices)
-        ways = {old: _way(new, sheets, marks, selection) for new, old in selection.names.items()}
+        semicolons = all(layout.delimiter == ";" for layout in self._layouts)
+        ways = csv_types.choose_ways(columns, selection, decimal, semicolons)
         shards = [
-            TableFile(
-                sheet.path, {n: _leaf(c[0], ways[n]) for n, c in sheet.columns.items() if n in ways}
-            )
-            for sheet in sheets
+            TableLeaves(file.path, {n: _leaf(table[n][0], ways[n]) for n in ways if n in table})
+            for file, table in zip(files, tables, strict=True)
         ]
 
-        def surveys(name: str, _: bool) -> Iterator[Survey]:
-            for sheet, index in zip(sheets, found, strict=True):
-                cells, rows = sheet.columns.get(name, (0, Cells()))[1], index.facts["rows"]
+        def statistics(name: str, _: bool) -> Iterator[Statistics]:
+            for table, index in zip(tables, found, strict=True):
+                cells, rows = table.get(name, (0, CellStatistics()))[1], index.facts["rows"]
                 null = f"line {cells.missing}" if cells.missing and ways[name] != "text" else ""
-                yield Survey(null=null, items=rows, size=cells.size + OBJECT_BYTES * rows)
+                yield Statistics(null=null, items=rows, size=cells.size + OBJECT_BYTES * rows)
 
-        plan = ColumnPlan(shards, selection, lambda *asked: list(surveys(*asked)))
+        plan = ColumnPlan(shards, selection, statistics)
         self._blank_is_null = {
             old
             for new, old in selection.names.items()
             if new in selection.fill or not plan.schema[new].is_text
         }
-        super().__init__(files, found, shards, plan)
+        super().__init__(files, found, plan)
         self.fingerprint = fingerprint_of(self.fingerprint, sorted(ways.items()))
 
     def whole_runs(self, shard: int) -> np.ndarray:
         starts = super().whole_runs(shard)
         return starts[[0, -1]] if self._indexes[shard].facts["zipped"] else starts
 
-    @contextlib.contextmanager
-    def reading(self, shard: int) -> Iterator[None]:
-        with super().reading(shard), unzipping(self.files[shard]):
-            yield
-
     def batches(self) -> Batches:
-        unzipped = functools.lru_cache(1)(lambda shard: open_text(self.files[shard], True))
+        unzipped = functools.lru_cache(1)(lambda shard: _open_text(self.files[shard], True))
 
         def read(shard: int, number: int, leaves: dict[str, Leaf]) -> Iterator[Any]:
             file, layout, index = self.files[shard], self._layouts[shard], self._indexes[shard]
@@ -166,23 +176,20 @@ class Csv(Tables):
                 run = unzipped(shard).read(stop - start)
             else:
                 run = file.read(start, stop - start)
-            has_blanks, columns = (
-                index.arrays["blanks"][number],
-                [x.number for x in leaves.values()],
+            has_blanks = index.arrays["blanks"][number]
+            columns = None if has_blanks else [leaf.number for leaf in leaves.values()]
+            table = csv_syntax.parse(run, layout, columns, file.path, 0)
+            table = csv_syntax.without_blank_rows(table) if has_blanks else table
+            yield pa.RecordBatch.from_pydict(
+                {x.path[0]: self._typed(table, name, x, layout) for name, x in leaves.items()}
             )
-            table = csv_records.parse(run, layout, None if has_blanks else columns, file.path, 0)
-            table = csv_records.without_blank_rows(table) if has_blanks else table
-            typed = {
-                leaf.path[0]: self._typed(table[leaf.path[0]].combine_chunks(), name, leaf, layout)
-                for name, leaf in leaves.items()
-            }
-            yield pa.RecordBatch.from_arrays(list(typed.values()), list(typed))
 
         return read
 
-    def _typed(self, cells: Any, name: str, leaf: Leaf, layout: Layout) -> Any:
+    def _typed(self, table: Any, name: str, leaf: Leaf, layout: CsvLayout) -> Any:
+        cells = table[leaf.path[0]].combine_chunks()
         if leaf.kind != "text":
-            return csv_cells.read(cells, leaf.kind)
+            return csv_types.read(cells, leaf.kind)
         cells = pc.ascii_trim_whitespace(cells) if layout.padded else cells
         if name in self._blank_is_null:
             cells = pc.if_else(pc.binary_length(cells).cast(pa.bool_()), cells, pa.scalar(None))
@@ -223,4 +230,4 @@ def from_csv(
     elif header is not None:
         header = integer("header, if it is no list of names,", header, 1)
     files = expand(paths, (".csv", ".tsv"))
-    return Csv(files, Options(delimiter, header, bool(quotes)), decimal, keys, schema, fill)
+    return CsvFiles(files, CsvOptions(delimiter, header, bool(quotes)), decimal, keys, schema, fill)

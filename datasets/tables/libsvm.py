@@ -1,19 +1,29 @@
-"""LibSVM text: `label [qid:N] index:value ... [# comment]`."""
+"""Sparse rows from LibSVM text: `label [qid:N] index:value ... [# comment]`."""
 
+import contextlib
 import dataclasses
-import functools
+import os
 import re
 from collections.abc import Iterator, Sequence
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
+from towerfeed.datasets.formats.raw_files import RawFile
+from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.batches import join
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.lines import line_error, line_runs, quoted
+from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.source import Keys, Reader, Source
+from towerfeed.inputs.sources.table import Table
 
 MAX_FEATURES = 10**15
+MAX_ENTRIES = 2**32
+MAX_LABELS = 2**24
 _NUMBER = r"[-+.0-9eEnNaAiIfF]++"  # NumPy then has the last word.
 _PAIR = rf"[0-9]++:{_NUMBER}"
 _LINE = re.compile(
@@ -26,43 +36,38 @@ _FORM = "Each line must read `label [qid:N] index:value ...`."
 
 
 @dataclasses.dataclass(frozen=True)
-class Parser:
+class _Parser:
     name: str
     num_features: int
     zero_based: bool
     multilabel: bool
+    num_labels: int
 
-    def batches(self, stream: IO[bytes]) -> Iterator[tuple[Batch, list[int]]]:
-        """Runs of rows, each with its line numbers.
+    def batches(self, stream: IO[bytes], ranked: bool | None) -> Iterator[Batch]:
+        """Runs of `features`, `label` (float64, or SparseRows if multilabel) and perhaps `qid`.
 
-        A run has `features`, `label` (float64, or SparseRows if multilabel) and `qid`, a list with
-        None where a row has none.
+        `ranked` is whether earlier rows have a qid, or None if there are none.
         """
         for first, lines in line_runs(stream, self.name):
             numbers, rows = [], []
             for number, line in enumerate(lines, first):
                 line = line.partition("#")[0]
-                if match := _LINE.fullmatch(line):
-                    if line and not line.isspace():
-                        numbers.append(number)
-                        rows.append(match.groups())
-                else:
-                    raise self._malformed(number, line)
-            if rows:
-                labels, qids, pairs = zip(*rows, strict=True)
-                yield (
-                    {
-                        "features": self._features(pairs, numbers),
-                        "label": self._labels(labels, numbers),
-                        "qid": [qid and int(qid) for qid in qids],
-                    },
-                    numbers,
-                )
-
-    def _malformed(self, number: int, line: str) -> DataError:
-        match = _LINE.match(line)
-        rest = line[match.end() if match else 0 :].split()
-        return line_error(self.name, number, f"{quoted(rest[0])} is out of place", _FORM)
+                if not (match := _LINE.fullmatch(line)):
+                    word = quoted(_LINE.sub("", line, 1).split()[0])
+                    raise line_error(self.name, number, f"{word} is out of place", _FORM)
+                if line and not line.isspace():
+                    numbers.append(number)
+                    rows.append(match.groups())
+            if not rows:
+                continue
+            labels, qids, pairs = zip(*rows, strict=True)
+            run: Batch = {"features": self._features(pairs, numbers)}
+            run["label"] = self._labels(labels, numbers)
+            ranked = qids[0] is not None if ranked is None else ranked
+            if odd := [n for n, qid in zip(numbers, qids, strict=True) if (qid is None) == ranked]:
+                cause = "some rows have a qid and some do not"
+                raise line_error(self.name, odd[0], cause, "Give all one, or none.")
+            yield run | {"qid": np.array(list(map(int, qids)), np.int64)} if ranked else run
 
     def _convert(self, texts: Sequence[str], numbers: list[int], dtype: np.dtype) -> np.ndarray:
         """An entry for each word of the texts."""
@@ -75,23 +80,24 @@ class Parser:
             if len(texts) > 1:  # Again line by line, to name the line.
                 for text, number in zip(texts, numbers, strict=True):
                     self._convert([text], [number], dtype)
-            raise line_error(
-                self.name, numbers[0], str(error).partition(" at row")[0], _FORM
-            ) from error
+            cause = str(error).partition(" at row")[0]
+            raise line_error(self.name, numbers[0], cause, _FORM) from error
 
     def _features(self, pairs: tuple[str, ...], numbers: list[int]) -> SparseRows:
         entries = self._convert(pairs, numbers, _ENTRY)
         lengths = np.array([text.count(":") for text in pairs])
         rows = np.repeat(np.arange(len(pairs)), lengths)
         indices, values = entries["index"], entries["value"]
-        refuse = functools.partial(self._refuse, np.array(numbers), rows, indices)
+
+        def refuse(wrong: np.ndarray, cause: str, remedy: str) -> None:
+            if wrong.any():
+                line, index = numbers[rows[wrong.argmax()]], indices[wrong.argmax()]
+                raise line_error(self.name, line, f"index {index} {cause}", remedy)
+
         base = 0 if self.zero_based else 1
         refuse(indices < base, "is below 1", "If indices count from 0, pass zero_based=True.")
-        refuse(
-            indices >= self.num_features + base,
-            f"is past the last feature, {self.num_features + base - 1}",
-            "Raise num_features, or check zero_based.",
-        )
+        last, remedy = self.num_features + base - 1, "Raise num_features, or check zero_based."
+        refuse(indices > last, f"is past the last feature, {last}", remedy)
         too_large = np.isfinite(values) & (np.abs(values) > _LARGEST)
         refuse(too_large, "has a value too large for float32", "Scale it down.")
         same_row = np.append(rows[1:] == rows[:-1], False)[: len(rows)]
@@ -102,22 +108,7 @@ class Parser:
             refuse(repeated, "is repeated", "Keep one value for it.")
         return SparseRows.from_lengths(lengths, indices - base, values.astype(np.float32))
 
-    def _refuse(
-        self,
-        numbers: np.ndarray,
-        rows: np.ndarray,
-        indices: np.ndarray,
-        wrong: np.ndarray,
-        cause: str,
-        remedy: str,
-    ) -> None:
-        if wrong.any():
-            at = wrong.argmax()
-            raise line_error(self.name, numbers[rows[at]], f"index {indices[at]} {cause}", remedy)
-
-    def _labels(
-        self, labels: tuple[str | None, ...], numbers: list[int]
-    ) -> np.ndarray | SparseRows:
+    def _labels(self, labels: tuple[str | None, ...], numbers: list[int]) -> Any:
         form = r"([0-9]{1,9}(\.0*)?(,(?=[0-9])|$))*" if self.multilabel else r"[^,]+"
         for text in dict.fromkeys(labels):
             if not re.fullmatch(form, text or ""):
@@ -141,12 +132,14 @@ class Parser:
                     raise line_error(self.name, numbers[at], cause, "Number the labels from 0.")
             return flat
         lengths = [len(text.split()) for text in texts]
-        return SparseRows.from_lengths(
-            lengths, flat.astype(np.int64), np.ones(len(flat), np.float32)
-        )
+        hot = SparseRows.from_lengths(lengths, flat.astype(np.int64), np.ones(len(flat), "f4"))
+        if (high := hot.columns >= self.num_labels).any():
+            line, cause = numbers[hot.rows[high.argmax()]], f"a label is {self.num_labels} or more"
+            raise line_error(self.name, line, cause, "Raise num_labels.")
+        return hot
 
 
-def narrowed(labels: np.ndarray) -> np.ndarray:
+def _narrowed(labels: np.ndarray) -> np.ndarray:
     """Labels as float32, unless that would do more to one than round its fraction.
 
     20240101 would become another whole number, and 1e-50 would become 0.
@@ -154,3 +147,71 @@ def narrowed(labels: np.ndarray) -> np.ndarray:
     single, size = labels.astype(np.float32), np.abs(labels)
     at_risk = ((size > 2**24) & (size < 2**64)) | (size < np.finfo(np.float32).tiny)
     return labels if (at_risk & (single != labels)).any() else single
+
+
+class _MultiHot(Source):
+    """Labels stay sparse until a batch needs them."""
+
+    def __init__(self, table: Table) -> None:
+        label = Column(table.schema["label"].shape, np.float32)
+        access = Access(How.COMPUTED, table.row_bytes + label.nbytes)
+        super().__init__(table.name, table.schema | {"label": label}, len(table), access)
+        self._table = table
+
+    def reader(self, keys: Keys) -> Reader:
+        return contextlib.nullcontext(self._read)
+
+    def _read(self, rows: np.ndarray) -> Batch:
+        batch = self._table.read(rows)
+        hot = np.zeros((len(rows), *self.schema["label"].shape), np.float32)
+        hot[batch["label"].rows, batch["label"].columns] = 1
+        return batch | {"label": hot}
+
+
+def from_libsvm(
+    paths: storage.PathLike | Sequence[storage.PathLike],
+    num_features: int,
+    zero_based: bool = False,
+    multilabel: bool = False,
+    *,
+    num_labels: int | None = None,
+) -> Source:
+    """`features` (sparse float32), `label` (float32) and, if the files have it, `qid` (int64).
+
+    Indices count from 1 in the file unless `zero_based`, and always from 0 in a batch. With
+    `multilabel`, `label` is multi-hot over `num_labels`: by default, up to the highest one seen.
+    `label` is float64 if float32 would change one by more than rounding a fraction.
+    """
+    num_features = integer("num_features", num_features, 1, MAX_FEATURES)
+    if not isinstance(zero_based, (bool, np.bool_)):
+        raise ValueError(
+            f"zero_based must be True or False, not {zero_based!r}: it is never guessed."
+        )
+    limit = MAX_LABELS if num_labels is None else integer("num_labels", num_labels, 1, MAX_LABELS)
+    files = list(map(RawFile.at, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
+    runs, entries = list[Batch](), 0
+    for file in files:
+        parser, before = _Parser(file.name, num_features, zero_based, multilabel, limit), len(runs)
+        with file.open() as stream:
+            for run in parser.batches(stream, "qid" in runs[0] if runs else None):
+                runs.append(run)
+                if (entries := entries + len(run["features"].values)) > MAX_ENTRIES:
+                    raise DataError(
+                        f"{file.name} passes the limit of {MAX_ENTRIES} values. Use fewer rows."
+                    )
+        if len(runs) == before:
+            raise DataError(f"{file.name} has no rows. Leave it out.")
+    if not runs:
+        raise ValueError("paths is empty. Pass at least one file.")
+    columns = join(runs)
+    schema: Schema = {"features": Column((num_features,), np.float32, sparse=True)}
+    if multilabel:
+        width = num_labels or int(columns["label"].columns.max(initial=0)) + 1
+        schema["label"] = Column((width,), np.float32, sparse=True)
+    else:
+        columns["label"] = _narrowed(columns["label"])
+        schema["label"] = Column((), columns["label"].dtype)
+    if "qid" in columns:
+        schema["qid"] = Column((), np.int64)
+    table = Table(columns, schema, files[0].name)
+    return _MultiHot(table) if multilabel else table

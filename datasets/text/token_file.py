@@ -7,9 +7,9 @@ import struct
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.datasets.formats import npy
-from towerfeed.datasets.text import megatron
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
@@ -28,15 +28,76 @@ _SCAN_TOKENS = 2**22
 # llm.c's header has 256 int32: a number that tells the tokens' type, a version, and their count.
 _LLM_C = {struct.pack("<i", 20240520): "<u2", struct.pack("<i", 20240801): "<u4"}
 _LLM_C_BYTES = 1024
+_IDX_MAGIC = b"MMIDIDX\0\0"
+_IDX_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
+_IDX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats.
+_IDX_CHUNK = 2**18
+_REMEDY = "Restore it, or tokenise the text again."
 
 
-class _Tokens(NamedTuple):
+class _MegatronIndex:
+    """The .idx file that says where the documents of a Megatron .bin lie."""
+
+    def __init__(self, index: File) -> None:
+        head = index.head(_IDX_HEADER.size)
+        if not head.startswith(_IDX_MAGIC) or len(head) < _IDX_HEADER.size:
+            raise DataError(
+                f"{index.path} is not a Megatron index, which starts with MMIDIDX. For a flat file "
+                "of tokens, pass dtype and eos."
+            )
+        _, version, code, sequences, bounds = _IDX_HEADER.unpack(head)
+        if version != 1 or code not in _IDX_TYPES:
+            raise DataError(
+                f"{index.path} has version {version} and type code {code}. Only version 1 with "
+                f"integer tokens can be read. {_REMEDY}"
+            )
+        size = _IDX_HEADER.size + 12 * sequences + 8 * bounds
+        if not bounds or index.size not in (size, size + sequences):  # Some add a byte a sequence.
+            raise DataError(
+                f"{index.path} is cut short or damaged: its header needs {size} bytes, and it has "
+                f"{index.size}. {_REMEDY}"
+            )
+        self._file, self._sequences = index, sequences
+        self.dtype, self.documents = np.dtype(_IDX_TYPES[code]), bounds - 1
+
+    def read_starts(self, data: File, starts: np.ndarray) -> None:
+        """Fills `starts` with each document's first token in `data`, then the number of tokens.
+
+        A document may be several sequences, such as its sentences.
+        """
+        index, count, size = self._file, self._sequences, self.dtype.itemsize
+        head = _IDX_HEADER.size
+        index.read_into(head + 12 * count, starts)  # Each document's first sequence, for now.
+        damaged = DataError(f"{index.path} is damaged: its parts contradict each other. {_REMEDY}")
+        if starts[0] != 0 or starts[-1] != count or (starts[1:] < starts[:-1]).any():
+            raise damaged
+        chunks = range(0, count, _IDX_CHUNK)
+        cuts, total = starts.searchsorted([*chunks, count]).tolist(), 0
+        for number, first in enumerate(chunks):
+            here = min(_IDX_CHUNK, count - first)
+            lengths = np.frombuffer(index.read(head + 4 * first, 4 * here), "<i4")
+            pointers = np.frombuffer(index.read(head + 4 * count + 8 * first, 8 * here), "<i8")
+            firsts = np.cumsum(lengths, dtype=np.int64) - lengths + total
+            if lengths.min() < 0 or not np.array_equal(firsts * size, pointers):
+                raise damaged
+            own = slice(*cuts[number : number + 2])
+            starts[own], total = firsts[starts[own] - first], int(firsts[-1] + lengths[-1])
+        starts[cuts[-1] :] = total
+        if total * size != data.size:
+            cause = "is cut short" if data.size < total * size else "has been added to"
+            raise DataError(
+                f"{data.path} {cause}, or {index.name} is the index of another file: that lists "
+                f"{total * size} bytes of tokens, and there are {data.size}. Restore the pair."
+            )
+
+
+class _TokenFile(NamedTuple):
     """A file's tokens start at byte `offset`. A Megatron file has an `idx`."""
 
     file: File
     dtype: np.dtype
     offset: int = 0
-    idx: File | None = None
+    idx: _MegatronIndex | None = None
 
     @property
     def size(self) -> int:
@@ -46,26 +107,22 @@ class _Tokens(NamedTuple):
 class TokenFiles(Source):
     """The files lie side by side in memory as one Ragged, with an unused row after each."""
 
-    def __init__(self, parts: list[_Tokens], eos: int | None) -> None:
+    def __init__(self, parts: list[_TokenFile], eos: int | None) -> None:
         self._files, self._dtype = [part.file for part in parts], parts[0].dtype
-        flat = [part for part in parts if part.idx is None]
-        ends = iter(_document_ends(flat, eos))
-        found: list[Any] = [
-            megatron.read_header(part.idx) if part.idx else next(ends) for part in parts
-        ]
-        counts = [f.documents if isinstance(f, megatron.Header) else len(f) for f in found]
+        ends = _document_ends([part for part in parts if part.idx is None], eos)
+        counts = [part.idx.documents if part.idx else len(ends[part.file]) for part in parts]
         name = describe(self._files)
         if not 0 < sum(counts) <= MAX_LISTED_ROWS:
             raise DataError(f"{name} has {sum(counts)} documents; from 1 to 2**32 can be read.")
         self._firsts = offsets_of(counts)
         self._offsets = np.zeros(sum(counts) + len(parts), np.int64)
         places = mapping.places(self._files).tolist()
-        for number, (part, own) in enumerate(zip(parts, found, strict=True)):
+        for number, part in enumerate(parts):
             starts = self._offsets[self._firsts[number] + number :][: counts[number] + 1]
             if part.idx:
-                megatron.read_starts(part.idx, own, part.file, starts)
+                part.idx.read_starts(part.file, starts)
             else:
-                starts[1:] = own
+                starts[1:] = ends[part.file]
             starts += (places[number] + part.offset) // self._dtype.itemsize
         size = sum(part.size for part in parts) * self._dtype.itemsize // sum(counts)
         schema = {"tokens": Column((None,), self._dtype)}
@@ -96,10 +153,10 @@ class TokenFiles(Source):
         return fingerprint_of("token files", self._dtype.str, samples, self._offsets)
 
 
-def _document_ends(parts: list[_Tokens], eos: int | None) -> list[np.ndarray]:
+def _document_ends(parts: list[_TokenFile], eos: int | None) -> dict[File, np.ndarray]:
     """The number of tokens up to each document's end, in flat files. The last needs no `eos`."""
     if eos is None or not parts:
-        return [np.array([part.size][: part.size], np.int64) for part in parts]
+        return {part.file: np.array([part.size][: part.size], np.int64) for part in parts}
     dtype, by_file = parts[0].dtype, {part.file: part for part in parts}
     eos = integer(f"eos, a token of {dtype},", eos, np.iinfo(dtype).min, np.iinfo(dtype).max)
 
@@ -119,10 +176,10 @@ def _document_ends(parts: list[_Tokens], eos: int | None) -> list[np.ndarray]:
             f"No token of {parts[0].file.path} is eos={eos} when it is read as {dtype}. Check "
             "both, or pass eos=None to read each file as one document."
         )
-    return [
-        ends if (ends[-1] if len(ends) else 0) == part.size else np.append(ends, part.size)
+    return {
+        part.file: ends if ends.max(initial=0) == part.size else np.append(ends, part.size)
         for part, ends in zip(parts, found, strict=True)
-    ]
+    }
 
 
 def _sibling(file: File, suffix: str) -> File | None:
@@ -133,24 +190,29 @@ def _sibling(file: File, suffix: str) -> File | None:
     return None
 
 
-def _after_llm_c_header(file: File, head: bytes, dtype: np.dtype | None) -> _Tokens:
+def _after_llm_c_header(file: File, head: bytes, dtype: np.dtype | None) -> _TokenFile:
     """Scripts that copy this header write other types too, so `dtype` counts if the size fits."""
     count, usual = int.from_bytes(head[8:12], "little"), np.dtype(_LLM_C[head[:4]])
     for chosen in (usual,) if dtype is None else (dtype, usual):
         if file.size == _LLM_C_BYTES + count * chosen.itemsize:
-            return _Tokens(file, chosen, _LLM_C_BYTES)
+            return _TokenFile(file, chosen, _LLM_C_BYTES)
     raise DataError(
         f"{file.path} is cut short, or its tokens are not {dtype or usual}: its header lists "
         f"{count} of them, and it has {file.size} bytes. Restore it, or correct dtype."
     )
 
 
-def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
+def _with_index(data: File, index: File) -> _TokenFile:
+    idx = _MegatronIndex(index)
+    return _TokenFile(data, idx.dtype, idx=idx)
+
+
+def _identify(file: File, dtype: np.dtype | None) -> _TokenFile:
     head = file.head()
-    if head.startswith(megatron.MAGIC):
+    if head.startswith(_IDX_MAGIC):
         if (data := _sibling(file, ".bin")) is None:
             raise MissingDataError(f"{file.path} has no .bin of the same name beside it. Add it.")
-        return _Tokens(data, megatron.read_header(file).dtype, idx=file)
+        return _with_index(data, file)
     if head.startswith(b"\x93NUMPY"):
         header = npy.read_header(file.open(), file.path)
         if header.dtype.kind == "f" or not header.dtype.isnative or len(header.shape) != 1:
@@ -163,12 +225,12 @@ def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
                 f"{file.path} is cut short or damaged: it has {file.size} bytes, and its header "
                 f"needs {header.file_size}. Restore it."
             )
-        return _Tokens(file, header.dtype, header.offset)
+        return _TokenFile(file, header.dtype, header.offset)
     if head[:4] in _LLM_C:
         return _after_llm_c_header(file, head, dtype)
     index = _sibling(file, ".idx")
-    if index and (dtype is None or index.head().startswith(megatron.MAGIC)):
-        return _Tokens(file, megatron.read_header(index).dtype, idx=index)
+    if index and (dtype is None or index.head().startswith(_IDX_MAGIC)):
+        return _with_index(file, index)
     kind = signatures.kind_of_bytes(head)
     if kind == "gzip":
         raise DataError(f"{file.path} is compressed, and tokens are read in place. Unpack it.")
@@ -184,7 +246,7 @@ def _identify(file: File, dtype: np.dtype | None) -> _Tokens:
             f"{file.path} is cut short, or its tokens are not {dtype}: it has {file.size} bytes. "
             "Restore it, or correct dtype."
         )
-    return _Tokens(file, dtype)
+    return _TokenFile(file, dtype)
 
 
 def _token_type(given: Any) -> np.dtype:
@@ -194,13 +256,15 @@ def _token_type(given: Any) -> np.dtype:
     raise ValueError(f"dtype must be a little-endian integer type such as 'uint16', not {given!r}.")
 
 
-def from_token_file(paths: Paths, dtype: Any = None, eos: int | None = None) -> Source:
+def from_token_file(
+    paths: Paths, dtype: npt.DTypeLike | None = None, eos: int | None = None
+) -> Source:
     """Ragged `tokens`, a document a row, from local files.
 
     A path is Megatron's .bin, its .idx or their common stem; a .npy; llm.c's .bin; or a flat .bin
     of `dtype`. All but Megatron's are cut after each `eos`, and with none are one document each.
     """
-    dtype = None if dtype is None else _token_type(dtype)
+    wanted = None if dtype is None else _token_type(dtype)
     given = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
     named = [storage.normalise(path, "paths") for path in given]
     if remote := next(filter(storage.is_url, named), None):
@@ -211,7 +275,7 @@ def from_token_file(paths: Paths, dtype: Any = None, eos: int | None = None) -> 
     files = expand(stems, (".bin", ".idx", ".npy"))
     listed = {file.path for file in files}
     parts = [
-        _identify(file, dtype)
+        _identify(file, wanted)
         for file in files  # An index that comes with its .bin is not a second file.
         if not file.name.lower().endswith(".idx")
         or getattr(_sibling(file, ".bin"), "path", None) not in listed
@@ -221,8 +285,8 @@ def from_token_file(paths: Paths, dtype: Any = None, eos: int | None = None) -> 
             f"{describe(files)} pass the limit of {mapping.MAX_FILES} files. Join some."
         )
     for part in parts:
-        if part.dtype != (dtype or parts[0].dtype):
-            cause = f"dtype is {dtype}" if dtype else f"{parts[0].file.name} has {parts[0].dtype}"
+        if part.dtype != (wanted or parts[0].dtype):
+            cause = f"dtype is {wanted}" if wanted else f"{parts[0].file.name} has {parts[0].dtype}"
             raise DataError(
                 f"{part.file.path} has tokens of {part.dtype}, but {cause}. Drop dtype for such "
                 "files, open each type by itself, and join them with towerfeed.concat or mix."

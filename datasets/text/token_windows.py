@@ -3,26 +3,102 @@
 import array
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from towerfeed.datasets.formats.raw_files import RawFile
-from towerfeed.datasets.text import tokens
-from towerfeed.datasets.text import vectors as vector_files
+from towerfeed.datasets.text.word_vectors import Vectors, vector_table
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.columns.schema import Batch, Column, Take
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.lines import line_error, line_runs, quoted
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 MAX_CONTEXT = 1024
 MAX_TOKENS = 2**33
+MAX_CLASSES = 2**15
+_BLANK, _COMMENT, _WRONG = -1, -2, -3
+_REMEMBERED_LINES = 2**18
+
+
+class _Run(NamedTuple):
+    """`ids` are 0 for unknown words. `starts` marks the first token of each document."""
+
+    ids: np.ndarray
+    labels: np.ndarray
+    starts: np.ndarray
+
+
+def _composed(word: str) -> str:
+    """One spelling for an accent, which macOS may store as a letter of its own."""
+    return unicodedata.normalize("NFC", word)
+
+
+class _LineCodes(dict[str, int]):
+    """line -> id * MAX_CLASSES + label. Most lines recur, so each is parsed only once."""
+
+    def __init__(self, words: Mapping[str, int], classes: Sequence[str]) -> None:
+        self._words = words
+        self._composed = {_composed(word): row for word, row in reversed(list(words.items()))}
+        self._classes = {name: number for number, name in enumerate(classes)}
+        self._folded = {name.casefold(): name for name in classes}
+        if len(self._folded) < len(classes):  # Case tells two of them apart.
+            self._folded.clear()
+
+    def __missing__(self, line: str) -> int:
+        text = line.rstrip(" \t")
+        cut = text.rfind("\t") if "\t" in text else text.rfind(" ")
+        token, label = text[: max(0, cut)].strip(" \t"), text[cut + 1 :].lstrip(" ")
+        label = self._folded.get(label.casefold(), label)
+        if not text:
+            code = _BLANK
+        elif (
+            text.lstrip().startswith("#")
+            and "\t" not in text
+            and (label not in self._classes or " " in token)
+        ):
+            code = _COMMENT  # "#" is also a token, but then only its label follows.
+        elif (
+            cut < 0
+            or label not in self._classes
+            or "\t" in token
+            or (" " in token and "\t" not in text)
+        ):
+            code = _WRONG
+        else:
+            # The very spelling comes first: the angstrom sign composes to the letter Å.
+            row = self._words.get(token) or self._composed.get(_composed(token), 0)
+            code = row * MAX_CLASSES + self._classes[label]
+        if len(self) >= _REMEMBERED_LINES:
+            self.clear()
+        self[line] = code
+        return code
+
+
+def _read_tokens(
+    stream: IO[bytes], name: str, words: Mapping[str, int], classes: Sequence[str]
+) -> Iterator[_Run]:
+    """From lines of a token, a tab and a label. A blank line ends a document."""
+    known, ended = _LineCodes(words, classes), True
+    for first, lines in line_runs(stream, name):
+        codes = np.fromiter(map(known.__getitem__, lines), np.int64, len(lines))
+        if (codes == _WRONG).any():
+            at = int((codes == _WRONG).argmax())
+            cause = f"{quoted(lines[at])} is not a token, a tab and one of {list(classes)[:20]}"
+            raise line_error(name, first + at, cause, "Correct the line, or `classes`.")
+        codes = codes[codes != _COMMENT]
+        after_blank = np.append(ended, codes == _BLANK)
+        starts, ended = after_blank[:-1][codes >= 0], after_blank[-1]
+        codes = codes[codes >= 0]
+        yield _Run(codes // MAX_CLASSES, codes % MAX_CLASSES, starts)
 
 
 class TokenWindows(Source):
@@ -34,12 +110,7 @@ class TokenWindows(Source):
     """
 
     def __init__(
-        self,
-        name: str,
-        runs: Iterable[tokens.Run],
-        table: np.ndarray,
-        classes: list[str],
-        context: int,
+        self, name: str, runs: Iterable[_Run], table: np.ndarray, classes: list[str], context: int
     ) -> None:
         # array.array grows in place, where joining NumPy arrays would need twice the memory.
         # A code is twice the token's row in the table, plus 1 if it starts a document.
@@ -86,25 +157,8 @@ class TokenWindows(Source):
         return fingerprint_of("tokens", self._context, self._table, self._codes, self._labels)
 
 
-def _table(vectors: storage.PathLike | Mapping[str, Any]) -> tuple[dict[str, int], np.ndarray]:
-    if not isinstance(vectors, Mapping):
-        file = RawFile.at(vectors)
-        with file.open() as stream:
-            return vector_files.read(stream, file.name)
-    shapes = {np.shape(vector) for vector in vectors.values()}
-    if [len(shape) for shape in shapes] != [1] or not all(isinstance(w, str) for w in vectors):
-        raise ValueError(
-            f"vectors must map strings to vectors of one length, not of shapes {shapes}."
-        )
-    table = np.array([np.zeros(shapes.pop()), *vectors.values()], np.float32)
-    return {word: row for row, word in enumerate(vectors, 1)}, table
-
-
 def from_tokens(
-    path: storage.PathLike,
-    vectors: storage.PathLike | Mapping[str, Any],
-    classes: Sequence[str],
-    context: int = 3,
+    path: storage.PathLike, vectors: Vectors, classes: Sequence[str], context: int = 3
 ) -> TokenWindows:
     """`features`, the vectors of each token and `context` more on each side, and `label`.
 
@@ -116,19 +170,13 @@ def from_tokens(
     """
     context = integer("context", context, 0, MAX_CONTEXT)
     names = [] if isinstance(classes, (str, set)) else [str(name) for name in classes]
-    if not 0 < len(set(names)) == len(names) <= tokens.MAX_CLASSES:
-        raise ValueError(f"classes must be a list of 1 to {tokens.MAX_CLASSES} different labels.")
+    if not 0 < len(set(names)) == len(names) <= MAX_CLASSES:
+        raise ValueError(f"classes must be a list of 1 to {MAX_CLASSES} different labels.")
     file = RawFile.at(path)
-    words, table = _table(vectors)
+    words, table = vector_table(vectors)
     with file.open() as stream:
-        source = TokenWindows(
-            file.name, tokens.read(stream, file.name, words, names), table, names, context
-        )
-    report = log.warning if source.unknown_share else log.info
-    report(
-        "%.1f%% of the %d tokens in %s are unknown words.",
-        100 * source.unknown_share,
-        len(source),
-        file.name,
-    )
+        runs = _read_tokens(stream, file.name, words, names)
+        source = TokenWindows(file.name, runs, table, names, context)
+    report, share = log.warning if source.unknown_share else log.info, 100 * source.unknown_share
+    report("%.1f%% of the %d tokens in %s are unknown words.", share, len(source), file.name)
     return source

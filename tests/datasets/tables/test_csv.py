@@ -13,7 +13,7 @@ from benchmarks.server import serving
 from tests.contract import check_source
 from tests.table_files import right, rows
 from towerfeed import DataError, from_csv
-from towerfeed.datasets.tables import csv_index
+from towerfeed.datasets.tables import csv as csv_files
 
 NAN = float("nan")
 CLEAN = {"name": [b"a", "é b".encode()], "n": [1, -20], "x": [0.5, 1234.25]}
@@ -32,9 +32,9 @@ def opened(tmp_path):
 
 @pytest.fixture
 def short_runs(monkeypatch):
-    monkeypatch.setattr(csv_index, "_RUN_BYTES", (64, 64))
-    monkeypatch.setattr(csv_index, "_COLUMN_BYTES", 1)
-    monkeypatch.setattr(csv_index, "_JUDGED_BYTES", 200)
+    monkeypatch.setattr(csv_files, "_RUN_BYTES", (64, 64))
+    monkeypatch.setattr(csv_files, "_COLUMN_BYTES", 1)
+    monkeypatch.setattr(csv_files, "_JUDGED_BYTES", 200)
 
 
 @pytest.mark.parametrize(
@@ -171,8 +171,8 @@ def test_runs_are_never_cut_inside_a_record(tmp_path_factory, cells, delimiter, 
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(records)
     path.write_bytes(text.getvalue().encode())
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(csv_index, "_RUN_BYTES", (7, 7))
-        patch.setattr(csv_index, "_COLUMN_BYTES", 1)
+        patch.setattr(csv_files, "_RUN_BYTES", (7, 7))
+        patch.setattr(csv_files, "_COLUMN_BYTES", 1)
         assert rows(from_csv(path)) == right({"text": cells, "n": range(len(cells))})
 
 

@@ -13,7 +13,7 @@ from tests.contract import check_source, rows_of
 from tests.support import flip_bit
 from tests.table_files import mixed, right, rows, write_parquet
 from towerfeed import DataError, Feed, from_parquet
-from towerfeed.datasets.tables import parquet, parquet_file
+from towerfeed.datasets.tables import parquet
 
 
 @pytest.fixture
@@ -99,9 +99,9 @@ def test_a_copy_and_a_flaky_server_give_the_same_stream(tmp_path):
 
 
 def test_a_huge_row_group_is_streamed_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(parquet.Parquet, "unit_bytes", 2000)
+    monkeypatch.setattr(parquet.ParquetFiles, "unit_bytes", 2000)
     monkeypatch.setattr(parquet, "_BATCH_BYTES", 700)
-    monkeypatch.setattr(parquet_file, "_FETCHED_BYTES", 100)
+    monkeypatch.setattr(parquet, "_FETCHED_BYTES", 100)
     with pytest.warns(UserWarning, match="smaller row groups"):
         source = from_parquet(write_parquet(tmp_path / "a", mixed(40), 40), ["id", "words"])
     assert np.diff(source.access.units).max() * source.row_bytes <= 2000

@@ -10,7 +10,7 @@ import towerfeed
 from tests.builders import save
 from tests.contract import check_source, plain, rows_of
 from towerfeed import DataError, Feed, from_token_file, pack
-from towerfeed.datasets.text import megatron, token_file
+from towerfeed.datasets.text import token_file
 
 DOCUMENTS = [[5, 65535, 0], [0], [9] * 40 + [0], [7, 8]]
 
@@ -35,7 +35,7 @@ def tokens(source):
 def test_megatron_documents_join_their_sentences_whatever_names_the_pair(
     tmp_path, dtype, monkeypatch
 ):
-    monkeypatch.setattr(megatron, "_CHUNK", 2)
+    monkeypatch.setattr(token_file, "_IDX_CHUNK", 2)
     write_megatron(tmp_path / "a", [[[1, 2], [3]], [], [[]], [[65535], [], [4, 5]], []], dtype)
     right = [[1, 2, 3], [], [], [65535, 4, 5], []]
     for path in ("a", "a.bin", "a.idx", ".", "a.*"):

@@ -10,7 +10,7 @@ from towerfeed.inputs.files.files import File, read_joined
 _REQUEST_BYTES = 2**22
 
 
-class Fetched(io.RawIOBase):
+class PrefetchedFile(io.RawIOBase):
     """Any other read goes to the file itself."""
 
     def __init__(self, file: File) -> None:

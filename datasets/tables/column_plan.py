@@ -1,14 +1,24 @@
-"""Which columns a table's source has, and how its Arrow arrays become their rows."""
+"""Arrow data as columns: which a source has, and how record batches become their rows.
+
+It knows nothing of files, so any format that can give record batches can use it.
+"""
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from towerfeed.datasets.shards.selection import Misfit, Names, Selection, convert
-from towerfeed.datasets.tables.arrow_columns import Leaf, Survey, first_null, pa, to_numpy, unnest
+from towerfeed.datasets.tables.arrow_leaves import (
+    Leaf,
+    Statistics,
+    first_null,
+    pa,
+    to_numpy,
+    unnest,
+)
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
@@ -16,19 +26,19 @@ from towerfeed.inputs.columns.schema import Batch, Column, Schema
 _UNKNOWN = (None, 0)  # No schema gives this shape.
 
 
-class TableFile(NamedTuple):
+class TableLeaves(NamedTuple):
     """A file or table that has rows."""
 
     name: str
     leaves: dict[str, Leaf]
 
 
-# Given a stored name and whether the lengths of its lists are needed: a Survey for each shard.
-Surveys = Callable[[str, bool], Sequence[Survey]]
+# Given a stored name and whether the lengths of its lists are needed: those of each shard.
+StatisticsOf = Callable[[str, bool], Iterable[Statistics]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Reading:
+class _ColumnDecoder:
     """How one column is read. `filler` stands in for nulls."""
 
     name: str
@@ -63,7 +73,7 @@ class Reading:
 
     def _items(self, values: Any, column: Column) -> np.ndarray:
         if not values.null_count:
-            return convert(_numpy(values), column) if len(values) else _empty(0, column)
+            return convert(to_numpy(values), column) if len(values) else _empty(0, column)
         nulls = values.is_null().to_numpy(False)
         items = _empty(len(values), column)
         items[nulls] = self._filler(column, int(nulls.argmax()))
@@ -99,21 +109,11 @@ def _empty(count: int, column: Column) -> np.ndarray:
     return np.empty((count, *column.shape), column.dtype)
 
 
-def _numpy(values: Any) -> np.ndarray:
-    try:
-        return to_numpy(values)
-    except pa.ArrowInvalid:
-        if not pa.types.is_decimal(values.type):
-            raise
-        row = next(row for row, value in enumerate(values.to_pylist()) if abs(value) >= 2**63)
-        raise Misfit(row, f"holds {values[row]}, which int64 cannot") from None
-
-
 def _row_of(item: int, offsets: np.ndarray) -> int:
     return int(offsets.searchsorted(item, "right")) - 1
 
 
-def select(shards: Sequence[TableFile], where: str, keys: Names, *choices: Any) -> Selection:
+def select(shards: Sequence[TableLeaves], where: str, keys: Names, *choices: Any) -> Selection:
     """Without `keys`, every column but the paths that go with files' content."""
     distinct = {id(shard.leaves): shard.leaves for shard in shards}.values()
     stored = {name: leaf for leaves in distinct for name, leaf in leaves.items()}
@@ -131,53 +131,50 @@ class ColumnPlan:
         labelled: The first shard and the stored name of the column whose class names count.
     """
 
-    def __init__(self, shards: Sequence[TableFile], selection: Selection, surveys: Surveys) -> None:
-        self.selection, self.size = selection, 0
-        self._readings: dict[str, Reading] = {}
+    def __init__(self, shards: list[TableLeaves], selection: Selection, seen: StatisticsOf) -> None:
+        self.shards, self.selection, self.size = shards, selection, 0
+        self._decoders: dict[str, _ColumnDecoder] = {}
         labelled = {}
         for name, stored in selection.names.items():
             leaf = _agreed(name, shards, selection)
-            self._readings[name] = self._reading(name, leaf, shards, surveys)
+            self._decoders[name] = self._decoder(name, leaf, seen)
             if leaf.classes:
                 at = next(n for n, s in enumerate(shards) if s.leaves.get(stored) is leaf)
                 labelled[name] = at, stored
         alone = len(labelled) == 1 and "label" not in selection.names
         self.labelled = next(iter(labelled.values())) if alone else labelled.get("label")
-        self.schema: Schema = {name: made.column for name, made in self._readings.items()}
+        self.schema: Schema = {name: made.column for name, made in self._decoders.items()}
 
-    def _reading(
-        self, name: str, leaf: Leaf, shards: Sequence[TableFile], surveys: Surveys
-    ) -> Reading:
+    def _decoder(self, name: str, leaf: Leaf, statistics: StatisticsOf) -> _ColumnDecoder:
         selection, stored, dtype = self.selection, self.selection.names[name], leaf.dtype
         textual = isinstance(selection.fill.get(name), (str, bytes)) or leaf.role == "file"
         if leaf.kind == "null" and (textual or selection.is_overridden(name)):
             dtype = "O"
         column = selection.column(name, Column(_UNKNOWN, dtype))
-        no_items = name in selection.fill and not np.size(selection.fill[name])  # of any type
-        filler = np.empty(0, column.dtype) if no_items else selection.filler(name, column.dtype)
+        filler = selection.filler(name, column.dtype)
         open_shape = column.shape == _UNKNOWN
-        found = surveys(stored, open_shape)
+        found = list(statistics(stored, open_shape))
         if open_shape:
-            shape = _shape(name, leaf, found, filler, shards[0].name)
+            shape = _shape(name, leaf, found, filler, self.shards[0].name)
             column = dataclasses.replace(column, shape=shape)
-        reading = Reading(name, column, filler, leaf.role)
-        for shard, survey in zip(shards, found, strict=True):
-            place = survey.gap or survey.null
-            nan = column.dtype.kind == "f" and not (survey.gap and column.ragged)
+        decoder = _ColumnDecoder(name, column, filler, leaf.role)
+        for shard, seen in zip(self.shards, found, strict=True):
+            place = seen.gap or seen.null
+            nan = column.dtype.kind == "f" and not (seen.gap and column.ragged)
             if place and filler is None and not nan:
-                remedy = reading.remedy(bool(survey.gap) and column.ragged)
+                remedy = decoder.remedy(bool(seen.gap) and column.ragged)
                 raise DataError(f"In {shard.name}, {place} has a null in {stored!r}. {remedy}.")
-        self.size += 0 if column.nbytes else sum(survey.size for survey in found)
-        return reading
+        self.size += 0 if column.nbytes else sum(seen.size for seen in found)
+        return decoder
 
     def row_bytes(self, rows: int) -> int:
         varying = sum(8 for column in self.schema.values() if column.ragged)
         return sum(c.nbytes for c in self.schema.values()) + varying + self.size // max(1, rows)
 
-    def leaves(self, names: list[str], shard: dict[str, Leaf]) -> dict[str, Leaf]:
+    def leaves(self, names: list[str], shard: int) -> dict[str, Leaf]:
         """The leaves of a shard that the named columns need, by stored name."""
-        stored = (self.selection.names[name] for name in names)
-        return {name: shard[name] for name in stored if name in shard}
+        stored, leaves = map(self.selection.names.__getitem__, names), self.shards[shard].leaves
+        return {name: leaves[name] for name in stored if name in leaves}
 
     def decode(self, names: list[str], leaves: dict[str, Leaf], batch: Any, count: int) -> Batch:
         """The named columns of `count` rows in a record batch. Raises Misfit."""
@@ -186,7 +183,7 @@ class ColumnPlan:
             leaf = leaves.get(self.selection.names[name])
             array = batch.column(leaf.path[0]) if leaf else pa.nulls(count)
             try:
-                columns[name] = self._readings[name].rows(array, leaf.path if leaf else [])
+                columns[name] = self._decoders[name].rows(array, leaf.path if leaf else [])
             except Misfit as error:
                 raise Misfit(error.row, f"of {name!r} {error.cause}") from None
         return columns
@@ -196,7 +193,7 @@ def _described(leaf: Leaf) -> str:
     return "lists of " * len(leaf.sizes) + leaf.kind + (f" {leaf.tensor}" if leaf.tensor else "")
 
 
-def _agreed(name: str, shards: Sequence[TableFile], selection: Selection) -> Leaf:
+def _agreed(name: str, shards: Sequence[TableLeaves], selection: Selection) -> Leaf:
     """The leaf that stands for all shards'. One of nothing but nulls agrees with any."""
     stored = selection.names[name]
     distinct = list({id(shard.leaves): shard for shard in reversed(shards)}.values())[::-1]
@@ -235,11 +232,11 @@ def _agreed(name: str, shards: Sequence[TableFile], selection: Selection) -> Lea
 
 
 def _shape(
-    name: str, leaf: Leaf, found: Sequence[Survey], filler: np.ndarray | None, where: str
+    name: str, leaf: Leaf, found: Sequence[Statistics], filler: np.ndarray | None, where: str
 ) -> tuple[Any, ...]:
-    whole = Survey()
-    for survey in found:
-        for level, (low, high) in enumerate(survey.ranges):
+    whole = Statistics()
+    for seen in found:
+        for level, (low, high) in enumerate(seen.ranges):
             whole.widen(level, low, high)
     lengths = [low if low == high and low else None for low, high in whole.ranges]
     shape = lengths + leaf.sizes[len(lengths) :]
@@ -249,6 +246,6 @@ def _shape(
             f"may vary. Leave it out of keys, or join each row's lists with "
             f"schema={{{name!r}: ((None,), {'bytes' if leaf.dtype == 'O' else repr(leaf.dtype)})}}."
         )
-    if shape and shape[0] and filler is not None and any(survey.gap for survey in found):
+    if shape and shape[0] and filler is not None and any(seen.gap for seen in found):
         shape[0] = shape[0] if len(filler) in (1, math.prod(filter(None, shape))) else None
     return (*shape[:-1], *leaf.tensor) if leaf.tensor else tuple(shape)

@@ -3,13 +3,19 @@
 import array
 import codecs
 import re
+from collections.abc import Mapping
 from typing import IO
 
 import numpy as np
+import numpy.typing as npt
 
+from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.lines import line_error, line_runs
+
+Vectors = storage.PathLike | Mapping[str, npt.ArrayLike]
 
 MAX_TABLE_BYTES = 2**35
 _FORM = "Each line must be a word and then its numbers, separated by spaces."
@@ -45,8 +51,7 @@ def _is_cut_word(fields: list[str]) -> bool:
     return not _LATIN_1_WORD.fullmatch(word) and all(map(str.isascii, fields[1:]))
 
 
-def read(stream: IO[bytes], name: str) -> tuple[dict[str, int], np.ndarray]:
-    """{word: row}, and a float32 table whose row 0 is zeros. A repeated word keeps its first."""
+def _read(stream: IO[bytes], name: str) -> tuple[dict[str, int], np.ndarray]:
     words: dict[str, int] = {}
     values, width, count, claimed = array.array("f"), 0, 0, None
     cut_lines = []
@@ -91,3 +96,18 @@ def read(stream: IO[bytes], name: str) -> tuple[dict[str, int], np.ndarray]:
             f"in line {cut_lines[0]}. No token will match them."
         )
     return words, np.frombuffer(values, np.float32).reshape(-1, width)
+
+
+def vector_table(vectors: Vectors) -> tuple[dict[str, int], np.ndarray]:
+    """{word: row}, and a float32 table whose row 0 is zeros. A repeated word keeps its first."""
+    if not isinstance(vectors, Mapping):
+        file = RawFile.at(vectors)
+        with file.open() as stream:
+            return _read(stream, file.name)
+    shapes = {np.shape(vector) for vector in vectors.values()}
+    if [len(shape) for shape in shapes] != [1] or not all(isinstance(w, str) for w in vectors):
+        raise ValueError(
+            f"vectors must map strings to vectors of one length, not of shapes {shapes}."
+        )
+    table = np.array([np.zeros(shapes.pop()), *vectors.values()], np.float32)
+    return {word: row for row, word in enumerate(vectors, 1)}, table

@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.tables.arrow_columns import pa
-from towerfeed.datasets.tables.fetched import Fetched
+from towerfeed.datasets.tables.arrow_leaves import pa
+from towerfeed.datasets.tables.prefetch import PrefetchedFile
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.signatures import unreadable
 
 _AHEAD = 2**22
 
 
-class Reader:
+class IpcReader:
     """One file, for one thread. A local one is mapped, so that only the values used are read.
 
     Attributes:
@@ -26,7 +26,7 @@ class Reader:
     def __init__(self, file: File, is_stream: bool) -> None:
         self._file, self._is_stream = file, is_stream
         self._mapping: mmap.mmap | None = None
-        self._fetched = Fetched(file)
+        self._fetched = PrefetchedFile(file)
         self._batches: Any = None
         if not file.is_remote:
             file.check()

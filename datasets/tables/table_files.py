@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 
 from towerfeed.datasets.shards.selection import Misfit
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
-from towerfeed.datasets.tables.arrow_columns import Leaf, blaming, take
-from towerfeed.datasets.tables.table_columns import ColumnPlan, TableFile
+from towerfeed.datasets.tables.arrow_leaves import Leaf, class_names, pa, take
+from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import join
@@ -26,6 +28,20 @@ from towerfeed.inputs.files.signatures import unreadable
 Batches = Callable[[int, int, dict[str, Leaf]], Iterator[Any]]
 
 
+@contextlib.contextmanager
+def _naming_errors(file: File, kind: str) -> Iterator[None]:
+    """Turns what Arrow or gzip raises on a bad file into an error that names it."""
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError, EOFError, zlib.error) as error:
+        # Arrow also raises OSError for bad content. Failures to read name their file.
+        if isinstance(error, (DataError, MemoryError)) or file.path in str(error):
+            raise
+        file.check()
+        cause = f"is cut short, damaged or not {kind.title()} data ({str(error).strip()[:200]})"
+        raise unreadable(file, cause, kind) from error
+
+
 def table_index(lengths: Sequence[int], size: int, facts: Any, **arrays: np.ndarray) -> Index:
     """The index of a file whose pieces have these numbers of rows."""
     starts = offsets_of(lengths)
@@ -33,11 +49,21 @@ def table_index(lengths: Sequence[int], size: int, facts: Any, **arrays: np.ndar
     return Index(common | facts, {"starts": starts, **arrays})
 
 
-def indexed(
-    files: list[File], kind: str, build: Callable[[File], Index]
-) -> tuple[list[File], list[Index]]:
-    """The files that have rows, and their indexes."""
-    found = indexes(files, kind, lambda file: build(file) if file.size else table_index([], 0, {}))
+def indexes_of(
+    files: list[File], kind: str, version: str, build: Callable[[File], Index]
+) -> list[Index]:
+    """`indexes` of one `version`, for files of a `kind` that Arrow reads."""
+
+    def named(file: File) -> Index:
+        with _naming_errors(file, kind):
+            return build(file) if file.size else table_index([], 0, {})
+
+    return indexes(files, version, named)
+
+
+def indexed(files: list[File], *how: Any) -> tuple[list[File], list[Index]]:
+    """The files that have rows, and what `indexes_of` gives for them."""
+    found = indexes_of(files, *how)
     require_rows(files, found, "rows")
     if empty := [file.path for file in files if not file.size]:
         warn(f"{empty[0]} has no bytes (a failed download?), so it is read as an empty shard.")
@@ -45,33 +71,33 @@ def indexed(
     return [files[number] for number in filled], [found[number] for number in filled]
 
 
-def shards_of(files: list[File], found: list[Index]) -> list[TableFile]:
+def stored_leaves(files: list[File], found: list[Index]) -> list[TableLeaves]:
     """Takes the fact "leaves" from each index. It is JSON text, so equal ones are parsed once."""
-
-    @functools.cache
-    def parse(text: str) -> dict[str, Leaf]:
-        return {name: Leaf(*leaf) for name, leaf in json.loads(text).items()}
-
+    parse = functools.cache(lambda text: {k: Leaf(*leaf) for k, leaf in json.loads(text).items()})
     pairs = zip(files, found, strict=True)
-    return [TableFile(file.path, parse(index.facts.pop("leaves"))) for file, index in pairs]
+    return [TableLeaves(file.path, parse(index.facts.pop("leaves"))) for file, index in pairs]
 
 
-class Tables(Shards):
+class TableFiles(Shards):
     """A subclass defines `batches`. A piece, such as a row group, is a unit unless it is huge."""
 
     kind = ""
     if_huge = ""
     unit_bytes = 2**29  # The most in a unit, once decoded. It is part of the order.
 
-    def __init__(
-        self, files: list[File], found: list[Index], shards: list[TableFile], plan: ColumnPlan
-    ) -> None:
-        self._plan, self._leaves = plan, [shard.leaves for shard in shards]
+    def __init__(self, files: list[File], found: list[Index], plan: ColumnPlan) -> None:
+        self._plan = plan
         self._row_bytes = max(1, plan.row_bytes(sum(index.facts["rows"] for index in found)))
         self._unit_rows, self._huge = max(1, self.unit_bytes // self._row_bytes), ""
         super().__init__(files, found, plan.selection, plan.schema, self._row_bytes)
         if self._huge and self.if_huge:
             warn(f"{self._huge} {self.if_huge}")
+        if plan.labelled:
+            self.classes = class_names(self.arrow_schema(plan.labelled[0]))[plan.labelled[1]]
+
+    def arrow_schema(self, shard: int) -> Any:
+        """Needed only of a format whose leaves may have class names."""
+        raise NotImplementedError
 
     def batches(self) -> Batches:
         """A function for one thread: the record batches of a shard's piece, with those leaves."""
@@ -92,12 +118,12 @@ class Tables(Shards):
         return np.concatenate([at + np.arange(n) * length // n for at, length, n in runs if n])
 
     def decoder(self, names: list[str]) -> Decode:
-        cursor = _Cursor(self.batches())
+        cursor = _BatchCursor(self.batches())
 
         def decode(wanted: list[Wanted]) -> Batch:
             parts, done = [], 0
             for shard, rows in wanted:
-                leaves = self._plan.leaves(names, self._leaves[shard])
+                leaves = self._plan.leaves(names, shard)
                 with self.reading(shard):
                     for batch, count in self._picked(cursor, shard, rows, leaves):
                         try:
@@ -111,14 +137,14 @@ class Tables(Shards):
 
     def reading(self, shard: int) -> contextlib.AbstractContextManager[None]:
         """Surrounds all work on a shard's batches."""
-        return blaming(self.files[shard], self.kind)
+        return _naming_errors(self.files[shard], self.kind)
 
     def checked(self, batch: Any) -> Any:
         """Rows that are about to be decoded."""
         return batch
 
     def _picked(
-        self, cursor: "_Cursor", shard: int, rows: np.ndarray, leaves: dict[str, Leaf]
+        self, cursor: "_BatchCursor", shard: int, rows: np.ndarray, leaves: dict[str, Leaf]
     ) -> Iterator[tuple[Any, int]]:
         """Record batches of just the ascending `rows`, and their lengths."""
         if not leaves:
@@ -139,7 +165,7 @@ class Tables(Shards):
             rows = rows[count:]
 
 
-class _Cursor:
+class _BatchCursor:
     """A place in a piece. Reading on from there decodes nothing twice."""
 
     def __init__(self, batches: Batches) -> None:

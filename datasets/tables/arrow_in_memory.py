@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from towerfeed.datasets.shards.selection import Misfit
-from towerfeed.datasets.tables.arrow_columns import Survey, class_names, leaves_of, pa, take
-from towerfeed.datasets.tables.table_columns import ColumnPlan, TableFile, select
+from towerfeed.datasets.tables.arrow_leaves import Statistics, class_names, leaves_of, pa, take
+from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves, select
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import join, pick
 from towerfeed.inputs.columns.ragged import offsets_of
@@ -46,7 +46,7 @@ def _accepted(data: Any) -> Any:
     )
 
 
-class _Rows:
+class _StoredRows:
     """The record batches, and which of their rows a Dataset's shuffle, select or filter kept."""
 
     def __init__(self, data: Any) -> None:
@@ -58,6 +58,9 @@ class _Rows:
         indices = data._indices if is_dataset else None  # It has no public name.
         self.kept = None if indices is None else indices.column(0).to_numpy().astype(np.int64)
 
+    def stored(self, rows: Any) -> Any:
+        return rows if self.kept is None else self.kept[rows]
+
     def by_batch(self, stored: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
         """The batch of each run of the ascending `stored` rows, and their places in it."""
         numbers = self.starts.searchsorted(stored, "right") - 1
@@ -66,7 +69,7 @@ class _Rows:
         return ((numbers.item(a), within[a:b]) for a, b in itertools.pairwise(cuts))
 
 
-class ArrowTable(Source):
+class InMemoryTable(Source):
     """A Dataset is kept as it is, since it pickles as the names of its files."""
 
     def __init__(self, data: Any, *choices: Any) -> None:
@@ -75,8 +78,8 @@ class ArrowTable(Source):
         if not len(self._data):
             raise DataError(f"There are no rows in {name}.")
         self._leaves = leaves_of(self._rows.schema)
-        shards = [TableFile(name, self._leaves)]
-        self._plan = ColumnPlan(shards, select(shards, name, *choices), self._surveys)
+        shards = [TableLeaves(name, self._leaves)]
+        self._plan = ColumnPlan(shards, select(shards, name, *choices), self._statistics)
         length = len(self._data)
         size = max(1, self._plan.row_bytes(length))
         access = Access(How.ROWS, size)
@@ -87,30 +90,28 @@ class ArrowTable(Source):
             self.classes = class_names(self._rows.schema)[self._plan.labelled[1]]
 
     @functools.cached_property
-    def _rows(self) -> _Rows:
-        return _Rows(self._data)
+    def _rows(self) -> _StoredRows:
+        return _StoredRows(self._data)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_rows"}
 
-    def _surveys(self, name: str, shaped: bool) -> list[Survey]:
-        survey, leaf, rows = Survey(), self._leaves[name], self._rows
+    def _statistics(self, name: str, shaped: bool) -> list[Statistics]:
+        seen, leaf, rows = Statistics(), self._leaves[name], self._rows
         chosen: Any = zip(range(len(rows.batches)), itertools.repeat(None))
         if rows.kept is not None:
             chosen = rows.by_batch(np.sort(rows.kept))
         for number, within in chosen:
             array = rows.batches[number].column(leaf.path[0])
-            survey.add(array, leaf, int(rows.starts[number]), within)
+            seen.add(array, leaf, int(rows.starts[number]), within)
         if rows.kept is not None:  # The numbers would be those of another order.
-            survey.null, survey.gap = (place and "a row" for place in (survey.null, survey.gap))
-        return [survey]
+            seen.null, seen.gap = (place and "a row" for place in (seen.null, seen.gap))
+        return [seen]
 
     def origin(self, row: int) -> str | None:
-        files = self._data.cache_files if _is_dataset(self._data) else []
-        rows, table = self._rows, getattr(self._data, "data", None)
-        if not files:
+        if not (_is_dataset(self._data) and self._data.cache_files):
             return None
-        stored = row if rows.kept is None else rows.kept[row]
+        stored, table = self._rows.stored(row), self._data.data
         parts = getattr(table, "blocks", [[table]])
         part = offsets_of([len(part[0]) for part in parts]).searchsorted(stored, "right") - 1
         return getattr(parts[part][0], "path", None)
@@ -132,10 +133,8 @@ class ArrowTable(Source):
     def _read(self, names: list[str], rows: np.ndarray) -> Batch:
         if not names:
             return {}
-        held, leaves = self._rows, self._plan.leaves(names, self._leaves)
-        stored, places = np.unique(
-            rows if held.kept is None else held.kept[rows], return_inverse=True
-        )
+        held, leaves = self._rows, self._plan.leaves(names, 0)
+        stored, places = np.unique(held.stored(rows), return_inverse=True)
         fields, parts = list({leaf.path[0] for leaf in leaves.values()}), []
         for number, within in held.by_batch(stored):
             batch = held.batches[number]

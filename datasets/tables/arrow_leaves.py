@@ -10,10 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from towerfeed.datasets.shards.selection import Misfit
 from towerfeed.inputs.base.checks import optional
-from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.signatures import unreadable
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 pa: Any = optional("pyarrow", "arrow")
@@ -168,7 +166,13 @@ def to_numpy(values: Any) -> np.ndarray:
     plain = _plain(values.type)
     if pa.types.is_decimal(values.type) and plain == pa.float64():
         values = values.cast(pa.string())  # Arrow's direct cast may miss the nearest float.
-    array = (values if values.type == plain else values.cast(plain)).to_numpy(False)
+    try:
+        array = (values if values.type == plain else values.cast(plain)).to_numpy(False)
+    except pa.ArrowInvalid:
+        if not pa.types.is_decimal(values.type):
+            raise
+        row = next(row for row, value in enumerate(values.to_pylist()) if abs(value) >= 2**63)
+        raise Misfit(row, f"holds {values[row]}, which int64 cannot") from None
     return array if array.flags.writeable else array.copy()
 
 
@@ -188,7 +192,7 @@ def first_null(array: Any) -> int:
 
 
 @dataclasses.dataclass
-class Survey:
+class Statistics:
     """What some rows of a leaf hold. It converts to JSON by `vars`.
 
     Attributes:
@@ -234,17 +238,3 @@ class Survey:
 
     def varies(self, level: int) -> bool:
         return level < len(self.ranges) and self.ranges[level][0] != self.ranges[level][1]
-
-
-@contextlib.contextmanager
-def blaming(file: File, kind: str) -> Iterator[None]:
-    """Turns what Arrow raises on a bad file into an error that names it."""
-    try:
-        yield
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        # Arrow also raises OSError for bad content. Failures to read name their file.
-        if isinstance(error, (DataError, MemoryError)) or file.path in str(error):
-            raise
-        file.check()
-        cause = f"is cut short, damaged or not {kind.title()} data ({str(error).strip()[:200]})"
-        raise unreadable(file, cause, kind) from error

@@ -1,0 +1,186 @@
+"""The type of a CSV column: judged by all its cells in all files, and then read so.
+
+A way to read cells is "text", "bool", "int", or a kind of number with its decimal mark: "float,".
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from towerfeed.datasets.shards.selection import Selection
+from towerfeed.datasets.tables.arrow_leaves import pa, pc
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.files.lines import line_error
+
+_MISSING = r"(|NA|N/A|n/a|#N/A|<NA>|NULL|null|None|\\N)"
+_WHOLE = r"(0|[1-9]\d{0,17})"  # Leading zeros, or more digits than a number keeps, make a code.
+
+
+def _grouped(mark: str) -> str:
+    return rf"[1-9]\d{{0,2}}([{mark} \x{{a0}}\x{{202f}}'\x{{2019}}]\d{{3}}){{1,5}}"
+
+
+def _real(point: str, group: str) -> str:
+    fraction, exponent = rf"[{point}]\d+", r"[eE][-+]?\d+"
+    mixed = rf"(0|[1-9]\d*|{_grouped(group)})[{point}]\d*|{fraction}"
+    return rf"({mixed}|{_WHOLE})({exponent})?|{_grouped(group)}|(?i:nan|inf|infinity)"
+
+
+# The ways to read a column, most exact first. The last character is the decimal mark they assume.
+_WAYS = {
+    "bool": "(?i:true|false)",
+    "int": r"0|[1-9]\d{0,18}",
+    "int.": f"{_WHOLE}|{_grouped(',')}",
+    "int,": f"{_WHOLE}|{_grouped('.')}",
+    "float.": _real(".", ","),
+    "float,": _real(",", "."),
+}
+_SIGN = r"[-+\x{2212}]?"
+_PATTERNS = {
+    way: rf"^\s*({'' if way == 'bool' else _SIGN}({pattern})|{_MISSING})\s*$"
+    for way, pattern in _WAYS.items()
+}
+_IS_MISSING = rf"^\s*{_MISSING}\s*$"
+_LOOKS_NUMERIC = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
+_DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "text": "O"}
+
+
+@dataclasses.dataclass
+class CellStatistics:
+    """What a column's cells so far allow. It converts to JSON by `vars`.
+
+    Attributes:
+        ways: Those that fit every cell.
+        missing: The line of the first cell that is empty or says NA, while there are ways.
+        marked: The line and text of the first cell that is a number with a point or a comma.
+        spaced, odd: The same for the first with a plain space, and the first word among numbers.
+        filled, size: Whether any cell has a value, and the bytes of all.
+    """
+
+    ways: list[str] = dataclasses.field(default_factory=lambda: list(_WAYS))
+    missing: int = 0
+    marked: Any = None
+    spaced: Any = None
+    odd: Any = None
+    filled: bool = False
+    size: int = 0
+
+    def add(self, cells: Any, line_of: Callable[[int], int]) -> None:
+        self.size += pc.sum(pc.binary_length(cells)).as_py() or 0
+        if not self.ways:
+            return
+        cells, whole = pc.unique(cells), cells  # In the order of their first rows.
+
+        def place(mask: Any) -> Any:
+            """The line and text of the first of `cells` in a mask, or None."""
+            if not len(found := cells.filter(mask)):
+                return None
+            return [line_of(pc.index(whole, found[0]).as_py()), found[0].as_py()[:60]]
+
+        missing = pc.match_substring_regex(cells, _IS_MISSING)
+        if not self.missing and missing.true_count:
+            self.missing = place(missing)[0]
+        numbers = self.filled and self.ways != ["bool"]
+        self.filled |= missing.false_count > 0
+        self.ways = self._fitting(cells) if missing.false_count else self.ways
+        if self.ways and "int" not in self.ways:
+            self.marked = self.marked or place(pc.match_substring_regex(cells, "[.,]"))
+            self.spaced = self.spaced or place(pc.match_substring_regex(cells, r"\d \d"))
+        if not self.ways:
+            numeric = pc.match_substring_regex(whole, _LOOKS_NUMERIC).true_count
+            words = pc.invert(pc.or_(missing, pc.match_substring_regex(cells, _LOOKS_NUMERIC)))
+            self.odd = place(words) if numbers or 2 * numeric > len(whole) else None
+
+    def _fitting(self, cells: Any) -> list[str]:
+        if "int" in self.ways and not _matches(cells, "int").false_count:
+            try:
+                read(cells, "int")
+            except pa.ArrowInvalid:  # It overflows.
+                return []
+            return [way for way in self.ways if way != "bool"]
+        # Most ways fail within a few cells.
+        ways = (way for way in self.ways if not _matches(cells[:16], way).false_count)
+        return [way for way in ways if not _matches(cells, way).false_count]
+
+
+def _matches(cells: Any, way: str) -> Any:
+    return pc.match_substring_regex(cells, _PATTERNS[way])
+
+
+def dtype_of(way: str) -> str:
+    return _DTYPES[way.rstrip(".,")]
+
+
+def read(cells: Any, way: str) -> Any:
+    """Cells as numbers, with nulls for missing ones. Raises ArrowInvalid if one is no number."""
+    kind = pa.from_numpy_dtype(dtype_of(way))
+    if way[-1] == ",":
+        cells = pc.replace_substring(pc.replace_substring(cells, ".", ""), ",", ".")
+    try:
+        return cells.cast(kind)
+    except pa.ArrowInvalid:
+        cells = pc.if_else(pc.match_substring_regex(cells, _IS_MISSING), pa.scalar(None), cells)
+        cells = pc.replace_substring_regex(cells, r"^\s*\+|[\s,'\x{2019}\x{a0}\x{202f}]", "")
+        return pc.replace_substring(cells, "\N{MINUS SIGN}", "-").cast(kind)
+
+
+Held = list[tuple[str, CellStatistics]]  # A column, in each file that has it, with the path.
+
+
+def _fitting(held: Held, decimal: str | None) -> list[str]:
+    """The ways that fit a column in every file."""
+    if not any(cells.filled for _, cells in held):
+        return ["float.", "float,"]
+    ways = [way for way in _WAYS if not decimal or way[-1] in (decimal, "t", "l")]
+    return [way for way in ways if all(way in cells.ways for _, cells in held)]
+
+
+def _marks(ways: list[str]) -> set[str]:
+    """The decimal marks that a column allows, if it has any such mark."""
+    return set() if {"int", "bool"} & set(ways) else {way[-1] for way in ways}
+
+
+def _first(held: Held, fact: str) -> Any:
+    """The path, line and text of the first cell that a CellStatistics attribute notes, or None."""
+    return next(((path, *vars(cells)[fact]) for path, cells in held if vars(cells)[fact]), None)
+
+
+def choose_ways(
+    columns: dict[str, Held], selection: Selection, decimal: str | None, semicolons: bool
+) -> dict[str, str]:
+    """How each selected column is read, by stored name. `semicolons` is true of all files."""
+    fitting = {name: _fitting(held, decimal) for name, held in columns.items()}
+    known = {mark for marks in map(_marks, fitting.values()) if len(marks) == 1 for mark in marks}
+    known = {decimal} if decimal else known if semicolons else known & {"."}
+
+    def choose(name: str, stored: str) -> str:
+        held, ways, overridden = columns[stored], fitting[stored], selection.is_overridden(name)
+        as_text, blank = f"schema={{{name!r}: bytes}}", not any(cells.filled for _, cells in held)
+        wanted, fill = selection.column(name, Column((), object)), selection.fill.get(name)
+        if wanted.is_text if overridden else blank and isinstance(fill, str):
+            return "text"
+        if not ways:
+            if not overridden and (odd := _first(held, "odd")):
+                cause = f"{odd[2]!r} is no number, so all of {stored!r} is read as text"
+                remedy = f"Correct it, or pass {as_text} to say so."
+                warn(str(line_error(odd[0], odd[1], cause, remedy)))
+            return "text"
+        if ways[0].startswith("int") and not overridden and (spaced := _first(held, "spaced")):
+            cause = f"{spaced[2]!r} is read as one number, with spaces between its thousands"
+            remedy = f"If it is a list, pass {as_text}; if not, give its dtype there."
+            warn(str(line_error(spaced[0], spaced[1], cause, remedy)))
+        if not (marked := _first(held, "marked")):
+            return ways[0]
+        (path, line, value), own = marked, _marks(ways)
+        # Only semicolons suggest decimal commas: elsewhere "1,2" may be a list. With them, 1.234
+        # may well be 1234.
+        likely = own if own == {"."} or (semicolons and own == {","}) else own & known
+        if not likely and not semicolons and "," not in value:
+            likely = own & {"."}
+        if len(likely) != 1:
+            remedy = f"Pass decimal='.' or decimal=',', or {as_text} for text."
+            raise line_error(path, line, f"{value!r} can be read in two ways", remedy)
+        return next(way for way in ways if way[-1] in likely)
+
+    return {stored: choose(name, stored) for name, stored in selection.names.items()}
