@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, SupportsInt
+from typing import Any
 
 import numpy as np
 
@@ -12,24 +12,18 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import RESERVED, Column
+from towerfeed.inputs.rows.failures import Misfit
+from towerfeed.inputs.rows.schemas import Declared, parse_schema
 
 Names = str | Sequence[str] | Mapping[str, str] | None
-
-
-class Misfit(DataError):
-    """Row number `row` of those given does not fit its column. The caller names the file."""
-
-    def __init__(self, row: SupportsInt, cause: str) -> None:
-        super().__init__(row, cause)
-        self.row, self.cause = int(row), cause
 
 
 class Selection:
     """A user's choices among the `stored` column names of the files that `where` names.
 
     `keys` is a list of stored names, or {new name: stored name}; None takes them all. `schema`
-    and `fill` are dicts by new or stored name. A `schema` value is a dtype, a (shape, dtype)
-    pair, a Column or a tf.TensorSpec. A `fill` value stands in where a row has none. It pickles.
+    and `fill` are dicts by new or stored name. A `fill` value stands in where a row has none.
+    It pickles.
 
     Attributes:
         names: {new name: stored name}, in the order of the source's schema.
@@ -41,7 +35,7 @@ class Selection:
         stored: Collection[str],
         where: str,
         keys: Names = None,
-        schema: Mapping[str, Any] | None = None,
+        schema: Declared | None = None,
         fill: Mapping[str, Any] | None = None,
     ) -> None:
         listed = stored if keys is None else [keys] if isinstance(keys, str) else keys
@@ -56,7 +50,8 @@ class Selection:
                     f"{where} has a column {new!r}, a name that batches cannot take. Rename it, "
                     f"as in keys={{'stored_{new}': {name!r}, ...}}, or leave it out of keys."
                 )
-        self._schema, self.fill = self._by_name("schema", schema), self._by_name("fill", fill)
+        self._schema = self._by_name("schema", parse_schema(schema))
+        self.fill = self._by_name("fill", fill)
 
     def _by_name(self, argument: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):
@@ -77,18 +72,8 @@ class Selection:
         """The column under a new name: `found`, unless `schema` overrides it. See `convert`."""
         if name not in self._schema:
             return found
-        given = self._schema[name]
-        try:
-            if isinstance(given, (tuple, list)):
-                given = Column(*given)
-            elif isinstance(given, (str, type, np.dtype)) or not hasattr(given, "shape"):
-                given = dataclasses.replace(found, dtype=given)
-            elif not isinstance(given, Column):
-                given = Column(given.shape, given.dtype)
-        except (TypeError, ValueError) as error:
-            raise ValueError(
-                f"schema gives {given!r} for {name!r}. Give a dtype or a (shape, dtype) pair."
-            ) from error
+        if not isinstance(given := self._schema[name], Column):
+            given = dataclasses.replace(found, dtype=given)
         if given.sparse or (given.is_text and not found.is_text):
             raise ValueError(f"{name!r} is stored as {found}, and cannot be read as {given}.")
         return dataclasses.replace(given, dtype=object) if given.is_text else given

@@ -1,27 +1,169 @@
 """Other tools' TFRecord and ArrayRecord files, read in place."""
 
+import dataclasses
 import itertools
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.shards import features
-from towerfeed.datasets.shards.example import MAX_FEATURES, Key, Parser, Survey, join_surveys
+from towerfeed.datasets.shards import example
+from towerfeed.datasets.shards.example import DTYPES, MAX_FEATURES, Key, Parser, Survey, Values
+from towerfeed.datasets.shards.example_kernels import BYTES, FLOATS, INTEGERS
 from towerfeed.datasets.shards.record_files import RecordFetcher, index_records, surveys_in
-from towerfeed.datasets.shards.selection import Misfit, Names, Selection
+from towerfeed.datasets.shards.selection import Misfit, Names, Selection, convert, fill_empty
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.shards.spans import Spans
 from towerfeed.datasets.shards.tfrecord import BadRecord, Payloads
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.batches import join
-from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import indexes
 from towerfeed.inputs.files.paths import Paths, describe, expand
+from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 
 SUFFIXES = (".tfrecord", ".tfrecords", ".array_record")
+Found = Sequence[tuple[str, dict[Key, Survey]]]  # The path and surveys of each shard with rows.
+_POINTER_BYTES = 48  # What a bytes object and its place in an array take, besides its content.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Feature:
+    """How one column is made. With `of_steps`, it holds the number of values in each step."""
+
+    key: Key
+    kind: int
+    stored: Column
+    column: Column
+    filler: np.ndarray | None = None
+    of_steps: bool = False
+
+    @property
+    def count(self) -> int:
+        """How many values every record has, if this is such a feature; else 0."""
+        varies = self.key.is_list or self.stored.ragged or self.filler is not None
+        return 0 if varies else math.prod(self.stored.shape)
+
+    def rows(self, found: Values) -> Any:
+        """Raises Misfit."""
+        values, counts = (found.step_counts, found.steps) if self.of_steps else found[:2]
+        stored = self.stored
+        if counts is None or (not stored.ragged and (counts == math.prod(stored.shape)).all()):
+            return convert(values.reshape(-1, *stored.shape), self.column)
+        rows = Ragged.from_lengths(counts, values)
+        rows = rows if self.filler is None else fill_empty(rows, self.filler)
+        return convert(convert(rows, stored), self.column)
+
+
+def _is_even(survey: Survey) -> bool:
+    return survey.widths[0] >= survey.widths[1]
+
+
+def _stored_names(surveys: dict[Key, Survey]) -> dict[str, tuple[Key, bool]]:
+    """Each column that the records offer, with its key and whether it counts a list's steps."""
+    names = {key.name: (key, False) for key in sorted(surveys) if not key.is_list}
+    for key in sorted(key for key in surveys if key.is_list):
+        name = key.name
+        while name in names:
+            name = f"sequence/{name}"
+        names[name] = key, False
+    for name, (key, _) in list(names.items()):
+        if key.is_list and not _is_even(surveys[key]):
+            while (name := f"{name}/lengths") in names:
+                pass
+            names[name] = key, True
+    return names
+
+
+def _shape(key: Key, survey: Survey, filler: np.ndarray | None) -> tuple[int | None, ...]:
+    fewest, most = survey.counts
+    if filler is not None:
+        # One value is repeated to fill a row. Any other count is that of the rows that it fills.
+        held = [survey.fewest_held, most] if most else []
+        counts = held + [len(filler)] * (not most or (not fewest and len(filler) != 1))
+        fewest, most = min(counts), max(counts)
+    is_fixed = fewest == most > 0
+    if not key.is_list:
+        return (None,) if not is_fixed else () if most == 1 else (most,)
+    if not _is_even(survey) or not survey.total:
+        return (None,)
+    width = survey.widths[1]
+    return (most // width if is_fixed else None, *[width] * (width > 1))
+
+
+def _kind(key: Key, survey: Survey, found: Found) -> int | None:
+    if len(survey.kinds) < 2:
+        return next(iter(survey.kinds), None)
+    places: dict[int, str] = {}
+    for path, surveys in found:
+        for kind, record in surveys.get(key, Survey.absent()).kinds.items():
+            places.setdefault(kind, f"{example.KIND_NAMES[kind]} in record {record} of {path}")
+    raise DataError(
+        f"The records disagree: {key.name!r} holds {', but '.join(places.values())}. Read the "
+        "files apart, or leave that feature out of keys."
+    )
+
+
+def _kind_for(name: str, selection: Selection) -> int:
+    """For a feature that has no value anywhere, and so no kind."""
+    hint = np.asarray(selection.fill.get(name, 0.0)).dtype
+    if selection.is_overridden(name):
+        hint = selection.column(name, Column((None,), object)).dtype
+    return BYTES if hint.kind in "OSU" else FLOATS if hint.kind == "f" else INTEGERS
+
+
+def _feature(
+    name: str, key: Key, of_steps: bool, survey: Survey, selection: Selection, found: Found
+) -> _Feature:
+    kind = _kind(key, survey, found) or _kind_for(name, selection)
+    if of_steps:
+        stored = Column((None,), np.int64)
+        return _Feature(key, kind, stored, selection.column(name, stored), of_steps=True)
+    filler = selection.filler(name, DTYPES[kind])
+    stored = Column(_shape(key, survey, filler), DTYPES[kind])
+    if filler is not None and len(filler) == 1:
+        filler = np.repeat(filler, math.prod(size or 1 for size in stored.shape))
+    return _Feature(key, kind, stored, selection.column(name, stored), filler)
+
+
+def _row_bytes(features: Sequence[_Feature], surveys: dict[Key, Survey], rows: int) -> int:
+    """The mean size of a row in memory."""
+    total = 0
+    for made in features:
+        survey, column = surveys[made.key], made.column
+        if column.nbytes:
+            total += column.nbytes * rows
+        elif made.kind == BYTES and not made.of_steps:
+            total += survey.size + survey.total * _POINTER_BYTES + 8 * rows * column.ragged
+        else:
+            total += survey.total * column.dtype.itemsize + 8 * rows
+    return total // rows
+
+
+def _check_alike(keys: set[Key], found: Found) -> None:
+    """Shards of two data sets would otherwise pass as one whose features are often missing."""
+    first_path, first = found[0]
+    for path, surveys in found:
+        if first and surveys and first.keys().isdisjoint(surveys) and keys - surveys.keys():
+            names = [", ".join(key.name for key in list(s)[:5]) for s in (first, surveys)]
+            raise DataError(
+                f"The files have no feature in common: {first_path} has {names[0]}, but {path} "
+                f"has {names[1]}. Pass the files of one data set."
+            )
+    always = {k: path for path, s in found for k in s.keys() & keys if s[k].counts[0]}
+    for path, surveys in found:
+        if lacking := sorted(always.keys() - surveys.keys()):
+            warn(
+                f"The files disagree: every record of {always[lacking[0]]} has "
+                f"{lacking[0].name!r}, and none of {path} does, so it is empty there. If that is "
+                "right, pass fill=, or leave it out of keys."
+            )
+            return
 
 
 class Examples(Shards):
@@ -35,25 +177,25 @@ class Examples(Shards):
         for file, index in zip(files, found, strict=True):
             if index.facts["rows"]:
                 by_file.append((file.path, surveys_in(index)))
-                surveys = join_surveys(surveys, by_file[-1][1], rows)
+                surveys = example.join_surveys(surveys, by_file[-1][1], rows)
                 rows += index.facts["rows"]
             if len(surveys) > MAX_FEATURES:
                 raise DataError(f"{file.path} brings the feature names to over {MAX_FEATURES}.")
         if not surveys:
             raise DataError(f"No record in {where} has a feature. Are they tf.train.Examples?")
-        stored = features.stored_names(surveys)
+        stored = _stored_names(surveys)
         selection = Selection(stored, where, *choices)
         self._features = {}
         for name, old in selection.names.items():
             key, of_steps = stored[old]
-            made = features.feature(name, key, of_steps, surveys[key], selection, by_file)
+            made = _feature(name, key, of_steps, surveys[key], selection, by_file)
             self._features[name] = made
         chosen = list(self._features.values())
-        features.check_alike({made.key for made in chosen if made.filler is None}, by_file)
+        _check_alike({made.key for made in chosen if made.filler is None}, by_file)
         for index in found:
             index.facts.pop("keys", None)  # They would be most of a pickle.
         schema = {name: made.column for name, made in self._features.items()}
-        super().__init__(files, found, selection, schema, features.row_bytes(chosen, surveys, rows))
+        super().__init__(files, found, selection, schema, _row_bytes(chosen, surveys, rows))
 
     def units_in(self, shard: int, size: int) -> np.ndarray:
         index = self._indexes[shard]
@@ -61,7 +203,7 @@ class Examples(Shards):
 
     def decoder(self, names: list[str]) -> Decode:
         chosen = {name: self._features[name] for name in names}
-        by_key: dict[Key, features.Feature] = {}
+        by_key: dict[Key, _Feature] = {}
         for made in sorted(chosen.values(), key=lambda made: made.count):
             by_key.setdefault(made.key, made)
         kinds = [made.kind for made in by_key.values()]
@@ -98,7 +240,7 @@ def from_tfrecords(
     paths: Paths,
     keys: Names = None,
     *,
-    schema: Mapping[str, Any] | None = None,
+    schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
 ) -> Source:
     """Example or SequenceExample records in TFRecord files, plain or gzip, or ArrayRecord files.

@@ -18,6 +18,7 @@ from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import indexes
 from towerfeed.inputs.files.index_file import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
+from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 
 SUFFIXES = (".tar", ".tgz")
@@ -107,7 +108,7 @@ def from_webdataset(
     paths: Paths,
     keys: Names = None,
     *,
-    schema: Mapping[str, Any] | None = None,
+    schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
 ) -> Source:
     """The samples in tar shards, plain or gzip. A sample is a shard's members of one key.

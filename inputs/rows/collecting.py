@@ -1,91 +1,93 @@
 """From the row dicts that users' Python makes, to columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.buffers import Allocate
+from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns import text
-from towerfeed.inputs.columns.batches import kind_of
 from towerfeed.inputs.columns.ragged import Ragged
-from towerfeed.inputs.columns.schema import Batch, Column, Schema, check_schema
-from towerfeed.inputs.columns.values import as_array
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.columns.sparse import SPARSE, SparseRows
+from towerfeed.inputs.rows.failures import Misfit
+
+Convert = Callable[[str, Any, Column], Any]  # (name, value, column) to an array or SparseRows
 
 
-def copied(row: Mapping[str, Any]) -> Batch:
-    """A row as arrays of its own, in native byte order."""
-    arrays = {name: as_array(name, value) for name, value in row.items()}
-    return {name: np.array(a, a.dtype.newbyteorder("=")) for name, a in arrays.items()}
+def converted(row: int, convert: Callable[..., Any], name: str, *arguments: Any) -> Any:
+    """`convert(name, *arguments)`, for row number `row`. Raises Misfit."""
+    try:
+        return convert(name, *arguments)
+    except (ValueError, OSError) as error:  # Pillow decodes only now.
+        raise Misfit(row, f"gave what no batch can hold. {error}") from error
 
 
-def infer_schema(sample: Sequence[Batch]) -> Schema:
-    """The first row's columns, which vary in length where the other rows of `sample` show it."""
-    schema = {}
-    for name, first in sample[0].items():
-        values = [row[name] for row in sample if name in row]
-        filled = next((value for value in values if value.size), first)
-        shape, dtype = filled.shape, text.narrowest(filled)
-        shapes = {value.shape for value in values if value.shape != (0,)}
-        if shape and len({s[1:] for s in shapes}) < 2 and any(v.shape != shape for v in values):
-            shape = (None, *shape[1:])
-        wide = dtype.kind == "S" and any(
-            text.TEXT.holds(v) and not np.can_cast(text.narrowest(v), dtype) for v in values
-        )
-        schema[name] = Column(
-            shape, object if wide or (dtype.kind == "S" and None in shape) else dtype
-        )
-    return check_schema(schema)
+def collect(
+    rows: Iterable[Mapping[str, Any]], count: int, schema: Schema, convert: Convert, remedy: str
+) -> Batch:
+    """`count` rows as columns. Each is copied as it comes. A Misfit's text ends with `remedy`.
+
+    A column that varies past its first axis is an object array of arrays.
+    """
+    columns = {name: _Cells(column, count) for name, column in schema.items()}
+    for at, row in enumerate(rows):
+        check_cancelled()
+        if row.keys() != schema.keys():
+            raise Misfit(at, f"gave the keys {list(row)}, not {list(schema)}. {remedy}")
+        for name, cells in columns.items():
+            if problem := cells.put(at, converted(at, convert, name, row[name], cells.column)):
+                raise Misfit(at, f"gave a {name!r} {problem}. {remedy}")
+    return {name: cells.values() for name, cells in columns.items()}
 
 
-def sampled_row_bytes(sample: Sequence[Batch], schema: Schema) -> int:
-    """The decoded size of a row, with the mean of `sample` for columns in which it varies."""
-    varying = [row[n] for n, c in schema.items() if not c.nbytes for row in sample if n in row]
-    total = sum(kind_of(Column((), value.dtype)).size(value) for value in varying)
-    return max(1, sum(column.nbytes for column in schema.values()) + total // len(sample))
+class _Cells:
+    """One column's rows so far."""
+
+    def __init__(self, column: Column, count: int) -> None:
+        self.column, self._even, self._is_text = column, column.even, column.is_text
+        self._dtype = np.dtype(object) if column.is_text else column.dtype
+        self._ragged = column.ragged and None not in column.shape[1:]
+        even = (count, *column.shape), self._dtype
+        self._rows = np.empty(*even) if column.even else np.empty(count, object)
+
+    def put(self, at: int, value: Any) -> str:
+        """Stores a row, or says why it does not fit, in words that follow the column's name."""
+        column, shape = self.column, self.column.shape
+        if column.sparse or isinstance(value, SparseRows):
+            if not _is_sparse_row(value, column):
+                return f"that is not one row of {column}"
+            self._rows[at] = value[np.arange(1)]
+            return ""
+        if self._ragged and value.ndim:
+            shape = (len(value), *shape[1:])
+            value = value if len(value) else np.empty(shape, self._dtype)
+        elif not self._even and value.ndim == len(shape):
+            shape = tuple(side or found for side, found in zip(shape, value.shape, strict=True))
+        if value.shape != shape:
+            return f"of shape {value.shape}, not {column.shape}"
+        if self._even:
+            target = self._rows[at, ...]
+        else:
+            target = self._rows[at] = np.empty(shape, self._dtype)
+        if (value.dtype.kind in "SO") == self._is_text:
+            target[...] = value
+            # Floats may round. Nothing else may change.
+            exact = value.dtype == column.dtype or column.dtype.kind in "fcSO"
+            if exact or np.array_equal(target, value):
+                return ""
+        return f"of {text.narrowest(value)} that {column.dtype} cannot hold"
+
+    def values(self) -> Any:
+        if self.column.sparse:
+            return SPARSE.declared(SPARSE.join(self._rows.tolist()), self.column)
+        if self._ragged:
+            rows = self._rows.tolist()
+            return Ragged.from_lengths(list(map(len, rows)), np.concatenate(rows))
+        return self._rows
 
 
-class Collector:
-    """Copies `count` rows into columns. Threads may `put` different rows at once."""
-
-    def __init__(self, schema: Schema, count: int, allocate: Allocate = np.empty) -> None:
-        self._schema = schema
-        self._types = {n: np.dtype(object) if c.is_text else c.dtype for n, c in schema.items()}
-        self._columns: dict[str, Any] = {
-            n: [None] * count if c.ragged else allocate((count, *c.shape), self._types[n])
-            for n, c in schema.items()
-        }
-
-    def put(self, at: int, row: Mapping[str, Any]) -> str:
-        """Stores a row, or says why it does not fit, in words that follow "the row"."""
-        if row.keys() != self._schema.keys():
-            return f"has the keys {list(row)}, not {list(self._schema)}"
-        for name, column in self._schema.items():
-            value, shape = as_array(name, row[name]), column.shape
-            if column.ragged and value.ndim:
-                shape = (len(value), *shape[1:])
-                value = value if len(value) else np.empty(shape, self._types[name])
-            if value.shape != shape:
-                return f"has a {name!r} of shape {value.shape}, not {column.shape}"
-            if column.ragged:
-                target = self._columns[name][at] = np.empty(shape, self._types[name])
-            else:
-                target = self._columns[name][at, ...]
-            fits = (value.dtype.kind in "SO") == column.is_text
-            if fits:
-                target[...] = value
-                # Floats may round. Nothing else may change.
-                exact = value.dtype == column.dtype or column.dtype.kind in "fcSO"
-                fits = exact or np.array_equal(target, value)
-            if not fits:
-                found = text.narrowest(value)
-                return f"has a {name!r} of {found} that {column.dtype} cannot hold"
-        return ""
-
-    def batch(self) -> Batch:
-        return {
-            name: Ragged.from_lengths(list(map(len, rows)), np.concatenate(rows))
-            if isinstance(rows, list)
-            else rows
-            for name, rows in self._columns.items()
-        }
+def _is_sparse_row(value: Any, column: Column) -> bool:
+    if not (column.sparse and isinstance(value, SparseRows) and len(value) == 1):
+        return False
+    return bool(((value.columns >= 0) & (value.columns < column.shape[0])).all())

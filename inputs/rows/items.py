@@ -2,16 +2,15 @@
 
 import dataclasses
 import io
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.schema import Batch, Column, Schema, check_schema
+from towerfeed.inputs.columns.schema import Column
 from towerfeed.inputs.columns.values import as_array
+from towerfeed.inputs.rows.schemas import guess_column
 
 Names = Sequence[str | None] | Mapping[str, str] | None
 
@@ -89,45 +88,12 @@ def _is_picture(array: np.ndarray) -> bool:
     return array.dtype == np.uint8 and array.ndim == 3 and array.shape[2] in (1, 3, 4)
 
 
-def _column(name: str, values: list[Any]) -> Column:
+def column_of_items(name: str, values: list[Any]) -> Column:
+    """`guess_column`, but None may be NaN, and pictures that differ in size are encoded files."""
     arrays = [array_of(name, value) for value in values if value is not None]
-    arrays = arrays or [array_of(name, None)]
-    filled = [array for array in arrays if array.size] or arrays
-    shapes, is_image = {array.shape for array in arrays}, isinstance(values[0], Image.Image)
-    inner = {array.shape[1:] for array in filled}
-    if len(shapes) > 1 and (is_image or (len(inner) > 1 and all(map(_is_picture, arrays)))):
+    arrays, is_image = arrays or [array_of(name, None)], isinstance(values[0], Image.Image)
+    sizes = {a.shape if is_image else a.shape[1:] for a in arrays if is_image or a.size}
+    if len(sizes) > 1 and (is_image or all(map(_is_picture, arrays))):
         return Column((), object)
-    texts = {array.dtype.kind in "SO" for array in filled}
-    if len(texts) > 1 or len(inner) > 1 or (() in shapes and len(shapes) > 1):
-        found = " and ".join(sorted({f"{a.dtype} {list(a.shape)}" for a in filled})[:3])
-        raise ValueError(f"{name!r} is {found}, but only the first axis may vary. Make them alike.")
-    dtype = np.dtype(object) if True in texts else np.result_type(*{a.dtype for a in filled})
-    shape = filled[0].shape
-    if len(shapes) > 1 or not math.prod(shape):
-        shape = (None, *shape[1:])
-    return Column(shape, dtype, "HWC" if is_image and len(shape) == 3 else None)
-
-
-def schema_of(sample: Sequence[Mapping[str, Any]], given: Mapping[str, Any], where: str) -> Schema:
-    """What the rows of `sample` show, but for the dtypes or (shape, dtype) pairs in `given`."""
-    if unknown := [name for name in given if name not in sample[0]]:
-        raise ValueError(f"schema names {unknown[0]!r}. The columns are {list(sample[0])}.")
-    schema = {}
-    for name in sample[0]:
-        choice = given.get(name)
-        if choice is not None and not isinstance(choice, (str, type, np.dtype)):
-            schema[name] = choice
-            continue
-        values = [row[name] for row in sample if name in row]
-        try:
-            found = _column(name, values)
-        except ValueError as error:
-            raise DataError(f"In {where}: {error}") from None
-        schema[name] = found if choice is None else dataclasses.replace(found, dtype=choice)
-        if schema[name].is_text and not found.is_text:
-            schema[name] = Column((), object)
-    return check_schema(schema)
-
-
-def arrays_of(row: Mapping[str, Any], schema: Schema) -> Batch:
-    return {name: array_of(name, value, schema.get(name)) for name, value in row.items()}
+    column = guess_column(name, arrays)
+    return dataclasses.replace(column, layout="HWC" if is_image and arrays[0].ndim == 3 else None)

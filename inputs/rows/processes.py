@@ -1,4 +1,4 @@
-"""Processes that call one function for reading threads, and last as long as those threads do."""
+"""Processes that call one function for some threads, and last as long as those threads do."""
 
 import contextlib
 import multiprocessing
@@ -19,15 +19,25 @@ import numpy as np
 from towerfeed.inputs.base.errors import GeneratorError
 from towerfeed.inputs.base.threads import check_cancelled
 
+MAX_WORKERS = 1024
 _POLL_SECONDS = 0.05
 _leases = threading.local()
+_SENDABLE = "Define its functions and classes at the top level of a file, or pass processes=0."
 
 
 class _Lease:
     """Only a thread's own storage refers to one, so it goes when the thread does."""
 
 
-def _serve(connection: Any) -> None:
+def pickled(function: object, name: str) -> bytes:
+    """What a process is sent. `name` is what messages call the user's part of it."""
+    try:
+        return pickle.dumps(function)
+    except Exception as error:  # `__reduce__` may raise anything.
+        raise ValueError(f"{name} cannot be sent to processes ({error}). {_SENDABLE}") from error
+
+
+def _serve(connection: Any, name: str) -> None:
     def leave_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
@@ -37,26 +47,33 @@ def _serve(connection: Any) -> None:
     function: Any = None
     answer: tuple[Any, Any, Any]
     with contextlib.suppress(EOFError, ConnectionError):
-        pickled = connection.recv_bytes()
+        sent = connection.recv_bytes()
         while True:
-            argument = connection.recv()
+            arguments = connection.recv()
             try:
                 if function is None:
-                    function, pickled = pickle.loads(pickled), b""
-                    _prepare()
-                answer = function(argument), None, None
+                    function, sent = _loaded(sent, name), b""
+                answer = function(*arguments), None, None
             except Exception as error:
                 answer = None, _portable(error), _portable(error.__cause__)
             connection.send(answer)
 
 
-def _prepare() -> None:
-    """A module that seeds itself would make every process draw the same augmentations."""
+def _loaded(sent: bytes, name: str) -> Any:
+    try:
+        function = pickle.loads(sent)
+    except (AttributeError, ImportError) as error:
+        raise ValueError(
+            f"{name} cannot be found by its processes ({error}), as happens to code in a notebook "
+            f"or under `if __name__ == '__main__':`. {_SENDABLE}"
+        ) from None
+    # A module that seeds itself would make every process draw the same augmentations.
     random.seed()
     np.random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
         torch.set_num_threads(1)
+    return function
 
 
 def _portable(error: BaseException | None) -> BaseException | None:
@@ -72,21 +89,21 @@ def _portable(error: BaseException | None) -> BaseException | None:
 
 
 class _Worker:
-    def __init__(self, pickled: bytes) -> None:
+    def __init__(self, function: object, name: str) -> None:
+        self._unsent = pickled(function, name)
         # A fork of a process that has threads may deadlock.
         context = multiprocessing.get_context("spawn")
         self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs,), daemon=True)
+        self._process = context.Process(target=_serve, args=(theirs, name), daemon=True)
         with theirs:
             self._process.start()
-        self._unsent = pickled
 
-    def ask(self, argument: Any) -> tuple[Any, Any, Any]:
+    def ask(self, arguments: tuple[Any, ...]) -> tuple[Any, Any, Any]:
         try:
             if self._unsent:
                 self._connection.send_bytes(self._unsent)
                 self._unsent = b""
-            self._connection.send(argument)
+            self._connection.send(arguments)
             # Its own children may hold the pipe open after it has died.
             while not self._connection.poll(_POLL_SECONDS):
                 check_cancelled()
@@ -107,26 +124,26 @@ class _Worker:
         self._connection.close()
 
 
-class Crew:
+class ProcessPool:
     """Up to `count` processes, started as they are needed. It pickles without them."""
 
-    def __init__(self, function: Callable[[Any], Any], count: int) -> None:
-        self._function, self._count = function, count
+    def __init__(self, function: Callable[..., Any], count: int, name: str) -> None:
+        self._function, self._count, self._name = function, count, name
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
         for _ in range(count):
             self._idle.put(None)
         self._lock, self._threads = threading.RLock(), 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Crew, (self._function, self._count)
+        return ProcessPool, (self._function, self._count, self._name)
 
-    def __call__(self, argument: Any) -> Any:
+    def __call__(self, *arguments: Any) -> Any:
         self._lease()
         worker = self._idle.get()
         try:
             check_cancelled()
-            worker = worker or _Worker(self._pickled())
-            result, error, cause = worker.ask(argument)
+            worker = worker or _Worker(self._function, self._name)
+            result, error, cause = worker.ask(arguments)
         except BaseException:
             if worker:  # Its answer would go to the next caller.
                 worker.stop()
@@ -136,15 +153,6 @@ class Crew:
         if error is not None:
             raise error from cause
         return result
-
-    def _pickled(self) -> bytes:
-        try:
-            return pickle.dumps(self._function)
-        except Exception as error:  # `__reduce__` may raise anything.
-            raise ValueError(
-                f"Processes need a dataset that pickles, and this one does not ({error}). Define "
-                "its classes and functions at the top of a module, or pass processes=0."
-            ) from error
 
     def _lease(self) -> None:
         held = vars(_leases)

@@ -10,8 +10,9 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import check_schema
 from towerfeed.inputs.columns.values import as_column, column_of
-from towerfeed.inputs.sources import blocks, chunked
+from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import How
+from towerfeed.inputs.sources.chunked import ChunkedArray, ChunkedSource, is_chunked
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.table import Table
 
@@ -41,7 +42,7 @@ def from_arrays(
         arrays = dict(sorted(arrays.arrays()))  # type: ignore[attr-defined]
     if not isinstance(arrays, Mapping):
         raise ValueError("from_arrays takes a dict of arrays, such as {'x': x, 'label': y}.")
-    stored = {name: value for name, value in arrays.items() if chunked.is_stored(value)}
+    stored = {name: value for name, value in arrays.items() if is_chunked(value)}
     size = sum(math.prod(a.shape) * np.dtype(a.dtype).itemsize for a in stored.values())
     if not lazy and size > blocks.MEMORY_LIMIT:
         warn(
@@ -49,7 +50,7 @@ def from_arrays(
             "memory. To read them in place, pass lazy=True."
         )
     columns: dict[str, Any] = {
-        name: chunked.Stored(name, value) if lazy and name in stored else as_column(name, value)
+        name: ChunkedArray(name, value) if lazy and name in stored else as_column(name, value)
         for name, value in arrays.items()
     }
     lengths = {name: len(v) if getattr(v, "ndim", 1) else None for name, v in columns.items()}
@@ -57,11 +58,11 @@ def from_arrays(
         raise ValueError(f"Every array needs the same number of rows on axis 0, not {lengths}.")
     schema = check_schema(
         {
-            name: v.column(layout) if isinstance(v, chunked.Stored) else column_of(v, layout)
+            name: v.column(layout) if isinstance(v, ChunkedArray) else column_of(v, layout)
             for name, v in columns.items()
         }
     )
     if lazy and stored:
-        return chunked.Chunked(columns, schema)
+        return ChunkedSource(columns, schema)
     how = How.BLOCKS if any(map(_needs_loading, columns.values())) else How.MEMORY
     return Table(columns, schema, how=how)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -18,10 +19,10 @@ from towerfeed.inputs.columns.batches import join, mean_row_bytes, pick
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.stores import changed
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.fingerprint import Digest
 from towerfeed.inputs.sources.source import Keys, Read, Source
-from towerfeed.inputs.sources.zarr_chunks import ChunkFiles
 
 # These decide the units, so they are part of the order.
 _UNIT_BYTES = 2**16, 2**20  # Between them, small chunks are joined into about `_UNITS`.
@@ -30,16 +31,46 @@ _MAX_UNIT_BYTES = 2**29
 _SAMPLES, _SAMPLED_ROWS = 4, 4
 
 _KEPT_BYTES = 2**24  # A reader keeps a column's last chunks, if they are no larger.
+_FILES_AT_OPENING = 2**17  # With more, each Zarr chunk is first looked at when it is first read.
 
 
-def is_stored(value: Any) -> bool:
+def is_chunked(value: Any) -> bool:
     """Whether this is an array on disk, by what h5py's and Zarr's have and others lack."""
     described = all(hasattr(value, name) for name in ("chunks", "attrs", "dtype", "__getitem__"))
     return described and bool(getattr(value, "shape", None))
 
 
-class Stored:
-    """One such array. h5py's own do not pickle, so a copy opens the file again."""
+class _ZarrFiles:
+    """A hash of the sizes and times of the local files that hold each run of rows. It pickles."""
+
+    def __init__(self, array: Any) -> None:
+        self._folder = os.path.abspath(os.path.join(array.store.root, array.path))
+        self._metadata, extents = array.metadata, array.shards or array.chunks
+        counts = [-(-size // extent) for size, extent in zip(array.shape, extents, strict=True)]
+        self._rows, self._inner = extents[0], counts[1:]
+        self._hashes = np.zeros(counts[0], np.int64)  # 0 until it is looked at.
+        if math.prod(counts) <= _FILES_AT_OPENING:
+            self.check(0, array.shape[0])
+
+    def check(self, start: int, stop: int) -> None:
+        """Raises if a file of these rows was written, added or removed."""
+        for run in range(start // self._rows, -(-stop // self._rows)):
+            places = itertools.product([run], *map(range, self._inner))
+            found = hash(tuple(map(self._version, places))) | 1
+            if self._hashes[run] not in (0, found):
+                raise changed(self._folder)
+            self._hashes[run] = found
+
+    def _version(self, place: tuple[int, ...]) -> tuple[int, ...]:
+        try:
+            status = os.stat(f"{self._folder}/{self._metadata.encode_chunk_key(place)}")
+        except FileNotFoundError:  # Zarr stores no chunk that holds only the fill value.
+            return ()
+        return status.st_size, status.st_mtime_ns
+
+
+class ChunkedArray:
+    """An HDF5 or Zarr array. h5py's own do not pickle, so a copy opens the file again."""
 
     def __init__(self, name: str, array: Any) -> None:
         self.array, self.shape, self.dtype = array, tuple(array.shape), np.dtype(array.dtype)
@@ -52,7 +83,8 @@ class Stored:
                 array.file.flush()
             self._file = File.at(array.file.filename)
             self.path = self._file.path
-        self._chunk_files = ChunkFiles.of(array)
+        in_folder = isinstance(getattr(getattr(array, "store", None), "root", None), os.PathLike)
+        self._chunk_files = _ZarrFiles(array) if in_folder and hasattr(array, "shards") else None
         # HDF5's rows of varying length. Those of uint8 are how it holds encoded files.
         items = (self.dtype.metadata or {}).get("vlen")
         self._items = None if items in (None, str, bytes) else np.dtype(items)
@@ -114,7 +146,7 @@ class Stored:
 class _Cursor:
     """Reads a column by whole chunks, and keeps the last: a narrow one's may span many units."""
 
-    def __init__(self, stored: Stored, column: Column) -> None:
+    def __init__(self, stored: ChunkedArray, column: Column) -> None:
         self._stored, self._start, self._kept = stored, 0, Batch(rows=())
         fits = stored.chunk_rows * (column.nbytes or 64) <= _KEPT_BYTES
         self._step = stored.chunk_rows if fits else 1
@@ -132,12 +164,12 @@ class _Cursor:
         return pick(self._kept, rows - self._start)
 
 
-class Chunked(Source):
-    """Columns that are `Stored`, beside any in memory. The largest one's chunks make the units."""
+class ChunkedSource(Source):
+    """ChunkedArrays, beside any columns in memory. The largest one's chunks make the units."""
 
     def __init__(self, columns: dict[str, Any], schema: Schema) -> None:
         self._columns = columns
-        stored = {name: each for name, each in columns.items() if isinstance(each, Stored)}
+        stored = {name: each for name, each in columns.items() if isinstance(each, ChunkedArray)}
         super().__init__("arrays", schema, len(next(iter(stored.values()))))
         sizes = {name: column.nbytes for name, column in schema.items()}
         if (varying := [name for name, size in sizes.items() if not size]) and len(self):
@@ -173,9 +205,9 @@ class Chunked(Source):
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
         getters = {
-            name: _Cursor(each, self.schema[name]) if isinstance(each, Stored) else each.__getitem__
-            for name, each in self._columns.items()
-            if keys is None or name in keys
+            n: _Cursor(each, self.schema[n]) if isinstance(each, ChunkedArray) else each.__getitem__
+            for n, each in self._columns.items()
+            if keys is None or n in keys
         }
 
         def read(rows: np.ndarray) -> Batch:

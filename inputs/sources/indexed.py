@@ -2,27 +2,37 @@
 
 import contextlib
 import dataclasses
+import operator
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer
-from towerfeed.inputs.base.errors import DataError, GeneratorError
-from towerfeed.inputs.base.threads import Lock, check_cancelled
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.threads import Lock
 from towerfeed.inputs.columns.batches import mean_row_bytes
-from towerfeed.inputs.columns.schema import Batch, Schema
+from towerfeed.inputs.columns.schema import Batch, Schema, check_schema
 from towerfeed.inputs.rows import items
-from towerfeed.inputs.rows.collecting import Collector
-from towerfeed.inputs.rows.processes import Crew
+from towerfeed.inputs.rows.collecting import collect
+from towerfeed.inputs.rows.failures import Misfit, call, naming
+from towerfeed.inputs.rows.processes import MAX_WORKERS, ProcessPool
+from towerfeed.inputs.rows.schemas import Declared, guess_schema
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
-MAX_WORKERS = 1024
 _SAMPLED_ROWS = 32
 _AT_ONCE = 64  # items asked of `__getitems__`
+_REMEDY = (
+    f"The columns come from {_SAMPLED_ROWS} items, unless schema= gives them: ((None,), dtype) "
+    "lets a length vary, and bytes takes pictures of any size."
+)
+
+
+class Indexable(Protocol):
+    def __getitem__(self, row: int, /) -> object: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +41,6 @@ class _Items:
 
     data: Any
     keys: items.Names
-    name: str
     schema: Schema
 
     def get(self, rows: list[int]) -> Iterator[dict[str, Any]]:
@@ -40,37 +49,21 @@ class _Items:
             if _has_batches(self.data):
                 with contextlib.suppress(Exception):  # One by one, the error can name its row.
                     found = self.data.__getitems__(run)
-            whole = isinstance(found, list) and len(found) == len(run)
-            for at, row in enumerate(run):
-                check_cancelled()
-                try:
-                    item = found[at] if found and whole else self.data[row]
-                except Exception as error:
-                    raise GeneratorError(f"{self.name}[{row}] raised {error!r}") from error
+            found = found if isinstance(found, list) and len(found) == len(run) else None
+            for at, row in enumerate(run, start):
+                item = found[at - start] if found else call(at, operator.getitem, self.data, row)
                 try:
                     yield items.named(item, self.keys)
                 except ValueError as error:
-                    raise DataError(f"{self.name}[{row}] {error}.") from None
+                    raise Misfit(at, f"{error}.") from None
 
-    def collect(self, rows: list[int], found: Any, names: list[str]) -> Batch:
-        collector = Collector({name: self.schema[name] for name in names}, len(rows))
-        others = self.schema.keys() - names
-        for at, (row, values) in enumerate(zip(rows, found, strict=True)):
-            values = {name: value for name, value in values.items() if name not in others}
-            try:
-                problem = collector.put(at, items.arrays_of(values, self.schema))
-            except (ValueError, OSError) as error:  # Pillow decodes only now.
-                raise DataError(f"In {self.name}[{row}]: {error}") from error
-            if problem:
-                raise DataError(
-                    f"{self.name}[{row}] {problem}. The columns come from {_SAMPLED_ROWS} items, "
-                    "unless schema= gives them: ((None,), dtype) lets a length vary, and bytes "
-                    "takes pictures of any size."
-                )
-        return collector.batch()
+    def collect(self, found: Iterable[dict[str, Any]], count: int, names: list[str]) -> Batch:
+        schema, others = {name: self.schema[name] for name in names}, self.schema.keys() - names
+        rows = ({name: v for name, v in row.items() if name not in others} for row in found)
+        return collect(rows, count, schema, items.array_of, _REMEDY)
 
-    def __call__(self, request: tuple[list[int], list[str]]) -> Batch:
-        return self.collect(request[0], self.get(request[0]), request[1])
+    def __call__(self, rows: list[int], names: list[str]) -> Batch:
+        return self.collect(self.get(rows), len(rows), names)
 
 
 def _has_batches(data: Any) -> bool:
@@ -92,18 +85,19 @@ def _classes(data: Any, keys: items.Names) -> list[str] | None:
 
 class Indexed(Source):
     def __init__(
-        self, data: Any, keys: items.Names, given: Mapping[str, Any], processes: int, threads: int
+        self, data: Any, keys: items.Names, given: Declared | None, processes: int, threads: int
     ) -> None:
         name, length = type(data).__name__, len(data)
         if not length:
             raise DataError(f"This {name} is empty, so its columns cannot be known.")
         rows = np.unique(np.linspace(0, length - 1, _SAMPLED_ROWS, dtype=np.int64)).tolist()
-        sample = list(_Items(data, keys, name, {}).get(rows))
-        schema = items.schema_of(sample, given, name)
-        self._items = _Items(data, keys, name, schema)
-        size = mean_row_bytes(self._items.collect(rows, sample, list(schema)), schema)
+        with naming(lambda at: f"{name}[{rows[at]}]"):
+            sample = list(_Items(data, keys, {}).get(rows))
+            schema = check_schema(guess_schema(sample, given, name, items.column_of_items))
+            self._items = _Items(data, keys, schema)
+            size = mean_row_bytes(self._items.collect(sample, len(rows), list(schema)), schema)
         super().__init__(name, schema, length, Access(How.ROWS, size, threads=processes or threads))
-        self._crew = Crew(self._items, processes) if processes else None
+        self._pool = ProcessPool(self._items, processes, f"This {name}") if processes else None
         self._lock = Lock() if threads == 1 else contextlib.nullcontext()
         self.classes = _classes(data, keys)
         self.fingerprint = fingerprint_of(schema_parts(schema), length)
@@ -112,11 +106,12 @@ class Indexed(Source):
         names = [name for name in self.schema if keys is None or name in keys]
 
         def read(rows: np.ndarray) -> Batch:
-            # The threads of a feed end with its iterator, and the processes with them.
-            if self._crew and threading.current_thread().name == "towerfeed-read":
-                return self._crew((rows.tolist(), names))
-            with self._lock:
-                return self._items((rows.tolist(), names))
+            with naming(lambda at: f"{self.name}[{rows[at]}]"):
+                # The threads of a feed end with its iterator, and the processes with them.
+                if self._pool and threading.current_thread().name == "towerfeed-read":
+                    return self._pool(rows.tolist(), names)
+                with self._lock:
+                    return self._items(rows.tolist(), names)
 
         return contextlib.nullcontext(read)
 
@@ -128,12 +123,12 @@ class Indexed(Source):
 
 
 def from_dataset(
-    data: Any,
+    data: Indexable,
     keys: items.Names | str = None,
     processes: int = 0,
     *,
     threads: int = 1,
-    schema: Mapping[str, Any] | None = None,
+    schema: Declared | None = None,
 ) -> Source:
     """The items of anything with `len` and `[i]`, read anew each epoch, in any order.
 
@@ -165,4 +160,4 @@ def from_dataset(
     keys = [keys] if isinstance(keys, str) else keys
     if keys is not None and len(names := [key for key in keys if key]) != len(set(names)):
         raise ValueError(f"keys has a name twice: {keys}.")
-    return Indexed(data, keys, dict(schema or {}), processes, threads)
+    return Indexed(data, keys, schema, processes, threads)

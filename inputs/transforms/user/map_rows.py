@@ -6,28 +6,36 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import pickle
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer
-from towerfeed.inputs.base.errors import DataError, GeneratorError
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.seeds import hash64
-from towerfeed.inputs.base.threads import Threads, check_cancelled
-from towerfeed.inputs.columns.schema import Lengths, Schema
-from towerfeed.inputs.rows.processes import Crew
+from towerfeed.inputs.base.threads import Threads
+from towerfeed.inputs.columns.batches import join
+from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Schema, check_schema
+from towerfeed.inputs.columns.sparse import SparseRows
+from towerfeed.inputs.rows.collecting import collect, converted
+from towerfeed.inputs.rows.failures import Misfit, call, naming
+from towerfeed.inputs.rows.items import array_of
+from towerfeed.inputs.rows.processes import MAX_WORKERS, ProcessPool, pickled
+from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema
 from towerfeed.inputs.transforms.rows import Rows
+from towerfeed.inputs.transforms.sizes import any_size
 from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
-from towerfeed.inputs.transforms.user import returned
 
-MAX_PROCESSES = 1024
 _RUNS_EACH = 2  # of a step, for each thread or process
-_SENDABLE = "Define it with `def` at the top level of a file, or pass processes=0."
+_NAME = "The function of MapRows"
+_REMEDY = (
+    "Its columns come from the source's first rows, unless schema= gives them: "
+    "{name: ((None,), dtype)} lets a length vary."
+)
 
 Row = dict[str, Any]
-Task = tuple[int, int, Row]  # a row's place, its seed and its values
+Task = tuple[int, Row]  # a row's seed and its values
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,15 +52,15 @@ class MapRows(Step):
             would give a wrong idea. None in a shape lets that axis vary.
     """
 
-    fn: Callable[[Row, np.random.Generator], Mapping[str, Any]]
+    fn: Callable[[Row, np.random.Generator], Mapping[str, object]]
     processes: int = dataclasses.field(default=0, compare=False)
     training_only: bool = False
-    schema: Mapping[str, Any] | None = dataclasses.field(default=None, compare=False)
+    schema: Declared | None = dataclasses.field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise ValueError(f"MapRows takes a function of (row, rng), not {self.fn!r}.")
-        integer("processes", self.processes, 0, MAX_PROCESSES)
+        integer("processes", self.processes, 0, MAX_WORKERS)
 
     @property
     def takes_any_size(self) -> bool:
@@ -65,127 +73,146 @@ class MapRows(Step):
         if any(column.padded for column in setting.schema.values()):
             raise ValueError("Put MapRows before PadSequences, or give PadSequences a `length`.")
         if self.processes:
-            _pickled(self.fn)
+            pickled(self.fn, _NAME)
         return _Mapping(self, setting)
 
 
-class _Failure(Exception):
-    """Its arguments are a row's place, and words that follow the row's name."""
+def _results(fn: Callable[..., Any], tasks: list[Task]) -> Iterator[Row]:
+    for at, (seed, row) in enumerate(tasks):
+        result = call(at, fn, row, np.random.default_rng(seed))
+        if not isinstance(result, Mapping):
+            raise Misfit(at, f"returned a {type(result).__name__}. Return the row, as a dict.")
+        yield {name: value for name, value in result.items() if name != "index"}
 
 
-def _call(fn: Callable[..., Any], tasks: list[Task]) -> list[Row]:
-    results = []
-    for place, seed, row in tasks:
-        check_cancelled()
-        try:
-            result = fn(row, np.random.default_rng(seed))
-        except Exception as error:
-            raise _Failure(place, f"raised {error!r}") from error
-        try:
-            results.append(returned.copied(result))
-        except ValueError as error:
-            raise _Failure(place, str(error)) from None
-    return results
+def _array(name: str, value: Any, _: Column | None = None) -> Any:
+    return value if isinstance(value, SparseRows) else array_of(name, value)
 
 
-def _pickled(fn: Callable[..., Any]) -> bytes:
-    try:
-        return pickle.dumps(fn)
-    except Exception as error:  # `__reduce__` may raise anything.
-        raise ValueError(
-            f"MapRows cannot send its function to processes ({error}). {_SENDABLE}"
-        ) from error
+def _mapped(fn: Callable[..., Any], schema: Schema, tasks: list[Task]) -> Batch:
+    return collect(_results(fn, tasks), len(tasks), schema, _array, _REMEDY)
 
 
-@dataclasses.dataclass
-class _Sent:
-    """Opens the function only in a worker, where a failure can be explained."""
-
-    pickled: bytes
-
-    @functools.cached_property
-    def _fn(self) -> Callable[..., Any]:
-        try:
-            return pickle.loads(self.pickled)
-        except (AttributeError, ImportError) as error:
-            raise ValueError(
-                f"The processes of MapRows cannot find its function ({error}), as happens to one "
-                f"in a notebook or under `if __name__ == '__main__':`. {_SENDABLE}"
-            ) from None
-
-    def __call__(self, tasks: list[Task]) -> list[Row]:
-        return _call(self._fn, tasks)
+def _naming(rows: Rows, start: int) -> contextlib.AbstractContextManager[None]:
+    return naming(
+        lambda at: f"On {rows.work.describe(rows.stored[start + at])}, the function of MapRows"
+    )
 
 
 class _Mapping(Transform):
     needs = Needs(all_cores=True)
 
     def __init__(self, step: MapRows, setting: Setting) -> None:
-        self._fn, self._processes, self._number = step.fn, 0, setting.seen["MapRows"] - 1
-        self._given = setting.schema
+        self._given, self._number = setting.schema, setting.seen["MapRows"] - 1
         if not len(rows := setting.sample()):
             raise DataError(
                 "MapRows learns its columns from the source's first rows, and none of them can be "
                 "read. Repair or remove them."
             )
-        before = [{n: getattr(v, "shape", ()) for n, v in row.items()} for row in self._rows(rows)]
-        self._made: Schema = returned.schema_of(
-            self._results(rows, spread=False), before, setting.schema, step.schema or {}
-        )
-        self.schema = {
-            name: dataclasses.replace(column, lengths=Lengths.COMPUTED)
-            for name, column in self._made.items()
-        } | {"index": setting.schema["index"]}
-        self._processes = step.processes
+        made = self._columns(step, rows)
+        self.schema = made | {"index": setting.schema["index"]}
+        self._map, self._processes = functools.partial(_mapped, step.fn, made), step.processes
+
+    def _columns(self, step: MapRows, rows: Rows) -> Schema:
+        tasks = self._tasks(rows)
+        shapes = {n: [getattr(row[n], "shape", ()) for _, row in tasks] for n in self._given}
+        with _naming(rows, 0):
+            sample = [
+                {name: converted(at, _array, name, value) for name, value in row.items()}
+                for at, row in enumerate(_results(step.fn, tasks))
+            ]
+
+        def guess(name: str, values: list[Any]) -> Column:
+            if (step.schema or {}).get(name) is not None:
+                return guess_column(name, values)
+            return _column(name, values, self._given.get(name), shapes.get(name))
+
+        made = guess_schema(sample, step.schema, "MapRows", guess)
+        # Steps pass these on, though no source may hold them.
+        exempt = [n for n, c in made.items() if any_size(c) or c.dtype.name == "bfloat16"]
+        check_schema(made | dict.fromkeys(exempt, Column((), np.uint8)))
+        return {n: dataclasses.replace(c, lengths=Lengths.COMPUTED) for n, c in made.items()}
 
     def for_sample(self) -> Transform:
         local = copy.copy(self)
         local._processes = 0
         return local
 
-    def _rows(self, rows: Rows) -> list[Row]:
-        columns = [returned.split(rows[name], column) for name, column in self._given.items()]
-        return [dict(zip(self._given, row, strict=True)) for row in zip(*columns, strict=True)]
+    def _tasks(self, rows: Rows) -> list[Task]:
+        seeds = hash64(rows.work.key("MapRows", self._number), rows.positions.astype(np.uint64))
+        columns = [
+            [rows[name][at : at + 1] for at in range(len(rows))] if column.sparse else rows[name]
+            for name, column in self._given.items()
+        ]
+        split = [dict(zip(self._given, row, strict=True)) for row in zip(*columns, strict=True)]
+        return list(zip(seeds.tolist(), split, strict=True))
 
     @contextlib.contextmanager
-    def _workers(self) -> Iterator[Callable[[list[Task]], Any]]:
-        """A Crew's processes end when the threads that use them do."""
-        crew = Crew(_Sent(_pickled(self._fn)), self._processes)
+    def _workers(self) -> Iterator[tuple[Any, Any]]:
+        """A thread waits on each process, and the processes end when these threads do."""
         with Threads(self._processes, "map") as threads:
-            yield functools.partial(threads.submit, crew)
-
-    def _results(self, rows: Rows, spread: bool = True) -> list[Row]:
-        work, count = rows.work, len(rows)
-        seeds = hash64(work.key("MapRows", self._number), rows.positions.astype(np.uint64))
-        tasks = list(zip(range(count), seeds.tolist(), self._rows(rows), strict=True))
-        grain = -(-count // (_RUNS_EACH * (self._processes or work.threads)))
-        results: list[Any] = [None] * count
-
-        def run(start: int, stop: int) -> None:
-            results[start:stop] = _call(self._fn, tasks[start:stop])
-
-        try:
-            if not spread:
-                return _call(self._fn, tasks)
-            if not self._processes:
-                work.spread(run, count, grain)
-                return results
-            submit = work.keep(self, self._workers)
-            runs = [submit(tasks[start : start + grain]) for start in range(0, count, grain)]
-            return [row for answer in runs for row in answer.result()]
-        except _Failure as failure:
-            place, words = failure.args
-            named = work.describe(rows.stored[place])
-            kind = GeneratorError if failure.__cause__ else DataError
-            raise kind(f"On {named}, the function of MapRows {words}") from failure.__cause__
+            yield threads.spread, ProcessPool(self._map, self._processes, _NAME)
 
     def __call__(self, rows: Rows) -> Rows:
-        columns = returned.Columns(self._made, len(rows), rows.work.empty)
-        for place, result in enumerate(self._results(rows)):
-            if problem := columns.put(place, result):
-                raise DataError(
-                    f"What MapRows made of {rows.work.describe(rows.stored[place])} {problem}. Its "
-                    "columns come from the source's first rows, unless schema= gives them: "
-                    "{name: ((None,), dtype)} lets a length vary."
-                )
-        return rows.replace(columns.batch(), [name for name in self._given if name != "index"])
+        work, tasks, parts = rows.work, self._tasks(rows), dict[int, Batch]()
+        spread, function = work.spread, self._map
+        if self._processes:
+            spread, function = work.keep(self, self._workers)
+
+        def run(start: int, stop: int) -> None:
+            with _naming(rows, start):
+                parts[start] = function(tasks[start:stop])
+
+        spread(run, len(rows), -(-len(rows) // (_RUNS_EACH * (self._processes or work.threads))))
+        batch = join([parts[start] for start in sorted(parts)], work.empty)
+        return rows.replace(batch, [name for name in self._given if name != "index"])
+
+
+def _column(name: str, values: list[Any], old: Column | None, shapes: list[Any] | None) -> Column:
+    """The column of some results. The rows that they were made of had `old`, with `shapes`."""
+    first = values[0]
+    if isinstance(first, SparseRows):
+        if old is None or not old.sparse:
+            raise ValueError(
+                f"the width of the sparse {name!r} cannot be known. Pass "
+                "schema={name: towerfeed.Column((width,), dtype, sparse=True)}."
+            )
+        return dataclasses.replace(old, dtype=first.values.dtype)
+    if images := _images(name, values, old):
+        return images
+    if first.dtype.name == "bfloat16":
+        same = old and old.shape == first.shape
+        return Column(first.shape, first.dtype, old.layout if old and same else None)
+    if old and not old.sparse and [value.shape for value in values] == shapes:
+        # Rows that keep their shapes keep their column: its layout, and a length that varies.
+        dtype = np.result_type(*(value for value in values if value.size), first)
+        return dataclasses.replace(old, dtype=object if dtype.kind in "SO" else dtype)
+    return guess_column(name, values)
+
+
+def _images(name: str, values: list[np.ndarray], old: Column | None) -> Column | None:
+    """The column of images that may differ in size, if these are such."""
+    first, were = values[0], old is not None and any_size(old)
+    axes = {value.ndim for value in values}
+    if axes == {2, 3} and all(value.size for value in values):
+        flat, deep = (next(v.shape for v in values if v.ndim == ndim) for ndim in (2, 3))
+        raise ValueError(
+            f"it returned a {name!r} of shape {deep}, and one of {flat}. Give every row the "
+            "same axes: for a PIL image, call convert('RGB')."
+        )
+    if axes not in ({2}, {3}) or first.dtype.kind in "SO":
+        return None
+    if not were and len({value.shape[1:] for value in values}) == 1:
+        return None
+    if first.ndim == 2:
+        return Column((None, None), first.dtype)
+    lasts = sorted({value.shape[2] for value in values})
+    if len(lasts) > 1 and (lasts[-1] <= 4 or len({value.shape[0] for value in values}) > 1):
+        raise ValueError(
+            f"it returned a {name!r} whose last axis has {lasts[0]} values, and one with "
+            f"{lasts[-1]}. Give every row the same channels: for a PIL image, call convert('RGB')."
+        )
+    widths_differ = len(lasts) > 1
+    if widths_differ or first.shape[0] <= 4 < first.shape[2]:
+        return Column((first.shape[0], None, None), first.dtype, "CHW")
+    return Column((None, None, first.shape[2]), first.dtype, "HWC")

@@ -87,11 +87,11 @@ def test_resuming_replays_only_the_open_chunks():
     [
         (lambda: [{"x": 1}] * 2, towerfeed.DataError, "'bad.txt' yielded 2 rows"),
         (lambda: itertools.repeat({"x": 1}), towerfeed.DataError, "'bad.txt' yielded more than 3"),
-        (lambda: [{"x": [1, 2]}], towerfeed.DataError, "'bad.txt' has a 'x' of shape"),
-        (lambda: [{"x": 1.5}], towerfeed.DataError, "'bad.txt' has a 'x' of float64"),
-        (lambda: [{"y": 1}], towerfeed.DataError, "'bad.txt' has the keys"),
-        (lambda: [1 / 0], towerfeed.GeneratorError, "'bad.txt': ZeroDivisionError"),
-        (lambda: next(iter([])), towerfeed.GeneratorError, "'bad.txt': StopIteration"),
+        (lambda: [{"x": [1, 2]}], towerfeed.DataError, "'bad.txt'.* gave a 'x' of shape"),
+        (lambda: [{"x": 1.5}], towerfeed.DataError, "'bad.txt'.* gave a 'x' of float64"),
+        (lambda: [{"y": 1}], towerfeed.DataError, "'bad.txt'.* gave the keys"),
+        (lambda: [1 / 0], towerfeed.GeneratorError, "'bad.txt'.* raised ZeroDivisionError"),
+        (lambda: next(iter([])), towerfeed.GeneratorError, "'bad.txt'.* raised StopIteration"),
     ],
 )
 def test_a_fault_reaches_the_user_with_the_chunk(rows, error, message):

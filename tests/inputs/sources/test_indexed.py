@@ -74,7 +74,7 @@ def test_items_are_read_anew_each_epoch_and_values_do_not_count_in_the_fingerpri
 
 def test_an_item_that_the_sample_did_not_show_is_named_with_the_way_out():
     data = [{"ids": [1, 2] if n != 1 else [3]} for n in range(200)]
-    with pytest.raises(DataError, match=r"list\[1\] has a 'ids' of shape \(1,\).*schema="):
+    with pytest.raises(DataError, match=r"list\[1\] gave a 'ids' of shape \(1,\).*schema="):
         rows(from_dataset(data))
     source = from_dataset(data, schema={"ids": ((None,), "int8")})
     assert rows(source)["ids"][:2] == [[1, 2], [3]]
@@ -86,7 +86,7 @@ def test_an_item_that_the_sample_did_not_show_is_named_with_the_way_out():
         ([(1, 2)], None, r"is a tuple, not a dict.*keys=\['image', 'label'\]"),
         ([(1, 2)], ["a"], "has 2 values, and keys names 1"),
         ([{"a": 1}], ["b"], "has no 'b'"),
-        ([{"a": 1}, {"a": None}], None, r"list\[1\]: 'a' is None"),
+        ([{"a": 1}, {"a": None}], None, r"list\[1\] gave .* 'a' is None"),
         ([{"a": 1}, {"a": "x"}], None, "Make them alike"),
         ([{"index": 1}], None, "Rename the column"),
         ([], None, "is empty"),

@@ -73,7 +73,7 @@ def test_a_function_that_processes_cannot_get_is_explained(tmp_path):
         "        print(next(towerfeed.Feed(source, 1, seed=1, recipe=step).numpy())['x'])\n"
     )
     out, err = python(tmp_path / "main.py", code=1)
-    assert out == "[8]\n" and "cannot find its function" in err
+    assert out == "[8]\n" and "MapRows cannot be found" in err
 
 
 def test_evaluation_never_shows_it_padding_and_skips_what_is_for_training():
@@ -191,5 +191,5 @@ def test_a_schema_converts_images_of_any_size_unless_that_changes_them():
         return rows_of(feed_of(files(), [T.Decode(), step, T.CenterCrop(9)]), 1)
 
     assert first(1.0, "uint8") == rows_of(feed_of(files(), T.CenterCrop(9)), 1)
-    with pytest.raises(DataError, match=r"'image' of float64 \[\d+, \d+, 3\] that is not"):
+    with pytest.raises(DataError, match=r"'image' of float64 that uint8 cannot hold"):
         first(0.5, "uint8")
