@@ -22,8 +22,7 @@ from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.sources.concat import Concat
 from towerfeed.inputs.sources.derived import Mapped
-from towerfeed.inputs.sources.source import Source
-from towerfeed.inputs.sources.table import Table
+from towerfeed.inputs.sources.source import Source, Table
 from towerfeed.inputs.transforms.small.recipe import Recipe
 
 MIRRORS = ("https://www.cs.toronto.edu/~kriz/",)

@@ -83,6 +83,6 @@ def resume(schedule: Schedule, options: Mapping[str, Any], state: Any) -> Schedu
 def _saved_without_ratios(schedule: Schedule, state: Mapping[str, Any]) -> bool:
     """Such a state knows a source derived from a mixture by its rows alone."""
     source = schedule.source
-    if not source.access.strands or not isinstance(source, Derived) or state["rows"] != len(source):
+    if not source.access.mixed or not isinstance(source, Derived) or state["rows"] != len(source):
         return False
     return source.stream_fingerprint != state["fingerprint"] == source.fingerprint

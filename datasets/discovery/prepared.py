@@ -11,7 +11,6 @@ from towerfeed.datasets.discovery.search import Search
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.sources.derived import Mapped
-from towerfeed.inputs.sources.memory import fits_in_memory, in_memory
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.subset import Subset
 
@@ -35,10 +34,10 @@ def find_prepared(
             from towerfeed.datasets.shards.tfds import from_tfds
 
             stored = from_tfds(os.path.dirname(file.path), split)
-            if not fits_in_memory(stored):
+            if not stored.access.fits:
                 raise DataError(f"{stored.name} is too large for {info['name']}. Use from_tfds.")
             if not info.get("disableShuffling"):
-                in_memory(stored)
+                stored.in_memory()
                 stored = Subset(stored, _places(split, len(stored)), keep_index=False)
             sources.append(Mapped(stored.name, schema, convert, stored))
     return sources

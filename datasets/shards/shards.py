@@ -7,19 +7,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from towerfeed.datasets.shards.length_cache import cached_lengths
 from towerfeed.datasets.shards.selection import Misfit, Selection
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import join, pick
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
-from towerfeed.inputs.files import paths
+from towerfeed.inputs.files import index_cache, paths
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_file import Index
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
+from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
-from towerfeed.inputs.sources.lengths import row_lengths
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 CHUNK_BYTES = 2**20  # Read at a time, where a file is read from its start.
@@ -60,9 +59,9 @@ class Shards(Source):
     ) -> None:
         self.files, self._indexes, self._selection = list(files), list(indexes), selection
         self._starts = offsets_of([index.facts["rows"] for index in indexes])
-        access = self._access(max(1, row_bytes))
+        access = self._choose_access(max(1, row_bytes))
         self._portion = 2**62
-        if access.how is How.ROWS:
+        if access.singly:
             size = _REMOTE_PORTION_BYTES if self.files[0].is_remote else _PORTION_BYTES
             total = sum(index.facts["bytes"] for index in indexes)
             self._portion = max(1, size * int(self._starts[-1]) // total)
@@ -79,7 +78,7 @@ class Shards(Source):
         """The first row of each of a shard's units, which should have about `size` bytes."""
         raise NotImplementedError
 
-    def _access(self, row_bytes: int) -> Access:
+    def _choose_access(self, row_bytes: int) -> Access:
         facts = {n: index.facts for n, index in enumerate(self._indexes) if index.facts["rows"]}
         total, length = sum(fact["bytes"] for fact in facts.values()), self._starts[-1]
         remote, threads = self.files[0].is_remote, Access().threads
@@ -98,6 +97,21 @@ class Shards(Source):
 
     def origin(self, row: int) -> str:
         return self.files[self._find(row)[0]].path
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        """It is kept beside each file's index, so only the first run reads all rows for it."""
+        runs, numbers = self.access.runs, {file: n for n, file in enumerate(self.files)}
+
+        def build(file: File) -> Index:
+            first, stop = self._starts[numbers[file] :][:2]
+            inner = runs[runs.searchsorted(first) : runs.searchsorted(stop)]
+            values = self._compute_fact(fact, np.union1d(inner, [first, stop]), 1)
+            return Index({}, {fact.name: values})
+
+        columns = [[key, str(self.schema[key])] for key in fact.keys]
+        kind = f"{fact.name}{fact.version}-{fingerprint_of(columns, self._selection.parts())[:16]}"
+        found = index_cache.indexes(self.files, kind, build)
+        return np.concatenate([index.arrays[fact.name] for index in found])
 
     def reader(self, keys: Keys) -> Reader:
         names = [name for name in self.schema if keys is None or name in keys]
@@ -131,11 +145,6 @@ class Shards(Source):
             shard, row = self._find(rows[error.row])
             path = self.files[shard].path
             raise DataError(f"In {path}, {self.noun} {row} {error.cause}.") from None
-
-
-@row_lengths.register
-def _row_lengths(source: Shards, keys: Sequence[str]) -> np.ndarray:
-    return cached_lengths(source, keys, source.files, source._starts, source._selection.parts())
 
 
 def require_rows(files: list[File], indexes: Sequence[Index], nouns: str) -> None:

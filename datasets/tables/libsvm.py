@@ -18,8 +18,7 @@ from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.lines import line_error, line_runs, quoted
 from towerfeed.inputs.sources.access import Access, How
-from towerfeed.inputs.sources.source import Keys, Reader, Source
-from towerfeed.inputs.sources.table import Table
+from towerfeed.inputs.sources.source import Keys, Reader, Source, Table
 
 MAX_FEATURES = 10**15
 MAX_ENTRIES = 2**32

@@ -13,11 +13,7 @@ from towerfeed.inputs.catalog.options import DEFAULT_SHIFT, NUM_PAIRS, Options
 from towerfeed.inputs.catalog.pairs import Pairs
 from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.files import storage
-from towerfeed.inputs.sampling.span import Span
-from towerfeed.inputs.sources.memory import (
-    is_loaded,
-    read_columns,
-)
+from towerfeed.inputs.sampling.stream import Span
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.small.recipe import Recipe
 
@@ -73,8 +69,8 @@ def load_options(
     source, ready_made = _open(dataset, options)
     stored.warn_if_shuffled(options)
     num_classes = stored.count_classes(dataset, options.data_dir)
-    if is_loaded(source):
-        labels = read_columns(source, ["label"])["label"]
+    if source.loaded:
+        labels = source.read_columns(["label"])["label"]
         check_labels(labels, source.index(np.arange(len(source))), num_classes, source.name)
     if where is not None:
         source = stored.select(source, where)

@@ -10,11 +10,6 @@ from towerfeed.inputs.base.seeds import below, derive_key, hash64
 from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.memory import (
-    fits_in_memory,
-    in_memory,
-    read_columns,
-)
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _PARTNER_KEY = derive_key("pairs", "partners")
@@ -24,7 +19,7 @@ class Pairs(Source):
     """Row `j * N + i` is image `i` and, as `spare_image`, its partner number `j`."""
 
     def __init__(self, singles: Source, num_pairs: int) -> None:
-        if not fits_in_memory(singles):
+        if not singles.access.fits:
             raise DataError(f"Pairs are drawn in memory, and {singles.name} is over 2 GiB.")
         columns = {name: singles.schema[name] for name in ("image", "label")}
         spares = {f"spare_{name}": column for name, column in columns.items()}
@@ -34,8 +29,8 @@ class Pairs(Source):
             len(singles) * num_pairs,
             Access(How.COMPUTED),
         )
-        self.singles = in_memory(singles)
-        labels = read_columns(self.singles, ["label"])["label"]
+        self.singles = singles.in_memory()
+        labels = self.singles.read_columns(["label"])["label"]
         self._by_class = np.argsort(labels, kind="stable")
         self._before = labels[self._by_class].searchsorted(labels)
         self._alike = labels[self._by_class].searchsorted(labels, "right") - self._before

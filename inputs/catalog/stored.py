@@ -15,14 +15,8 @@ from towerfeed.inputs.columns.roles import column_with, image_key
 from towerfeed.inputs.columns.schema import Role, describe
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import open_table
-from towerfeed.inputs.sources.access import How
 from towerfeed.inputs.sources.concat import Concat
 from towerfeed.inputs.sources.derived import Renamed
-from towerfeed.inputs.sources.memory import (
-    fits_in_memory,
-    in_memory,
-    read_columns,
-)
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.subset import Subset, fixed_halves
@@ -64,9 +58,8 @@ def prepared(dataset: Dataset, source: Source, options: Options) -> Source:
         raise DataError(f"{source.name} has no rows. Replace it with a complete file.")
     if dataset.prepare:
         source = dataset.prepare(source)
-    plain = source.access.how is How.BLOCKS and not source.access.strands
-    if plain and fits_in_memory(source) and options.shuffle_bytes is None and not options.lanes:
-        in_memory(source)
+    if source.access.loads_whole(options.shuffle_bytes, options.lanes):
+        source.in_memory()
     return source
 
 
@@ -102,7 +95,7 @@ def open_rows(dataset: Dataset, options: Options) -> Source:
             f"validate holds out a sixth of the training rows, and {source.name} has only "
             f"{len(source)}. Use at least 6, or turn validate off."
         )
-    parts = [np.asarray(strand.rows) for strand in source.access.strands if len(strand.rows)]
+    parts = [np.asarray(part.rows) for part in source.mixture_parts if len(part.rows)]
     if all(rows[-1] >= held_out for rows in parts):
         return Subset(source, range(held_out) if testing else range(held_out, len(source)))
     # The first sixth would take a whole part from a mixture, so each part gives its own.
@@ -127,9 +120,7 @@ class _SmallColumns(Mapping[str, np.ndarray]):
             for name, column in source.schema.items()
             if name != "image" and 0 < column.nbytes <= _SMALL_COLUMN_BYTES
         ]
-        self._columns = read_columns(source, names) | {
-            "index": source.index(np.arange(len(source)))
-        }
+        self._columns = source.read_columns(names) | {"index": source.index(np.arange(len(source)))}
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._columns:
@@ -163,6 +154,6 @@ def count_classes(dataset: Dataset, data_dir: str | None) -> int:
     highest = 0
     for split in dataset.splits:
         with contextlib.suppress(FileNotFoundError, KeyError):
-            labels = read_columns(open_stored(dataset, data_dir, split), ["label"])["label"]
+            labels = open_stored(dataset, data_dir, split).read_columns(["label"])["label"]
             highest = max(highest, int(labels.max(initial=0)))
     return min(highest + 1, MAX_CLASSES)

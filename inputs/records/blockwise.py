@@ -12,10 +12,9 @@ from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.stored import Stored
 from towerfeed.inputs.sources.access import How
-from towerfeed.inputs.sources.filling import Filling, window_filling
-from towerfeed.inputs.sources.memory import is_loaded, run_starts
 from towerfeed.inputs.sources.parted import part_in_memory
 from towerfeed.inputs.sources.source import Keys, Reader
+from towerfeed.inputs.sources.table_builder import TableBuilder
 
 
 class Blockwise(Stored):
@@ -36,9 +35,16 @@ class Blockwise(Stored):
             size is not None
             and size <= self.row_bytes * 9 // 8
             and self._entry.compression is None
-            and np.array_equal(self.part_starts, run_starts(self))
+            and np.array_equal(self.part_starts, self.access.runs)
             and all(b.size == b.rows * size for shard in self._entry.shards for b in shard.blocks)
         )
+
+    def table_builder(
+        self, firsts: np.ndarray, lengths: np.ndarray, allocate: Allocate
+    ) -> TableBuilder:
+        edges = np.concatenate([firsts, firsts + lengths])
+        in_place = self._in_place and not self.loaded and np.isin(edges, self.part_starts).all()
+        return (_InPlace if in_place else TableBuilder)(self, firsts, lengths, allocate)
 
     def _check_shard(self, number: int) -> None:
         shard = self._entry.shards[number]
@@ -67,7 +73,7 @@ class Blockwise(Stored):
             return self._codec.decode(data, block.rows, keys)
 
 
-class _InPlace(Filling):
+class _InPlace(TableBuilder):
     """Reads stored blocks straight into a window, whose columns are views of the records."""
 
     _source: Blockwise
@@ -86,17 +92,6 @@ class _InPlace(Filling):
     def finish(self) -> Batch:
         records = self._columns["records"]
         return self._source._codec.decode(records.data.cast("B"), len(records))
-
-
-@window_filling.register
-def _window_filling(
-    source: Blockwise, firsts: np.ndarray, lengths: np.ndarray, allocate: Allocate
-) -> Filling:
-    edges = np.concatenate([firsts, firsts + lengths])
-    in_place = (
-        source._in_place and not is_loaded(source) and np.isin(edges, source.part_starts).all()
-    )
-    return (_InPlace if in_place else Filling)(source, firsts, lengths, allocate)
 
 
 def _inflate(data: bytes | memoryview, intact: bool) -> bytes:

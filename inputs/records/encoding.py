@@ -19,7 +19,7 @@ from towerfeed.inputs.records import manifest, singly
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.records.photos import Shrinking
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, How
+from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, has_fixed_size
 from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of, schema_parts
 from towerfeed.inputs.sources.source import Source
 
@@ -133,7 +133,7 @@ class Format2(Encoding):
         step = blocks.rows_per_block(source.row_bytes)
         step = min(step, _PHOTOS_PER_TASK) if self.shrinking else step
         runs = (np.arange(at, min(at + step, len(source))) for at in range(0, len(source), step))
-        if source.access.how is How.ROWS and source.access.threads > 1:
+        if source.access.singly and source.access.threads > 1:
             yield from ((rows, None) for rows in runs)
             return
         with source.open() as read:
@@ -203,6 +203,6 @@ def class_names(source: Source) -> list[str] | None:
 
 def fits_format_1(source: Source) -> bool:
     """Sources that are read in blocks get format 1 even if they have `classes`, which it lacks."""
-    if class_names(source) is not None and source.access.how in (How.ROWS, How.UNITS):
+    if class_names(source) is not None and (source.access.singly or source.access.in_units):
         return False
-    return all(column.nbytes or column.sparse for column in source.schema.values())
+    return has_fixed_size(source.schema)

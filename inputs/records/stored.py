@@ -29,9 +29,9 @@ class Stored(PartedSource):
         self._blocks = [(s, number) for s in entry.shards for number in range(len(s.blocks))]
         rows = [shard.blocks[number].rows for shard, number in self._blocks]
         threads = _REMOTE_THREADS if storage.is_url(folder) else Access().threads
-        if how is How.ROWS:  # Each thread asks for many rows at once, and long runs cost least.
+        if Access(how).singly:  # Each thread asks for many rows at once, and long runs cost least.
             threads = min(threads, 4)
-        units = offsets_of(rows) if how is How.UNITS else None
+        units = offsets_of(rows) if Access(how).in_units else None
         access = Access(how, entry.row_bytes, units, threads)
         super().__init__(f"the records {table} in {folder}", entry.schema, rows, access)
         self._folder, self._entry = folder, entry

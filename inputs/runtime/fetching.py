@@ -13,7 +13,6 @@ from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.bundles import takes_of
 from towerfeed.inputs.columns.schema import Batch, Take
 from towerfeed.inputs.sampling.stream import Piece, Window
-from towerfeed.inputs.sources.filling import window_filling
 from towerfeed.inputs.sources.source import Keys, Source
 
 Fetched = tuple[dict[str, Take], Piece]
@@ -23,8 +22,8 @@ class _Reading:
     """A window on its way into memory."""
 
     def __init__(self, source: Source, window: Window, threads: Threads, pool: Pool) -> None:
-        self._filling = window_filling(source, window.firsts, window.lengths, pool.empty)
-        self._tasks = [threads.submit(share) for share in self._filling.shares]
+        self._builder = source.table_builder(window.firsts, window.lengths, pool.empty)
+        self._tasks = [threads.submit(share) for share in self._builder.shares]
         self._lock, self._columns = threading.Lock(), Batch()
 
     def result(self) -> Batch:
@@ -32,8 +31,8 @@ class _Reading:
             task.result()
         with self._lock:
             if not self._columns:
-                self._columns = self._filling.finish()
-                del self._filling
+                self._columns = self._builder.finish()
+                del self._builder
         return self._columns
 
 
@@ -44,11 +43,11 @@ class Fetcher:
         self._allocate = allocate
         self._kept, self._closed, self._lock = windows_kept, False, threading.Lock()
         self._threads: dict[Source, Threads] = {}
-        self._tracks: dict[object, dict[int, _Reading]] = {}
+        self._readings: dict[object, dict[int, _Reading]] = {}
         self._pools: dict[object, Pool] = {}
 
     def close(self) -> None:
-        self._closed, self._tracks, self._pools = True, {}, {}
+        self._closed, self._readings, self._pools = True, {}, {}
         for threads in list(self._threads.values()):
             threads.close()
 
@@ -56,11 +55,11 @@ class Fetcher:
         """With `ahead`, reading each window's successor starts once the window has come."""
         fetched: list[Fetched] = []
         pieces = list(pieces)
-        firsts = {p.window.track: (p.source, p.window) for p in reversed(pieces) if p.window}
+        firsts = {p.window.sequence: (p.source, p.window) for p in reversed(pieces) if p.window}
         with self._lock:  # All lanes start before any is waited for.
             for source, window in reversed(firsts.values()):
                 self._reading(source, window)
-        for _, group in itertools.groupby(pieces, lambda p: p.window and p.window.track):
+        for _, group in itertools.groupby(pieces, lambda p: p.window and p.window.sequence):
             same = list(group)
             for piece in same:
                 check_cancelled()
@@ -83,8 +82,8 @@ class Fetcher:
         columns = reading.result()
         # Reading ahead starts only now, so that it never competes with rows that are awaited.
         with self._lock:
-            wanted = ahead and window.stop not in self._tracks.get(window.track, {})
-            if wanted and (following := window.following()):
+            wanted = ahead and window.stop not in self._readings.get(window.sequence, {})
+            if wanted and (following := window.sequence.after(window)):
                 self._reading(source, following)
         return takes_of(columns, piece.rows, self._allocate)
 
@@ -97,11 +96,11 @@ class Fetcher:
         return self._threads[source]
 
     def _reading(self, source: Source, window: Window) -> _Reading:
-        threads, readings = self._readers(source), self._tracks.setdefault(window.track, {})
+        threads, readings = self._readers(source), self._readings.setdefault(window.sequence, {})
         if window.start not in readings:
             if len(readings) == self._kept:  # Not cancelled: another call may be waiting for it.
                 del readings[min(readings)]
-            pool = self._pools.setdefault(window.track, Pool(spare=len(source.schema)))
+            pool = self._pools.setdefault(window.sequence, Pool(spare=len(source.schema)))
             readings[window.start] = _Reading(source, window, threads, pool)
         return readings[window.start]
 

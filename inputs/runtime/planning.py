@@ -9,8 +9,7 @@ from towerfeed.inputs.base.limits import MAX_BATCH_BYTES, MAX_BATCH_ROWS, MAX_RO
 from towerfeed.inputs.runtime.builder import BatchBuilder
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.sampling.grouped import Grouping
-from towerfeed.inputs.sampling.span import Span
-from towerfeed.inputs.sampling.stream import Order
+from towerfeed.inputs.sampling.stream import Order, Span
 from towerfeed.inputs.sampling.weighted import Balance, Weights
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.chain import Chain, bind, steps_of

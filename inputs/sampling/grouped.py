@@ -10,10 +10,9 @@ from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.opening import open_stream
-from towerfeed.inputs.sampling.recent import Recent
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream
-from towerfeed.inputs.sources.lengths import row_lengths
-from towerfeed.inputs.sources.memory import check_listable
+from towerfeed.inputs.sampling.windows import RecentCache
+from towerfeed.inputs.sources import facts
 from towerfeed.inputs.sources.source import Source
 
 POOL_STEPS = 64  # at most. Part of the order.
@@ -32,18 +31,19 @@ class Grouping:
                 f"group_by_length must name a column whose rows vary in length, not {key!r}. The "
                 f"source has {describe(source.schema)}."
             )
-        check_listable(source, "group_by_length")
+        source.check_listable("group_by_length")
         self.inner: Callable[[Source, Order], Stream] | None = order.sampler
         open_stream(source, order)  # If that holds the source, the lengths come from memory.
         self.key, self.batch_size = key, batch_size
-        self.lengths = np.zeros(len(source), np.uint32) if even else row_lengths(source, [key])
+        lengths = facts.lengths(source.schema, [key])
+        self.lengths = np.zeros(len(source), np.uint32) if even else source.fact(lengths)
 
     def __call__(self, source: Source, order: Order) -> Stream:
         inner = open_stream(source, dataclasses.replace(order, sampler=self.inner))
-        return _Grouped(inner, order, self)
+        return _GroupedStream(inner, order, self)
 
 
-class _Grouped(Stream):
+class _GroupedStream(Stream):
     def __init__(self, inner: Stream, order: Order, grouping: Grouping) -> None:
         self._inner, self._span, self._lengths = inner, order.span, grouping.lengths
         self._key = derive_key(order.seed, "pools")
@@ -51,7 +51,7 @@ class _Grouped(Stream):
         steps = POOL_STEPS if order.span else inner.epoch_length // grouping.batch_size
         self._steps = min(max(1, steps), POOL_STEPS)
         self._size = self._steps * grouping.batch_size
-        self._pools: Recent[np.ndarray] = Recent(8)
+        self._pools: RecentCache[np.ndarray] = RecentCache(8)
         self.epoch_length, self.reach, self.singly = inner.epoch_length, inner.reach, inner.singly
         self.windows_kept = inner.windows_kept + self._size // inner.reach  # two pools' windows
         self.advice = inner.advice

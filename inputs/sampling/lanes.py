@@ -7,30 +7,25 @@ import numpy as np
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.native.permutation import permute
-from towerfeed.inputs.sampling.recent import Recent
-from towerfeed.inputs.sampling.stream import Order, Piece, Stream
-from towerfeed.inputs.sampling.tracks import (
-    Stretch,
-    Track,
+from towerfeed.inputs.sampling.stream import Order, Piece, Stream, Window
+from towerfeed.inputs.sampling.windows import (
+    RecentCache,
+    WindowSequence,
     before_lane,
     by_lane,
     runs_between,
+    typical_window_rows,
     window_cuts,
 )
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.access import How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.generator import CHUNKS_PER_WINDOW
-from towerfeed.inputs.sources.memory import in_memory, run_starts
 from towerfeed.inputs.sources.source import Source
 
 _ENOUGH_UNITS = 8  # a lane; then the two that it shares with its neighbours add at most a quarter
 
 
-def window_size(source: Source, size: int) -> tuple[int, int]:
-    """The most rows and units in a window of `size` bytes."""
-    units = CHUNKS_PER_WINDOW if source.access.how is How.CHUNKS else len(source)
-    return max(1, size // source.row_bytes), units
+def _window_bytes(order: Order) -> int:
+    return (order.shuffle_bytes or blocks.SHUFFLE_BYTES) // (order.lanes or 1)
 
 
 class _Epochs:
@@ -39,7 +34,7 @@ class _Epochs:
     def __init__(self, units: np.ndarray, seed: int | str) -> None:
         self._firsts, self._lengths = units[:-1], np.diff(units)
         self._key = derive_key(seed, "units")
-        self._known: Recent[tuple[np.ndarray, np.ndarray]] = Recent()
+        self._known: RecentCache[tuple[np.ndarray, np.ndarray]] = RecentCache()
 
     def __getitem__(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Each unit's first row, and where it starts in the epoch's sequence of rows."""
@@ -51,8 +46,8 @@ class _Epochs:
         return self._firsts[order], offsets_of(self._lengths[order])
 
 
-class _Lane(Track):
-    """Place q of this track is position `q * lanes + lane`."""
+class _Lane(WindowSequence):
+    """Place q of this sequence is position `q * lanes + lane`."""
 
     def __init__(
         self, source: Source, table: Source | None, order: Order, epochs: _Epochs, lane: int
@@ -60,10 +55,8 @@ class _Lane(Track):
         super().__init__(source, table)
         self._seed, self._epochs, self._lane = order.seed, epochs, lane
         self._lanes, self._length = order.lanes or 1, order.epoch_length or len(source)
-        self._size = window_size(
-            source, (order.shuffle_bytes or blocks.SHUFFLE_BYTES) // self._lanes
-        )
-        self._cuts: Recent[np.ndarray] = Recent()
+        self._size = source.access.window_limits(_window_bytes(order))
+        self._cuts: RecentCache[np.ndarray] = RecentCache()
 
     def _cut(self, epoch: int) -> np.ndarray:
         """Where this lane's windows start in an epoch's sequence of rows."""
@@ -72,7 +65,7 @@ class _Lane(Track):
         low, high = (after - before).tolist()
         return window_cuts(self._epochs[epoch][1], low, high, *self._size)
 
-    def stretch(self, place: int) -> Stretch:
+    def window(self, place: int) -> Window:
         lanes, lane = self._lanes, self._lane
         epoch = (place * lanes + lane) // self._length
         (firsts, starts), cuts = self._epochs[epoch], self._cuts.get(epoch, self._cut)
@@ -82,27 +75,29 @@ class _Lane(Track):
         units, skipped, lengths = runs_between(starts, low, high)
         ascending = np.argsort(firsts[units])
         key = derive_key(self._seed, "lane", epoch, lane, number)
-        return Stretch(
-            low + shift, high + shift, (firsts[units] + skipped)[ascending], lengths[ascending], key
+        return Window(
+            self,
+            low + shift,
+            high + shift,
+            (firsts[units] + skipped)[ascending],
+            lengths[ascending],
+            key,
         )
 
 
-class Lanes(Stream):
+class LaneStream(Stream):
     def __init__(self, source: Source, order: Order) -> None:
         access, self._lanes = source.access, order.lanes or 1
-        units = run_starts(source)
+        units = source.access.runs
         self.epoch_length = order.epoch_length or len(source)
         self.identity = {"units": fingerprint_of(np.diff(units), source.row_bytes)[:16]}
-        rows, most = window_size(
-            source, (order.shuffle_bytes or blocks.SHUFFLE_BYTES) // self._lanes
-        )
-        one_window = self._lanes == 1 and rows >= len(source) and access.how is not How.CHUNKS
-        table = in_memory(source) if one_window or access.resident else None
+        size = _window_bytes(order)
+        one_window = self._lanes == 1 and access.window_limits(size)[0] >= len(source)
+        table = source.in_memory() if access.windows_are_held(one_window) else None
         self._parts = source, table, order, _Epochs(units, order.seed)
-        self._tracks: dict[int, _Lane] = {}
+        self._sequences: dict[int, _Lane] = {}
         if table is None:
-            mean = len(source) // (len(units) - 1)
-            window = min(max(rows, mean), most * mean) * self._lanes
+            window = typical_window_rows(access, size) * self._lanes
             self.reach = max(1, min(window, self.epoch_length) // 2)
         if table is None and len(units) - 1 < _ENOUGH_UNITS * self._lanes and self._lanes > 1:
             self.advice = (
@@ -114,6 +109,6 @@ class Lanes(Stream):
 
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
         for lane, own in by_lane(positions, self._lanes):
-            if lane not in self._tracks:
-                self._tracks.setdefault(lane, _Lane(*self._parts, lane))
-            yield from self._tracks[lane].pieces(positions[own] // self._lanes, slots[own])
+            if lane not in self._sequences:
+                self._sequences.setdefault(lane, _Lane(*self._parts, lane))
+            yield from self._sequences[lane].pieces(positions[own] // self._lanes, slots[own])

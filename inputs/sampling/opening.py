@@ -1,29 +1,29 @@
 """Which stream a source and its options call for."""
 
-from towerfeed.inputs.sampling.lanes import Lanes
-from towerfeed.inputs.sampling.stored import Stored
-from towerfeed.inputs.sampling.stream import Order, Stream
-from towerfeed.inputs.sampling.turns import Turns
-from towerfeed.inputs.sampling.whole import Whole
-from towerfeed.inputs.sampling.windows import Windows
-from towerfeed.inputs.sources.access import How
-from towerfeed.inputs.sources.memory import fits_in_memory
+import functools
+
+from towerfeed.inputs.base.seeds import derive_key
+from towerfeed.inputs.native.permutation import permute
+from towerfeed.inputs.sampling.blocks import BlockStream
+from towerfeed.inputs.sampling.evaluation import EvaluationStream
+from towerfeed.inputs.sampling.lanes import LaneStream
+from towerfeed.inputs.sampling.mixture import MixtureStream
+from towerfeed.inputs.sampling.stream import Order, RandomAccessStream, Stream
 from towerfeed.inputs.sources.source import Source
 
 
 def open_stream(source: Source, order: Order) -> Stream:
     """This loads whatever is to be held in memory, so that its errors come now."""
-    how = source.access.how
     if order.sampler is not None:
         return order.sampler(source, order)
     if order.span is not None:
-        return Stored(source, order)
-    if source.access.strands:
-        return Turns(source, order, open_stream)
-    if how is How.ROWS or (how is How.COMPUTED and order.lanes):
-        return Whole(source, order)
-    if how is How.UNITS or order.lanes:
-        return Lanes(source, order)
-    if how is not How.CHUNKS and fits_in_memory(source) and order.shuffle_bytes is None:
-        return Whole(source, order)
-    return Windows(source, order)
+        return EvaluationStream(source, order)
+    if source.access.mixed:
+        return MixtureStream(source, order, open_stream)
+    shuffle = source.access.shuffle(order.shuffle_bytes, order.lanes)
+    if shuffle != "whole":
+        return (LaneStream if shuffle == "lanes" else BlockStream)(source, order)
+    key = derive_key(order.seed, "rows")
+    rows = functools.partial(permute, size=len(source), key=key, epoch_length=order.epoch_length)
+    identity = {"order": "rows"} if source.access.singly else {}
+    return RandomAccessStream(source, order, rows, identity)

@@ -3,15 +3,56 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.seeds import MAX_POSITION
 from towerfeed.inputs.columns.schema import Batch
-from towerfeed.inputs.sampling.span import Span
-from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.access import rows_at
+from towerfeed.inputs.sources.source import MixturePart, Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """Evaluation rows [start, stop), padded to `padded` so that all shards take equal steps."""
+
+    start: int
+    stop: int
+    padded: int
+
+    @property
+    def rows(self) -> int:
+        return self.stop - self.start
+
+    @classmethod
+    def parse(cls, shard: Any, rows: int, run: int | None = None) -> Span:
+        """From None, (k, n) or "k/n"; or from a bare k, where a data set has runs of `run` rows."""
+        if isinstance(shard, Span):
+            return shard
+        if shard is None:
+            return cls(0, rows, rows)
+        parts = shard
+        if isinstance(shard, str) and re.fullmatch(r"\s*\d+\s*(/\s*\d+\s*)?", shard):
+            parts = [int(part) for part in shard.split("/")]
+        elif isinstance(shard, (int, np.integer)):
+            parts = [shard]
+        if isinstance(parts, (tuple, list)) and len(parts) == 2:
+            count = integer("eval_shard's n", parts[1], 1)
+            k = integer(
+                f"eval_shard's k (shards count from 0; n is {count})", parts[0], 0, count - 1
+            )
+            return cls(k * rows // count, (k + 1) * rows // count, -(-rows // count))
+        if run and isinstance(parts, list) and len(parts) == 1:
+            k = integer(f"eval_shard (a run of {run} rows)", parts[0], 0, (rows - 1) // run)
+            return cls(k * run, min(rows, (k + 1) * run), min(rows, run))
+        raise ValueError(
+            f'eval_shard must be "k/n" or (k, n), such as "0/4" for the first of four shards, '
+            f"not {shard!r}."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,20 +73,25 @@ class Order:
     sampler: Callable[[Source, Order], Stream] | None = None
 
 
+class Windows(Protocol):
+    """One sequence of windows, such as a lane's."""
+
+    def after(self, window: Window) -> Window | None: ...
+
+
 class Window(NamedTuple):
-    """Ascending runs of rows that are read together, for places [start, stop) of a track.
+    """Ascending runs of rows that are read together, for places [start, stop) of a sequence.
 
     Attributes:
-        track: Stands for one sequence of windows, such as a lane's.
-        following: Gives the track's next window, if there is one.
+        key: What shuffles its rows. With None they keep their order.
     """
 
-    track: object
+    sequence: Windows
     start: int
     stop: int
     firsts: np.ndarray
     lengths: np.ndarray
-    following: Callable[[], Window | None]
+    key: int | None
 
 
 class Piece(NamedTuple):
@@ -66,13 +112,17 @@ class Piece(NamedTuple):
     window: Window | None = None
     constants: Batch | None = None
 
+    def in_mixture(self, part: MixturePart) -> Piece:
+        """This piece of a part, as one of the whole mixture."""
+        return self._replace(stored=rows_at(part.rows, self.stored), constants=part.constants)
+
 
 class Stream:
     """A pure function of the position. Several threads may use one at once.
 
     Attributes:
         reach: Callers should stay within this many positions of each other, to share windows.
-        windows_kept: How many windows of a track to keep in memory.
+        windows_kept: How many windows of a sequence to keep in memory.
         singly: Some rows are read one by one.
         identity: What a saved state must hold of the order, beyond the options.
         advice: Warnings for the user.
@@ -92,3 +142,22 @@ class Stream:
     @property
     def loads_windows(self) -> bool:
         return self.reach < MAX_POSITION
+
+
+class RandomAccessStream(Stream):
+    """The rows that `rows(positions)` names, from memory or read singly."""
+
+    def __init__(
+        self,
+        source: Source,
+        order: Order,
+        rows: Callable[[np.ndarray], np.ndarray],
+        identity: dict[str, Any],
+    ) -> None:
+        self._rows, self.identity, self.singly = rows, identity, source.access.singly
+        self._source = source if self.singly else source.in_memory()
+        self.epoch_length = order.epoch_length or len(source)
+
+    def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
+        rows = self._rows(positions)
+        yield Piece(slots, rows, self._source, rows)

@@ -1,5 +1,6 @@
 """Rows drawn in proportion to their weights, or evenly by class."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,29 +11,22 @@ from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
 from towerfeed.inputs.native.permutation import permute, permute_each
-from towerfeed.inputs.sampling.stream import Order, Stream
-from towerfeed.inputs.sampling.whole import AnyRow
-from towerfeed.inputs.sources.access import How
+from towerfeed.inputs.sampling.stream import Order, RandomAccessStream, Stream
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_memory, read_columns
 from towerfeed.inputs.sources.source import Source
 
 _BITS = 53
 
 
-class _Drawn(AnyRow):
-    def __init__(
-        self,
-        source: Source,
-        order: Order,
-        rows: Callable[..., np.ndarray],
-        identity: dict[str, Any],
-    ) -> None:
-        super().__init__(source, order)
-        self._rows, self._seed, self.identity = rows, order.seed, identity
+class _Sampler:
+    """Opens streams. A subclass sets `_identity`, and defines `_rows(positions, seed)`."""
 
-    def rows(self, positions: np.ndarray) -> np.ndarray:
-        return self._rows(np.ascontiguousarray(positions), self._seed)
+    _identity: dict[str, Any]
+    _rows: Callable[..., np.ndarray]
+
+    def __call__(self, source: Source, order: Order) -> Stream:
+        rows = functools.partial(self._rows, seed=order.seed)
+        return RandomAccessStream(source, order, rows, self._identity)
 
 
 def _check_any_row(source: Source, order: Order, option: str) -> None:
@@ -41,22 +35,22 @@ def _check_any_row(source: Source, order: Order, option: str) -> None:
         "mix the classes, or groups of like weight, in the ratios that you want: "
         "towerfeed.mix([Part(towerfeed.subset(source, rows), ratio=...), ...])"
     )
-    if source.access.strands:
+    if source.access.mixed:
         raise ValueError(f"`{option}` would override a mixture's ratios. Instead, {way_out}.")
-    check_listable(source, f"`{option}`")
-    if source.access.how is How.ROWS:
+    source.check_listable(f"`{option}`")
+    if source.access.singly:
         return
     if order.shuffle_bytes is not None:
         raise ValueError(
             f"`{option}` draws from all rows, which windows cannot serve. Drop shuffle_bytes, or "
             f"{way_out}."
         )
-    if not source.access.resident and not fits_in_memory(source):
+    if not source.access.resident and not source.access.fits:
         raise ValueError(
             f"`{option}` draws from all rows, and {source.name} is over 2 GiB, so it is read in "
             f"windows. Load it into arrays for from_arrays, or {way_out}."
         )
-    in_memory(source)
+    source.in_memory()
 
 
 @once
@@ -76,8 +70,8 @@ def _search_kernel() -> Compiled:
     return Compiled(body, 7)
 
 
-class Weights:
-    """Opens streams whose every position draws a row, independently."""
+class Weights(_Sampler):
+    """Every position draws a row, independently."""
 
     def __init__(self, source: Source, order: Order, weights: Any) -> None:
         _check_any_row(source, order, "weights")
@@ -103,17 +97,15 @@ class Weights:
         self._guide = self._totals.searchsorted(points, "right").astype(np.int64)
         self._identity = {"weights": fingerprint_of(self._totals)[:16]}
 
-    def __call__(self, source: Source, order: Order) -> Stream:
-        return _Drawn(source, order, self._rows, self._identity)
-
     def _rows(self, positions: np.ndarray, seed: int) -> np.ndarray:
+        positions = np.ascontiguousarray(positions)
         rows, key = np.empty_like(positions), derive_key(seed, "weights")
         _search_kernel()(rows, positions, len(rows), key, self._totals, self._guide, self._shift)
         return rows
 
 
-class Balance:
-    """Opens streams in rounds of one row a class. Each class runs through epochs of its own."""
+class Balance(_Sampler):
+    """Rounds of one row a class. Each class runs through epochs of its own."""
 
     def __init__(self, source: Source, order: Order, key: Any) -> None:
         column = source.schema.get(key) if isinstance(key, str) else None
@@ -123,7 +115,7 @@ class Balance:
                 f"{describe(source.schema)}."
             )
         _check_any_row(source, order, "balance")
-        labels = read_columns(source, [key])[key]
+        labels = source.read_columns([key])[key]
         if labels.dtype.kind in "fc" and len(wrong := np.flatnonzero(labels != labels.round())):
             raise ValueError(
                 f"balance needs classes, and row {wrong[0]} has the {key!r} {labels[wrong[0]]}. "
@@ -132,9 +124,6 @@ class Balance:
         _, classes, self._sizes = np.unique(labels, return_inverse=True, return_counts=True)
         self._by_class, self._starts = np.argsort(classes, kind="stable"), offsets_of(self._sizes)
         self._identity = {"balance": key}
-
-    def __call__(self, source: Source, order: Order) -> Stream:
-        return _Drawn(source, order, self._rows, self._identity)
 
     def _rows(self, positions: np.ndarray, seed: int) -> np.ndarray:
         count = len(self._sizes)

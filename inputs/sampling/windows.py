@@ -1,59 +1,134 @@
-"""Shuffled blocks, grouped in windows whose rows are shuffled."""
+"""Sequences of windows, each of which is read whole and then gives its rows."""
+
+from collections.abc import Callable, Iterator
+from typing import Generic, TypeVar
 
 import numpy as np
 
-from towerfeed.inputs.base.seeds import derive_key
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
 from towerfeed.inputs.native.permutation import permute
-from towerfeed.inputs.sampling.recent import Recent
-from towerfeed.inputs.sampling.stream import Order, Stream
-from towerfeed.inputs.sampling.tracks import Stretch, Track
-from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.access import How
-from towerfeed.inputs.sources.generator import CHUNKS_PER_WINDOW
-from towerfeed.inputs.sources.memory import fits_in_memory, in_memory, run_starts
+from towerfeed.inputs.sampling.stream import Piece, Window
+from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.source import Source
 
+T = TypeVar("T")
 
-class Windows(Track, Stream):
-    def __init__(self, source: Source, order: Order) -> None:
-        self._seed, self.epoch_length = order.seed, order.epoch_length or len(source)
-        access, size = source.access, order.shuffle_bytes or blocks.SHUFFLE_BYTES
-        chunks = access.how is How.CHUNKS
-        starts = run_starts(source) if chunks else blocks.starts(len(source), source.row_bytes)
-        self._firsts, self._lengths = starts[:-1], np.diff(starts)
-        longest = int(self._lengths.max()) if chunks else blocks.rows_per_block(source.row_bytes)
-        fit = max(1, size // (longest * source.row_bytes))
-        count = -(-len(self._firsts) // (min(fit, CHUNKS_PER_WINDOW) if chunks else fit))
-        self._cuts = np.arange(count + 1) * len(self._firsts) // count
-        self._epochs: Recent[tuple[np.ndarray, np.ndarray]] = Recent()
-        # A window's blocks come from all over, so each window would run most chunks again.
-        scattered = not chunks and access.units is not None
-        held = not chunks and (count == 1 or (scattered and fits_in_memory(source)))
-        super().__init__(source, in_memory(source) if held or access.resident else None)
-        if self._table is None:
-            self.reach = max(1, len(source) // count // 2)
-        if self._table is None and scattered:
-            self.advice = (
-                f"These rows of {source.name} are shuffled in blocks, so each window runs most of "
-                "its chunks again. Give from_generator only the chunks that you want, or pick "
-                "rows with towerfeed.subset, which keeps chunks together.",
-            )
 
-    def _epoch(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        """An epoch's order of blocks, and the rows before each of its windows."""
-        count = len(self._firsts)
-        order = permute(np.arange(count) + epoch * count, count, derive_key(self._seed, "blocks"))
-        return order, np.append(0, np.cumsum(self._lengths[order]))[self._cuts]
+class RecentCache(Generic[T]):
+    """The few latest results of a costly function of an epoch's or a pool's number.
 
-    def stretch(self, place: int) -> Stretch:
-        epoch, offset = divmod(place, self.epoch_length)
-        order, before = self._epochs.get(epoch, self._epoch)
-        number = int(before.searchsorted(offset, "right")) - 1
-        chosen = np.sort(order[self._cuts[number] : self._cuts[number + 1]])
-        return Stretch(
-            place - offset + int(before[number]),
-            place - offset + min(int(before[number + 1]), self.epoch_length),
-            self._firsts[chosen],
-            self._lengths[chosen],
-            derive_key(self._seed, "window", epoch, number),
-        )
+    Threads may share it. It does not keep the function, so its owner is in no cycle.
+    """
+
+    def __init__(self, within: int = 1) -> None:
+        self._within = within
+        self._known: dict[int, T] = {}
+
+    def get(self, number: int, compute: Callable[[int], T]) -> T:
+        if (found := self._known.get(number)) is None:
+            found = compute(number)
+            near = {n: v for n, v in self._known.items() if abs(n - number) <= self._within}
+            self._known = near | {number: found}
+        return found
+
+
+@once
+def _rows_kernel() -> Compiled:
+    """A binary search without branches, which shuffled places would mostly mispredict."""
+
+    def body(k: Kernel, *arguments: Value) -> None:
+        out, places, count, starts, firsts, runs = arguments
+        for i in k.range(count):
+            place, low, left = k.load(places + i * 8), k.variable(), Variable(runs)
+            with k.loop_while(lambda left=left: left.get() > 1):  # type: ignore[misc]
+                half = left.get() >> 1
+                beyond = (place - k.load(starts + (low.get() + half) * 8)).shift_signed(63)
+                low.set(low.get() + (half & ~beyond))
+                left.set(left.get() - half)
+            at = low.get() * 8
+            k.store(out + i * 8, place - k.load(starts + at) + k.load(firsts + at))
+
+    return Compiled(body, 6)
+
+
+def _rows_at(places: np.ndarray, starts: np.ndarray, firsts: np.ndarray) -> np.ndarray:
+    """The rows at `places` of a window, whose runs begin there at `starts`."""
+    places, starts, firsts = (np.ascontiguousarray(a, np.int64) for a in (places, starts, firsts))
+    rows = np.empty_like(places)
+    _rows_kernel()(rows, places, len(places), starts, firsts, len(starts))
+    return rows
+
+
+class WindowSequence:
+    """A subclass defines `window`. With a `table`, rows come from there and nothing is read."""
+
+    def __init__(self, source: Source, table: Source | None, end: int | None = None) -> None:
+        self._source, self._table, self._end = source, table, end
+
+    def window(self, place: int) -> Window:
+        """The window that holds `place`."""
+        raise NotImplementedError
+
+    def after(self, window: Window) -> Window | None:
+        return None if window.stop == self._end else self.window(window.stop)
+
+    def pieces(self, places: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
+        """The rows at ascending `places`."""
+        done = 0
+        while done < len(places):
+            check_cancelled()
+            window = self.window(int(places[done]))
+            end, lengths = int(places.searchsorted(window.stop)), window.lengths
+            local, ends = places[done:end] - window.start, np.cumsum(lengths)
+            if window.key is not None:
+                local = permute(local, int(ends[-1]), window.key)
+            rows = _rows_at(local, ends - lengths, window.firsts)
+            if self._table is None:
+                yield Piece(slots[done:end], rows, self._source, local, window)
+            else:
+                yield Piece(slots[done:end], rows, self._table, rows)
+            done = end
+
+
+def window_cuts(starts: np.ndarray, low: int, high: int, rows: int, units: int) -> np.ndarray:
+    """Where the windows over [low, high) start, then `high`.
+
+    Each takes as many whole units, which begin at `starts`, as fit in `rows`: at least one, and
+    at most `units`.
+    """
+    inner = starts[starts.searchsorted(low, "right") : starts.searchsorted(high)]
+    edges, cuts = np.concatenate([[low], inner, [high]]), [0]
+    while cuts[-1] < len(edges) - 1:
+        fit = int(edges.searchsorted(edges[cuts[-1]] + rows, "right")) - 1
+        cuts.append(min(max(fit, cuts[-1] + 1), cuts[-1] + units))
+    return edges[cuts]
+
+
+def runs_between(starts: np.ndarray, low: int, high: int) -> tuple[slice, np.ndarray, np.ndarray]:
+    """The units that [low, high) touches, the rows that it skips in each, and those it covers."""
+    units = slice(starts.searchsorted(low, "right") - 1, starts.searchsorted(high))
+    edges = starts[units.start : units.stop + 1].clip(low, high)
+    return units, edges[:-1] - starts[units], np.diff(edges)
+
+
+def by_lane(positions: np.ndarray, lanes: int) -> Iterator[tuple[int, np.ndarray | slice]]:
+    """Each lane among `positions`, and which of them are in it."""
+    if lanes == 1:
+        yield 0, slice(None)
+        return
+    lane = positions % lanes
+    order = np.argsort(lane.astype(np.min_scalar_type(lanes)), kind="stable")
+    for own in np.split(order, np.flatnonzero(np.diff(lane[order])) + 1):
+        yield int(lane[own[0]]), own
+
+
+def before_lane(count: int, lanes: int, lane: np.ndarray | int) -> np.ndarray:
+    """How many of the first `count` positions are in lanes below `lane`."""
+    return count // lanes * lane + np.minimum(count % lanes, lane)
+
+
+def typical_window_rows(access: Access, size: int) -> int:
+    """About how many rows a window of `size` bytes holds."""
+    (rows, units), mean = access.window_limits(size), access.length // (len(access.runs) - 1)
+    return min(max(rows, mean), units * mean)

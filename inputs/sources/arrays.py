@@ -13,8 +13,7 @@ from towerfeed.inputs.columns.values import as_column, column_of
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import How
 from towerfeed.inputs.sources.chunked import ChunkedArray, ChunkedSource, is_chunked
-from towerfeed.inputs.sources.source import Source
-from towerfeed.inputs.sources.table import Table
+from towerfeed.inputs.sources.source import Source, Table
 
 
 def _needs_loading(values: np.ndarray | Ragged) -> bool:

@@ -8,18 +8,15 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Schema, describe
-from towerfeed.inputs.sources.access import Access, How, Strand
+from towerfeed.inputs.sources.access import Access, after_concat
 from towerfeed.inputs.sources.derived import Completed
+from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.in_place import Located, locate
-from towerfeed.inputs.sources.lengths import row_lengths
-from towerfeed.inputs.sources.memory import run_starts
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.parted import PartedSource
-from towerfeed.inputs.sources.source import Keys, Reader, Source
+from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Reader, Source
 
 
 def common_schema(schemas: Sequence[Schema], noun: str) -> Schema:
@@ -71,6 +68,19 @@ class Joined(PartedSource):
         part, row = self.part_of(row)
         return self._parts[part].origin(row)
 
+    def fact(self, fact: Fact) -> np.ndarray:
+        return np.concatenate([part.fact(fact) for part in self._parts])
+
+    def locate(self, rows: np.ndarray) -> Located:
+        if not self.access.resident:
+            return super().locate(rows)
+        numbers, located = self.part_starts.searchsorted(rows, "right") - 1, Located()
+        for number in np.unique(numbers).tolist():
+            slots = np.flatnonzero(numbers == number)
+            own = self._parts[number].locate(rows[slots] - self.part_starts[number])
+            located += [(takes, slots[places]) for takes, places in own]
+        return located
+
 
 class Concat(Joined):
     """Parts that are in memory or make chunks are shuffled as blocks, unless `in_place`."""
@@ -82,71 +92,28 @@ class Concat(Joined):
                     f"{part.name} ({describe(part.schema)}) cannot follow {parts[0].name} "
                     f"({describe(parts[0].schema)}). Join only files whose rows are alike."
                 )
-        super().__init__(parts, name, _access(parts, name, in_place))
+        if len({tuple((p.ratio, p.main, p.usage) for p in s.mixture_parts) for s in parts}) > 1:
+            raise ValueError(
+                f"Joining {name} would lose a mixture's ratios. Join only mixtures of the same "
+                "ratios, or join their parts and then mix."
+            )
+        access = after_concat([part.access for part in parts], parts[0].schema, in_place)
+        super().__init__(parts, name, access)
+        by_part = zip(*[part.mixture_parts for part in parts], strict=True)
+        self.mixture_parts = tuple(self._join(alike, in_place) for alike in by_part)
+
+    def _join(self, alike: Sequence[MixturePart], in_place: bool) -> MixturePart:
+        """Mixtures with the same ratios join part by part."""
+        whole = [Completed(part.source, self.schema, part.constants) for part in alike]
+        rows = [np.asarray(p.rows, np.int64) + self.part_starts[n] for n, p in enumerate(alike)]
+        source = Concat(whole, self.name, in_place)
+        return dataclasses.replace(alike[0], source=source, rows=np.concatenate(rows), constants={})
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
         if self.access.hashed_whole:
             return self.fingerprint
         return fingerprint_of("concat", [part.stream_fingerprint for part in self._parts])
-
-
-@row_lengths.register
-def _row_lengths(source: Concat, keys: Sequence[str]) -> np.ndarray:
-    return np.concatenate([row_lengths(part, keys) for part in source._parts])
-
-
-@locate.register
-def _locate(source: Concat, rows: np.ndarray) -> Located:
-    if not source.access.resident:
-        return locate.dispatch(Source)(source, rows)
-    numbers, located = source.part_starts.searchsorted(rows, "right") - 1, Located()
-    for number in np.unique(numbers).tolist():
-        slots = np.flatnonzero(numbers == number)
-        own = locate(source._parts[number], rows[slots] - source.part_starts[number])
-        located += [(takes, slots[places]) for takes, places in own]
-    return located
-
-
-def _access(parts: Sequence[Source], name: str, in_place: bool) -> Access:
-    hows, starts = {part.access.how for part in parts}, offsets_of([len(part) for part in parts])
-    resident = {How.COMPUTED, How.MEMORY}
-    if hows <= resident | {How.ROWS} and How.ROWS in hows:
-        how = How.ROWS
-    elif hows & {How.UNITS, How.ROWS} or (in_place and How.CHUNKS in hows):
-        how = How.UNITS
-    elif in_place and hows <= resident:
-        how = How.COMPUTED if How.COMPUTED in hows else How.MEMORY
-    else:
-        how = How.BLOCKS
-    units, size = None, 0
-    if how is How.UNITS or How.CHUNKS in hows:
-        units = np.unique(np.concatenate(list(map(np.add, map(run_starts, parts), starts))))
-    if not all(column.nbytes or column.sparse for column in parts[0].schema.values()) or in_place:
-        size = sum(len(part) * part.row_bytes for part in parts) // max(1, int(starts[-1]))
-    threads = min(part.access.threads for part in parts)
-    return Access(how, size, units, threads, _strands(parts, starts, name, in_place))
-
-
-def _strands(
-    parts: Sequence[Source], starts: np.ndarray, name: str, in_place: bool
-) -> tuple[Strand, ...]:
-    """Mixtures with the same ratios join part by part."""
-    cycles = {tuple((s.ratio, s.main, s.usage) for s in part.access.strands) for part in parts}
-    if len(cycles) > 1:
-        raise ValueError(
-            f"Joining {name} would lose a mixture's ratios. Join only mixtures of the same "
-            "ratios, or join their parts and then mix."
-        )
-    strands = []
-    for alike in zip(*[part.access.strands for part in parts], strict=True):
-        whole = [Completed(s.source, parts[0].schema, s.constants) for s in alike]
-        source = Concat(whole, name, in_place)
-        rows = [np.asarray(s.rows, np.int64) + at for s, at in zip(alike, starts, strict=False)]
-        strands.append(
-            dataclasses.replace(alike[0], source=source, rows=np.concatenate(rows), constants={})
-        )
-    return tuple(strands)
 
 
 def concat(sources: Sequence[Any]) -> Source:

@@ -11,20 +11,38 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import declared
 from towerfeed.inputs.columns.schema import Batch, Schema, Take
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.access import Access, How, rows_at
+from towerfeed.inputs.sources.access import Access, RowNumbers, find_rows, rows_at
+from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.parted import read_in_groups
-from towerfeed.inputs.sources.source import Keys, Read, Source
+from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Read, Source
 
 
 class Derived(Source):
-    """Some `rows` of `base`, perhaps with other columns. All that it inherits is passed on here."""
+    """Some `rows` of `base`, or with None all of them with other columns.
+
+    All that it inherits is passed on here. Over a mixture, a subclass must define `_over`.
+    """
 
     def __init__(
-        self, base: Source, rows: np.ndarray | range, schema: Schema, access: Access
+        self, base: Source, rows: RowNumbers | None, schema: Schema, access: Access
     ) -> None:
-        super().__init__(base.name, schema, len(rows), access)
-        self._base, self._rows, self.classes = base, rows, base.classes
+        self._rows = range(len(base)) if rows is None else rows
+        super().__init__(base.name, schema, len(self._rows), access)
+        self._base, self.classes = base, base.classes
+        self.mixture_parts = tuple(self._push_into(part, rows) for part in base.mixture_parts)
+
+    def _over(self, base: Source, rows: np.ndarray | None) -> Source:
+        """The same kind of source, made from another `base`."""
+        raise NotImplementedError
+
+    def _push_into(self, part: MixturePart, rows: RowNumbers | None) -> MixturePart:
+        """Each part is derived as the whole is, so the mixture keeps its ratios."""
+        if rows is None:
+            source = self._over(Completed(part.source, self._base.schema, part.constants), None)
+            return dataclasses.replace(part, source=source, constants={})
+        places, own = find_rows(part.rows, np.asarray(rows, np.int64))
+        return dataclasses.replace(part, source=self._over(part.source, own), rows=places)
 
     def index(self, rows: np.ndarray) -> np.ndarray:
         return self._base.index(rows_at(self._rows, rows))
@@ -48,19 +66,12 @@ class Mapped(Derived):
     def __init__(
         self, name: str, schema: Schema, function: Callable[[Batch], Batch], base: Source
     ) -> None:
-        access, strands = base.access, []
-        for strand in access.strands:
-            part = Mapped(
-                name, schema, function, Completed(strand.source, base.schema, strand.constants)
-            )
-            strands.append(dataclasses.replace(strand, source=part, constants={}))
-        if access.how not in (How.ROWS, How.UNITS):
-            sized = all(column.nbytes or column.sparse for column in schema.values())
-            size = 0 if sized else access.row_bytes
-            access = dataclasses.replace(access, how=How.BLOCKS, row_bytes=size)
-        access = dataclasses.replace(access, strands=tuple(strands))
-        super().__init__(base, range(len(base)), schema, access)
-        self.name, self._function = name, function
+        self._function = function
+        super().__init__(base, None, schema, base.access.after_map(schema))
+        self.name = name
+
+    def _over(self, base: Source, rows: np.ndarray | None) -> Source:
+        return Mapped(self.name, self.schema, self._function, base)
 
     def _needs(self, keys: Keys) -> Keys:
         return None
@@ -93,8 +104,19 @@ class Completed(Derived):
     """A source with a larger `schema`: wider types, and `constants`, which are one-row tables."""
 
     def __init__(self, base: Source, schema: Schema, constants: Batch) -> None:
-        super().__init__(base, range(len(base)), schema, base.access)
         self._constants = constants
+        super().__init__(base, None, schema, base.access)
+
+    def _over(self, base: Source, rows: np.ndarray | None) -> Source:
+        return Completed(base, self.schema, self._constants)
+
+    def locate(self, rows: np.ndarray) -> Located:
+        forward = self.access.resident and not self._constants
+        return self._base.locate(rows) if forward else super().locate(rows)
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        forward = self._constants.keys().isdisjoint(fact.keys)
+        return self._base.fact(fact) if forward else super().fact(fact)
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         first = np.zeros(len(rows), np.int64)
@@ -128,7 +150,7 @@ class Beside(Derived):
                 )
         schema = {name: column for source in sources for name, column in source.schema.items()}
         access = Access(threads=min(source.access.threads for source in sources))
-        super().__init__(first, range(len(first)), schema, access)
+        super().__init__(first, None, schema, access)
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:

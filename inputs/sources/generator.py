@@ -25,12 +25,11 @@ from towerfeed.inputs.columns.values import as_array, column_of
 from towerfeed.inputs.rows.collecting import collect, converted
 from towerfeed.inputs.rows.failures import CallError, Misfit, naming
 from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema
-from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.access import CHUNKS_PER_WINDOW, Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
-CHUNKS_PER_WINDOW = 8  # Part of the order. More would keep the first batch waiting.
 MAX_CHUNK_BYTES = 2**32
 _SAMPLED_ROWS = 16
 _REMEDY = "Yield rows that are all like the first, or declare them with schema=."

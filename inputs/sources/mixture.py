@@ -1,4 +1,4 @@
-"""Mixtures of sources in exact ratios. sampling/turns.py interleaves them."""
+"""Mixtures of sources in exact ratios. sampling/mixture.py interleaves them."""
 
 import dataclasses
 import functools
@@ -14,13 +14,13 @@ from towerfeed.inputs.columns.batches import kind_of
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.columns.values import as_array, column_of
-from towerfeed.inputs.sources.access import Access, Strand
+from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.concat import Joined, common_schema
 from towerfeed.inputs.sources.derived import Completed
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.parted import read_in_groups
-from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.source import MixturePart, Source
 from towerfeed.inputs.sources.subset import share
 
 MAX_CYCLE = 2**22
@@ -81,13 +81,12 @@ class Mixture(Joined):
     """As a source, each part's rows in turn. A training feed interleaves them instead."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts = tuple(parts)
         divisor = math.gcd(*(part.ratio for part in parts))
         if sum(part.ratio for part in parts) > MAX_CYCLE * divisor:
             raise ValueError(f"The ratios add up to more than {MAX_CYCLE}. Round them.")
         starts = offsets_of([len(part.source) for part in parts]).tolist()
-        strands = tuple(
-            Strand(
+        self.mixture_parts = mixed = tuple(
+            MixturePart(
                 part.source,
                 range(*starts[number : number + 2]),
                 _constants(part, number),
@@ -98,15 +97,15 @@ class Mixture(Joined):
             for number, part in enumerate(parts)
         )
         schema = common_schema(
-            [s.source.schema | {n: column_of(t) for n, t in s.constants.items()} for s in strands],
+            [p.source.schema | {n: column_of(t) for n, t in p.constants.items()} for p in mixed],
             "part",
         )
-        sizes = [sum(c.nbytes for c in schema.values()), *(s.source.row_bytes for s in strands)]
-        threads = min(strand.source.access.threads for strand in strands)
+        sizes = [sum(c.nbytes for c in schema.values()), *(p.source.row_bytes for p in mixed)]
+        threads = min(part.source.access.threads for part in mixed)
         super().__init__(
-            [Completed(strand.source, schema, strand.constants) for strand in strands],
+            [Completed(part.source, schema, part.constants) for part in mixed],
             "a mixture",
-            Access(row_bytes=max(sizes), threads=threads, strands=strands),
+            Access(How.PARTS, max(sizes), threads=threads),
         )
 
     def index(self, rows: np.ndarray) -> np.ndarray:
@@ -118,11 +117,14 @@ class Mixture(Joined):
     @functools.cached_property
     def stream_fingerprint(self) -> str:
         constants: list[Any] = []
-        for strand in self.access.strands:
-            for name, table in sorted(strand.constants.items()):
+        for part in self.mixture_parts:
+            for name, table in sorted(part.constants.items()):
                 constants += [name, *kind_of(column := column_of(table)).hashed(table, column)]
-        parts = [[p.source.stream_fingerprint, p.epoch_length] for p in self.parts]
-        return fingerprint_of(parts, [strand.ratio for strand in self.access.strands], *constants)
+        parts = [
+            [part.source.stream_fingerprint, share(len(part.source), part.usage)]
+            for part in self.mixture_parts
+        ]
+        return fingerprint_of(parts, [part.ratio for part in self.mixture_parts], *constants)
 
 
 def mix(parts: Sequence[Part]) -> Source:

@@ -1,7 +1,6 @@
 """A user's own source."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.columns.batches import kind_of, mean_row_bytes
 from towerfeed.inputs.columns.schema import Batch
-from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, How
+from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How, has_fixed_size
 from towerfeed.inputs.sources.fingerprint import Digest
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
@@ -26,17 +25,16 @@ class _Outside(Source):
         super().__init__(type(source).__name__, source.schema, len(source))
         self._source, self.classes = source, getattr(source, "classes", None)
         self._lock = Lock()  # It has not promised to be thread-safe.
-        if len(self) and any(not (c.nbytes or c.sparse) for c in self.schema.values()):
+        if len(self) and not has_fixed_size(self.schema):
             size = mean_row_bytes(self._sample(), self.schema)
-            how = How.ROWS if size >= SINGLE_ROW_BYTES else How.BLOCKS
-            self.access = dataclasses.replace(self.access, how=how, row_bytes=size)
+            self.access = Access(How.ROWS if size >= SINGLE_ROW_BYTES else How.BLOCKS, size)
 
     def _sample(self) -> Batch:
         return self._read(np.unique(np.arange(_SAMPLED_ROWS) * len(self) // _SAMPLED_ROWS))
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        if self.access.how is How.BLOCKS:
+        if not self.access.singly:
             return self.fingerprint
         digest = Digest(self.schema, len(self), self.row_bytes)
         digest.add(self._sample())

@@ -5,20 +5,47 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.threads import Lock
-from towerfeed.inputs.columns.batches import blank, declared
+from towerfeed.inputs.base.buffers import Allocate
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
+from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
+from towerfeed.inputs.columns.batches import blank, count_rows, declared, mean_row_bytes
+from towerfeed.inputs.columns.bundles import takes_of
 from towerfeed.inputs.columns.schema import Batch, Schema, Take, check_schema, describe
-from towerfeed.inputs.sources.access import Access
+from towerfeed.inputs.sources.access import Access, How, RowNumbers
+from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import Digest
+from towerfeed.inputs.sources.table_builder import Keys as Keys
+from towerfeed.inputs.sources.table_builder import Read as Read
+from towerfeed.inputs.sources.table_builder import Reader as Reader
+from towerfeed.inputs.sources.table_builder import TableBuilder
 
-Read = Callable[[np.ndarray], Batch]
-Reader = contextlib.AbstractContextManager[Read]
-Keys = Collection[str] | None
+Located = list[tuple[dict[str, Take], np.ndarray]]  # columns, and which of the rows they hold
+
+_FACT_BYTES, _FACT_ROWS = 2**26, 2**17  # at a time from a resident source, whose `take` may copy
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MixturePart:
+    """One part of a mixture, which a feed draws from in turn with the others.
+
+    Attributes:
+        source: The part's rows, without `constants`.
+        rows: Which rows of the whole mixture those are. They ascend.
+        constants: A one-row table for each further column.
+    """
+
+    source: Source
+    rows: RowNumbers
+    constants: Batch
+    ratio: int
+    main: bool
+    usage: float
 
 
 class Source:
@@ -26,19 +53,19 @@ class Source:
 
     Attributes:
         name: What messages call this source.
-        access: How it is best read.
         classes: The names that `label` indexes, or None.
+        mixture_parts: For a mixture, or a source made from one, the parts that a feed reads.
     """
 
     classes: Any = None
+    mixture_parts: tuple[MixturePart, ...] = ()
 
     def __init__(
         self, name: str, schema: Schema, length: int, access: Access | None = None
     ) -> None:
         self.name, self.schema, self._length = name, check_schema(schema), int(length)
-        access, fixed = access or Access(), sum(c.nbytes for c in self.schema.values())
-        self.access = dataclasses.replace(access, row_bytes=access.row_bytes or max(1, fixed))
-        self._held: Source | None = None  # These two are memory.py's.
+        self.access = access or Access()
+        self._held: Source | None = None
         self._holding = Lock()
 
     def __len__(self) -> int:
@@ -49,6 +76,20 @@ class Source:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": None}
+
+    @property
+    def access(self) -> Access:
+        """How it is best read."""
+        return self._access
+
+    @access.setter
+    def access(self, access: Access) -> None:
+        size = access.row_bytes or max(1, sum(column.nbytes for column in self.schema.values()))
+        self._access = dataclasses.replace(access, row_bytes=size, length=self._length)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.access.row_bytes
 
     def reader(self, keys: Keys) -> Reader:
         """Gives a function that reads valid int64 rows, for one thread. Ascending is fastest.
@@ -74,10 +115,96 @@ class Source:
         with self.open() as read:
             return declared(read(wanted.astype(np.int64)), self.schema)
 
+    def read_columns(self, names: Sequence[str]) -> Batch:
+        """Every row of a few small columns."""
+        self.check_listable(f"Reading {' and '.join(names)} whole")
+        if not self.loaded or not len(self):
+            return declared(self._load(names), self.schema)
+        with self.open(names) as read:
+            batch = read(np.arange(len(self)))
+        return declared({name: batch[name] for name in names}, self.schema)
+
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         """A resident source's rows. It may point at its tables instead of copying from them."""
         with self.reader(None) as read:
             return {name: Take(part, np.arange(len(rows))) for name, part in read(rows).items()}
+
+    def locate(self, rows: np.ndarray) -> Located:
+        """`take` from memory, with the rows left in however many tables they lie."""
+        return [(self.in_memory().take(rows), np.arange(len(rows)))]
+
+    def table_builder(
+        self, firsts: np.ndarray, lengths: np.ndarray, allocate: Allocate
+    ) -> TableBuilder:
+        """What reads a window's runs of rows."""
+        return TableBuilder(self, firsts, lengths, allocate)
+
+    @property
+    def loaded(self) -> bool:
+        return self.access.resident or self._held is not None
+
+    def in_memory(self) -> Source:
+        """A resident source with the same rows. They are loaded once, and stay with this one."""
+        if self.access.resident:
+            return self
+        with self._holding:
+            if self._held is None:
+                self._held = Table(self._load(None), self.schema, self.name)
+            return self._held
+
+    def _load(self, keys: Keys) -> Batch:
+        if not len(self):
+            return blank({n: c for n, c in self.schema.items() if keys is None or n in keys}, 0)
+        runs = self.access.runs
+        builder = TableBuilder(self, runs[:-1], np.diff(runs), keys=keys)
+        shares = builder.shares
+        with Threads(len(shares), "read") as threads:
+            threads.spread(lambda number, _: shares[number](), len(shares))
+        return builder.finish()
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        """The fact's value for every row, from a pass that keeps nothing else."""
+        if not self.loaded:
+            return self._compute_fact(fact, self.access.runs, self.access.threads)
+        table, step = self.in_memory(), min(max(1, _FACT_BYTES // self.row_bytes), _FACT_ROWS)
+        runs = np.append(np.arange(0, len(self), step), len(self))
+        return table._compute_fact(fact, runs, table.access.threads)
+
+    def _compute_fact(self, fact: Fact, runs: np.ndarray, threads: int) -> np.ndarray:
+        """`fact` for the runs of rows that begin at `runs`, whose last is the end."""
+        values, count = np.empty(runs[-1] - runs[0], fact.dtype), len(runs) - 1
+        too_wide: list[tuple[np.ndarray, np.ndarray]] = []
+
+        def compute(first: int, stop: int) -> None:
+            with self.open(fact.keys) as read:
+                for run in range(first, stop):
+                    check_cancelled()
+                    rows = np.arange(runs[run], runs[run + 1])
+                    if self.access.resident:
+                        takes = self.take(rows)
+                    else:
+                        takes = {name: Take(column, None) for name, column in read(rows).items()}
+                    found = fact.compute(takes, functools.partial(self._describe_row, rows))
+                    values[places := rows - runs[0]] = found
+                    if (values[places] != found).any():
+                        too_wide.append((places, found))
+
+        with Threads(threads, "read") as pool:
+            pool.spread(compute, count, max(1, -(-count // threads)))
+        for places, found in too_wide:
+            values = values.astype(found.dtype, copy=False)
+            values[places] = found
+        return values
+
+    def _describe_row(self, rows: np.ndarray, at: int) -> str:
+        return f"Row {rows[at]} of {self.name}"
+
+    def check_listable(self, purpose: str) -> None:
+        if len(self) > MAX_LISTED_ROWS:
+            raise DataError(
+                f"{purpose} keeps a number for each row, so it takes up to {MAX_LISTED_ROWS} "
+                f"rows, and {self.name} has {len(self)}. Use it on fewer files."
+            )
 
     def index(self, rows: np.ndarray) -> np.ndarray:
         """The `index` key of the given rows."""
@@ -86,10 +213,6 @@ class Source:
     def origin(self, row: int) -> str | None:
         """The file that a row comes from, where it has one."""
         return None
-
-    @property
-    def row_bytes(self) -> int:
-        return self.access.row_bytes
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -107,3 +230,28 @@ class Source:
     def stream_fingerprint(self) -> str:
         """What a saved state holds: `fingerprint`, unless more than the rows decides the stream."""
         return self.fingerprint
+
+
+class Table(Source):
+    """Whole arrays. With `how` BLOCKS they count as files, which a feed loads."""
+
+    def __init__(
+        self, columns: Batch, schema: Schema, name: str = "arrays", how: How = How.MEMORY
+    ) -> None:
+        access = Access(how, mean_row_bytes(columns, schema))
+        super().__init__(name, schema, count_rows(columns), access)
+        self.columns = columns
+
+    def reader(self, keys: Keys) -> Reader:
+        names = self.columns if keys is None else keys
+        return contextlib.nullcontext(
+            lambda rows: {n: _native(self.columns[n][rows]) for n in names}
+        )
+
+    def take(self, rows: np.ndarray) -> dict[str, Take]:
+        return takes_of(self.columns, rows)
+
+
+def _native(values: np.ndarray) -> np.ndarray:
+    swapped = isinstance(values, np.ndarray) and not values.dtype.isnative
+    return values.astype(values.dtype.newbyteorder("=")) if swapped else values

@@ -1,9 +1,8 @@
 """Some of a source's rows."""
 
 import contextlib
-import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -13,13 +12,11 @@ from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.native.permutation import permute
-from towerfeed.inputs.sources.access import Access, How, find_rows, rows_at, rows_below
+from towerfeed.inputs.sources.access import RowNumbers, rows_at
 from towerfeed.inputs.sources.derived import Derived
-from towerfeed.inputs.sources.in_place import Located, locate
-from towerfeed.inputs.sources.lengths import row_lengths
-from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_memory, is_loaded
+from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.outside import as_source
-from towerfeed.inputs.sources.source import Keys, Read, Source
+from towerfeed.inputs.sources.source import Keys, Located, Read, Source
 
 
 class Subset(Derived):
@@ -29,74 +26,51 @@ class Subset(Derived):
     """
 
     def __init__(
-        self,
-        base: Source,
-        rows: np.ndarray | range,
-        keep_index: bool = True,
-        by_chunk: bool = False,
+        self, base: Source, rows: RowNumbers, keep_index: bool = True, by_chunk: bool = False
     ) -> None:
-        super().__init__(base, rows, base.schema, _access(base, rows, by_chunk))
-        self._keep_index = keep_index
+        self._keep_index, self._by_chunk = keep_index, by_chunk
+        access = base.access.after_subset(rows, by_chunk, base.loaded)
+        super().__init__(base, rows, base.schema, access)
+
+    def _over(self, base: Source, rows: Any) -> Source:
+        return _in_any_order(base, rows) if self._by_chunk else Subset(base, rows)
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
-        base = in_memory(self._base) if self.access.resident else self._base
+        base = self._base.in_memory() if self.access.resident else self._base
         with base.open(keys) as read:
             yield lambda rows: read(rows_at(self._rows, rows))
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
-        return in_memory(self._base).take(rows_at(self._rows, rows))
+        return self._base.in_memory().take(rows_at(self._rows, rows))
+
+    def locate(self, rows: np.ndarray) -> Located:
+        if self.access.resident:
+            return self._base.locate(rows_at(self._rows, rows))
+        return super().locate(rows)
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        if self._base.access.shares_facts(len(fact.keys)):
+            return self._base.fact(fact)[self._rows]
+        return super().fact(fact)
 
     def index(self, rows: np.ndarray) -> np.ndarray:
         return super().index(rows) if self._keep_index else rows
 
 
-@row_lengths.register
-def _row_lengths(source: Subset, keys: Sequence[str]) -> np.ndarray:
-    base = source._base
-    # Its files' lengths may be cached, or follow from an index.
-    if base.access.how is How.UNITS or (base.access.how is How.COMPUTED and len(keys) == 1):
-        return row_lengths(base, keys)[source._rows]
-    return row_lengths.dispatch(Source)(source, keys)
-
-
-@locate.register
-def _locate(source: Subset, rows: np.ndarray) -> Located:
-    if not source.access.resident:
-        return locate.dispatch(Source)(source, rows)
-    return locate(source._base, rows_at(source._rows, rows))
-
-
-def _access(base: Source, rows: np.ndarray | range, by_chunk: bool) -> Access:
-    how, units, strands = base.access.how, base.access.units, []
-    for strand in base.access.strands:
-        places, own = find_rows(strand.rows, np.asarray(rows, np.int64))
-        part = _in_any_order(strand.source, own) if by_chunk else Subset(strand.source, own)
-        strands.append(dataclasses.replace(strand, source=part, rows=places))
-    if how is How.CHUNKS:
-        how = How.UNITS if by_chunk else How.BLOCKS
-    if units is not None and (isinstance(rows, range) or in_order(rows)):
-        units = np.unique(rows_below(rows, units))
-    else:
-        how, units = How.BLOCKS if how is How.UNITS else how, None
-    if how is How.BLOCKS and is_loaded(base):
-        how = How.MEMORY
-    return dataclasses.replace(base.access, how=how, units=units, strands=tuple(strands))
-
-
 def _in_any_order(source: Source, rows: np.ndarray) -> Source:
-    quick = source.access.resident or source.access.how is How.ROWS or source.access.strands
-    if quick or in_order(rows):
+    access = source.access
+    if access.resident or access.singly or access.mixed or in_order(rows):
         return Subset(source, rows, by_chunk=True)
     wanted, places = np.unique(rows, return_inverse=True)
     ascending = Subset(source, wanted, by_chunk=True)
-    if not fits_in_memory(ascending):
+    if not ascending.access.fits:
         raise ValueError(
-            f"{source.name} is read {source.access.how.value}, and these rows of it are too many "
+            f"{source.name} is read {access.how.value}, and these rows of it are too many "
             "to hold, so they must ascend without repeats. Pass np.unique(rows): a feed shuffles "
             "them anyway."
         )
-    in_memory(ascending)
+    ascending.in_memory()
     return Subset(ascending, places)
 
 
@@ -106,7 +80,7 @@ def subset(source: Any, rows: Any) -> Source:
     `index` stays what it is in `source`. A mixture keeps its ratios.
     """
     source = as_source(source)
-    check_listable(source, "subset")
+    source.check_listable("subset")
     rows = np.asarray(rows)
     if rows.dtype == bool and rows.shape == (len(source),):
         rows = np.flatnonzero(rows)
@@ -134,7 +108,7 @@ def share(count: int, fraction: float) -> int:
 
 def fixed_halves(source: Source, second: int, purpose: str) -> tuple[Source, Source]:
     """Two disjoint subsets that no seed affects, the second with `second` rows."""
-    check_listable(source, purpose)
+    source.check_listable(purpose)
     chosen = np.zeros(len(source), bool)
     chosen[permute(np.arange(second), len(source), derive_key(purpose))] = True
     return Subset(source, np.flatnonzero(~chosen)), Subset(source, np.flatnonzero(chosen))
@@ -143,7 +117,7 @@ def fixed_halves(source: Source, second: int, purpose: str) -> tuple[Source, Sou
 def split(source: Any, fraction: float) -> tuple[Source, Source]:
     """Two fixed, disjoint sources; the second has floor(len(source) * fraction) random rows."""
     source = as_source(source)
-    if source.access.strands:
+    if source.access.mixed:
         raise ValueError(
             "Splitting a mixture could leave a side without a part, and lose its ratios. Split "
             "its parts, then mix."

@@ -12,15 +12,13 @@ from towerfeed.inputs.base.threads import Threads, check_cancelled, cores
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.access import How
-from towerfeed.inputs.sources.memory import run_starts
 from towerfeed.inputs.sources.source import Read, Source
 
 
 class _Search:
     def __init__(self, source: Source, decoders: Threads, bar: tqdm.tqdm) -> None:
         self._source, self._decoders, self._bar = source, decoders, bar
-        self.starts = run_starts(source)
+        self.starts = source.access.runs
         self.found: list[tuple[int, str]] = []
         try:
             self._keys = set(sampled_pictures(source))
@@ -46,7 +44,7 @@ class _Search:
         try:
             yield rows, read(rows)
         except (DataError, OSError) as error:
-            if self._source.access.how is not How.ROWS:
+            if not self._source.access.singly:
                 raise
             if len(rows) == 1:
                 self.found.append((int(rows[0]), str(error)))

@@ -21,7 +21,6 @@ from towerfeed.inputs.pictures import batch
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.singly import Singly
 from towerfeed.inputs.records.stored import Stored
-from towerfeed.inputs.sources.memory import fits_in_memory, read_columns
 from towerfeed.inputs.sources.source import Source
 
 _LISTED_CLASSES = 20
@@ -54,9 +53,9 @@ def _classes(source: Source) -> str:
     integers = {name: c for name, c in columns.items() if c.dtype.kind in "iu" and not c.shape}
     if not (key := column_with(integers, Role.LABEL)):
         return ""
-    if not (isinstance(source, (Images, Singly)) or fits_in_memory(source)):
+    if not (isinstance(source, (Images, Singly)) or source.access.fits):
         return ", ".join(names[:_LISTED_CLASSES]) + ", ..." * (len(names) > _LISTED_CLASSES)
-    labels, counts = np.unique(read_columns(source, [key])[key], return_counts=True)
+    labels, counts = np.unique(source.read_columns([key])[key], return_counts=True)
     found = dict.fromkeys(range(len(names)), 0) | dict(zip(labels.tolist(), counts, strict=True))
     listed = [f"{names[k] if 0 <= k < len(names) else k}: {n}" for k, n in found.items()]
     if len(listed) > _LISTED_CLASSES:
@@ -120,9 +119,9 @@ def _describe(flags: FlagValues, name: str, split: str) -> None:
         log.setLevel(level)
     source, schedule = feed.source, feed._schedule
     singles = source.singles if isinstance(source, Pairs) else source
-    labels = read_columns(singles, ["label"])["label"]
+    labels = singles.read_columns(["label"])["label"]
     counts = np.bincount(labels, minlength=schedule.chain.constants["num_classes"])
-    held = "in memory" if fits_in_memory(source) and not flags.shuffle_bytes else "in windows"
+    held = "in memory" if source.access.fits and not flags.shuffle_bytes else "in windows"
     print(f"{name} {split}: {feed.num_examples} rows, {held}")
     print("".join(f"  {reason}\n" for reason in dict.fromkeys(reasons)), end="")
     print(f"  stored   {describe(singles.schema)}")

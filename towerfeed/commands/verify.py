@@ -23,7 +23,6 @@ from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import table_of
 from towerfeed.inputs.records.stored import Stored
-from towerfeed.inputs.sources.memory import run_starts
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source
 
@@ -89,7 +88,7 @@ def _others(folder: str, names: list[str]) -> Iterator[tuple[str, Callable[[], S
 
 def _read_all(source: Source) -> None:
     with source.open() as read:
-        for first, stop in itertools.pairwise(run_starts(source)):
+        for first, stop in itertools.pairwise(source.access.runs):
             read(np.arange(first, stop))
 
 

@@ -1,6 +1,7 @@
 """Rows of one length, packed from documents. They are computed when needed, never stored."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -19,17 +20,15 @@ from towerfeed.inputs.columns.schema import (
     Take,
     describe,
 )
-from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources import facts
+from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
-from towerfeed.inputs.sources.in_place import Located, locate
-from towerfeed.inputs.sources.lengths import row_lengths
-from towerfeed.inputs.sources.memory import check_listable, fits_in_memory, in_memory, run_starts
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.packing import layout as layouts
 from towerfeed.inputs.sources.packing.layout import Layout, Placements
 from towerfeed.inputs.sources.packing.segments import NO_TARGET, Segments
-from towerfeed.inputs.sources.source import Keys, Read, Source
+from towerfeed.inputs.sources.source import Keys, Located, Read, Source
 
 MAX_LENGTH = 2**24
 # Part of the order: the least rows in a run of units, without and with `whole`. A run's last row
@@ -42,18 +41,18 @@ class Packed(Source):
     """`predicted` is the column that `targets` follows, if there are any."""
 
     def __init__(
-        self, base: Source, keys: list[str], predicted: str | None, layout: Layout, how: How
+        self, base: Source, keys: list[str], predicted: str | None, layout: Layout, access: Access
     ) -> None:
         self._base, self._keys, self._predicted, self._layout = base, keys, predicted, layout
         schema = _schema(base.schema, keys, predicted, layout.length)
         size = sum(column.nbytes or 8 * layout.length for column in schema.values())
-        units = np.unique(layout.run_rows) if how is How.UNITS else None
-        access = Access(how, size, units, base.access.threads)
+        units = np.unique(layout.run_rows) if access.in_units else None
+        access = dataclasses.replace(access, row_bytes=size, units=units)
         super().__init__(f"packed {base.name}", schema, layout.run_rows[-1], access)
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         placed = self._layout.placements(rows)
-        return self._packed(placed, locate(self._base, placed.documents), len(rows))
+        return self._packed(placed, self._base.locate(placed.documents), len(rows))
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
@@ -177,18 +176,17 @@ def pack(
     """
     source, length = as_source(source), integer("length", length, 1, MAX_LENGTH)
     seed = None if seed is None else integer("seed", seed, None)
-    if source.access.strands:
+    if source.access.mixed:
         raise ValueError("Packing a mixture would lose its ratios. Pack each part, then mix.")
-    check_listable(source, "pack")
+    source.check_listable("pack")
     source, keys = _documents(source)
     predicted = _predicted(source.schema, keys, targets)
     if clash := set(keys) & set(_OWN if predicted else _OWN[:2]):
         raise ValueError(f"Packed rows have their own {clash.pop()!r}. Rename that column.")
-    how = How.ROWS if source.access.how is How.ROWS else How.UNITS
-    if source.access.resident or (source.access.how is How.BLOCKS and fits_in_memory(source)):
-        how = How.COMPUTED
-        in_memory(source)
-    lengths = row_lengths(source, keys)
+    access = source.access.after_pack()
+    if access.resident:
+        source.in_memory()
+    lengths = source.fact(facts.lengths(source.schema, keys))
     if not lengths.any():
         raise DataError(f"{source.name} has no tokens, so there is nothing to pack.")
     if whole and lengths.max() > length:
@@ -199,7 +197,7 @@ def pack(
             "whole=True."
         )
     runs = np.array([0, len(source)])
-    if how is How.UNITS:
-        runs = layouts.runs_of(run_starts(source), lengths, _RUN_ROWS[bool(whole)] * length)
+    if access.in_units:
+        runs = layouts.runs_of(source.access.runs, lengths, _RUN_ROWS[bool(whole)] * length)
     lay_out = layouts.best_fit if whole else layouts.end_to_end
-    return Packed(source, keys, predicted, lay_out(lengths, length, runs, seed), how)
+    return Packed(source, keys, predicted, lay_out(lengths, length, runs, seed), access)

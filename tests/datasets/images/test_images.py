@@ -19,7 +19,6 @@ from towerfeed import transforms as T
 from towerfeed.datasets.images import images
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.sources.access import How
-from towerfeed.inputs.sources.memory import read_columns
 
 IMAGES, _ = rows(3, (4, 6, 3))
 SUFFIXES = ["jp2", "jpe", "jpg", "mpo", "pnm"]
@@ -96,7 +95,7 @@ def test_a_real_folder_gives_its_files_bytes(shared):
 def test_labels_are_read_without_opening_an_image(tmp_path, size):
     source = towerfeed.from_images(fill(tmp_path, "a/0.png", "b/1.png"), size)
     os.remove(source.paths[1])
-    assert read_columns(source, ["label"])["label"].tolist() == [0, 1]
+    assert source.read_columns(["label"])["label"].tolist() == [0, 1]
     with pytest.raises(FileNotFoundError, match=r"b/1\.png does not exist any more"):
         source.read([1])
     os.mkdir(source.paths[1])

@@ -11,7 +11,7 @@ from towerfeed import Column, Feed
 from towerfeed import transforms as T
 from towerfeed.inputs.columns.roles import column_with, with_released_roles
 from towerfeed.inputs.columns.schema import Role
-from towerfeed.inputs.sources.table import Table
+from towerfeed.inputs.sources.source import Table
 
 NUMBER = Column((), np.int32)
 

@@ -67,7 +67,7 @@ def test_builders_at_once_share_the_work(folder):
 
 BUILDER = """
 import os, sys
-from towerfeed.datasets.sources import index_cache
+from towerfeed.inputs.files import index_cache
 from towerfeed.inputs.base.paths import expand
 
 def build(file):

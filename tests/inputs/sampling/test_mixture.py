@@ -11,7 +11,6 @@ from tests.tensors import take
 from towerfeed import Feed, Part, mix
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.memory import is_loaded
 
 
 def numbers(count, start=0, dtype="i8"):
@@ -168,7 +167,7 @@ def test_parts_that_would_together_pass_the_memory_limit_name_shuffle_bytes(tmp_
     source = mix([Part(towerfeed.from_records(tmp_path)) for _ in range(5)])
     with warnings.catch_warnings(action="error"):
         Feed(source, 5, evaluate=True)
-        assert not any(is_loaded(part.source) for part in source.parts)
+        assert not any(part.source.loaded for part in source.mixture_parts)
         Feed(source, 5, seed=1, shuffle_bytes=100)
     with pytest.warns(UserWarning, match="5 parts .* pass shuffle_bytes"):
         Feed(source, 5, seed=1)

@@ -11,9 +11,7 @@ from tests.reference import order
 from tests.support import assert_same, flip_bit, real_rows
 from tests.tensors import take
 from towerfeed import Feed
-from towerfeed.inputs.runtime import fetching
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.memory import is_loaded
 
 ROWS, ROW_BYTES, WINDOW = 1000, 2**14, 3 * 2**20  # 16 blocks of 64 rows, in 6 windows
 X = np.random.default_rng(0).integers(0, 4, (ROWS, ROW_BYTES), np.uint8)
@@ -58,7 +56,7 @@ def test_a_source_past_the_limit_gets_windows_unasked(folder, monkeypatch):
     np.testing.assert_array_equal(take(Feed(source, 500, seed=1), 2)["index"], expected([0]))
     shard = real_rows(take(Feed(source, 70, evaluate=True, eval_shard="1/3")))
     assert_same(shard, {"x": X[333:666], "index": np.arange(333, 666), "mask": np.ones(333)})
-    assert not is_loaded(source)
+    assert not source.loaded
 
 
 def test_start_step_needs_only_its_own_window(folder):
@@ -74,10 +72,8 @@ def test_start_step_needs_only_its_own_window(folder):
 
 def test_each_block_is_read_once_an_epoch_and_few_windows_ahead(folder, monkeypatch):
     source, opened = towerfeed.from_records(folder), []
-    load = fetching.window_filling
-    monkeypatch.setattr(
-        fetching, "window_filling", lambda s, at, *rest: opened.extend(at) or load(s, at, *rest)
-    )
+    load = source.table_builder
+    monkeypatch.setattr(source, "table_builder", lambda at, *a: opened.extend(at) or load(at, *a))
     take(Feed(source, 10, seed=1, shuffle_bytes=WINDOW), 200)
     assert 32 <= len(opened) <= 32 + 3 * 3
 

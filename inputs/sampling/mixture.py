@@ -8,32 +8,30 @@ import numpy as np
 
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.access import How, rows_at
-from towerfeed.inputs.sources.memory import fits_in_memory
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.subset import share
 
 
-class Turns(Stream):
+class MixtureStream(Stream):
     """With lanes, each runs the cycle over its own positions, in its own lane of each part."""
 
     def __init__(
         self, mixture: Source, order: Order, open_stream: Callable[[Source, Order], Stream]
     ) -> None:
-        numbered = dict(enumerate(mixture.access.strands))
-        left = {number: strand for number, strand in numbered.items() if len(strand.source)}
-        self._strands, self._lanes = list(left.values()), order.lanes or 1
-        lengths = [max(1, share(len(strand.source), strand.usage)) for strand in self._strands]
-        self.advice = (*_memory_advice([s.source for s in self._strands], order),)
+        numbered = dict(enumerate(mixture.mixture_parts))
+        left = {number: part for number, part in numbered.items() if len(part.source)}
+        self._parts, self._lanes = list(left.values()), order.lanes or 1
+        lengths = [max(1, share(len(part.source), part.usage)) for part in self._parts]
+        self.advice = (*_memory_advice([s.source for s in self._parts], order),)
         self._streams = [
             open_stream(
-                strand.source,
+                part.source,
                 dataclasses.replace(order, seed=f"{order.seed}/part/{number}", epoch_length=length),
             )
-            for (number, strand), length in zip(left.items(), lengths, strict=True)
+            for (number, part), length in zip(left.items(), lengths, strict=True)
         ]
-        divisor = math.gcd(*(strand.ratio for strand in self._strands))
-        self._ratios = [strand.ratio // divisor for strand in self._strands]
+        divisor = math.gcd(*(part.ratio for part in self._parts))
+        self._ratios = [part.ratio // divisor for part in self._parts]
         # Turn j of a part with ratio r falls at time (j + 1/2) / r; ties go to the earlier part.
         times = np.concatenate([(np.arange(ratio) + 0.5) / ratio for ratio in self._ratios])
         places = np.argsort(np.argsort(times, kind="stable"))
@@ -42,7 +40,7 @@ class Turns(Stream):
         for number, own in enumerate(self._places):
             self._owner[own], self._turn[own] = number, np.arange(len(own))
         ends = [self._position(number, length - 1) + 1 for number, length in enumerate(lengths)]
-        main = [end for end, strand in zip(ends, self._strands, strict=True) if strand.main]
+        main = [end for end, part in zip(ends, self._parts, strict=True) if part.main]
         self.epoch_length = min(main or ends)
         self.reach = min(stream.reach for stream in self._streams)
         self.singly = any(stream.singly for stream in self._streams)
@@ -67,21 +65,19 @@ class Turns(Stream):
         cycle = places // len(self._owner)
         place = places - cycle * len(self._owner)
         owner = self._owner[place]
-        for number, (strand, stream) in enumerate(zip(self._strands, self._streams, strict=True)):
+        for number, (part, stream) in enumerate(zip(self._parts, self._streams, strict=True)):
             if not len(own := np.flatnonzero(owner == number)):
                 continue
             inner = cycle[own] * self._ratios[number] + self._turn[place[own]]
             if lanes > 1:
                 inner = inner * lanes + positions[own] % lanes
-            for piece in stream.pieces(inner, slots[own]):
-                stored = rows_at(strand.rows, piece.stored)
-                yield piece._replace(stored=stored, constants=strand.constants)
+            yield from (piece.in_mixture(part) for piece in stream.pieces(inner, slots[own]))
 
 
 def _memory_advice(sources: list[Source], order: Order) -> Iterator[str]:
-    held = [s for s in sources if s.access.how is How.BLOCKS and fits_in_memory(s)]
+    held = [s for s in sources if s.access.loads_whole(order.shuffle_bytes, order.lanes)]
     size = sum(len(source) * source.row_bytes for source in held)
-    if size > blocks.MEMORY_LIMIT and order.shuffle_bytes is None and order.lanes is None:
+    if size > blocks.MEMORY_LIMIT:
         yield (
             f"Each of {len(held)} parts of this mixture is under 2 GiB and is loaded whole, which "
             f"takes {size / 2**30:.1f} GiB in all. To stream them in windows, pass shuffle_bytes."

@@ -1,8 +1,9 @@
 """Reading runs of a source's rows into one table, in shares that threads can take at once."""
 
+import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -11,11 +12,24 @@ from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.bundles import Bundled
 from towerfeed.inputs.columns.ragged import offsets_of
-from towerfeed.inputs.columns.schema import Batch
-from towerfeed.inputs.sources.source import Keys, Source
+from towerfeed.inputs.columns.schema import Batch, Schema
+from towerfeed.inputs.sources.access import Access
+
+Read = Callable[[np.ndarray], Batch]
+Reader = contextlib.AbstractContextManager[Read]
+Keys = Collection[str] | None
 
 
-class Filling:
+class Readable(Protocol):
+    schema: Schema
+
+    @property
+    def access(self) -> Access: ...
+
+    def open(self, keys: Keys = None) -> Reader: ...
+
+
+class TableBuilder:
     """The rows of ascending runs, given by their `firsts` and `lengths`, end to end.
 
     Attributes:
@@ -24,7 +38,7 @@ class Filling:
 
     def __init__(
         self,
-        source: Source,
+        source: Readable,
         firsts: np.ndarray,
         lengths: np.ndarray,
         allocate: Allocate = np.empty,
@@ -36,9 +50,9 @@ class Filling:
         self._names = [name for name in source.schema if keys is None or name in keys]
         self._columns = self._allocate(int(self._offsets[-1]), allocate)
         self._others: list[Batch] = [{}] * len(self._firsts)
-        # Each thread takes one stretch, so that a gzip file is only ever read forwards.
-        stretches = np.array_split(groups, min(source.access.threads, len(groups)))
-        self._shares = np.split(np.arange(len(self._firsts)), [s[0] for s in stretches[1:]])
+        # Each thread takes consecutive runs, so that a gzip file is only ever read forwards.
+        shares = np.array_split(groups, min(source.access.threads, len(groups)))
+        self._shares = np.split(np.arange(len(self._firsts)), [s[0] for s in shares[1:]])
 
     @property
     def shares(self) -> list[Callable[[], None]]:
@@ -69,14 +83,6 @@ class Filling:
 def _alone(values: Any) -> Any:
     """A view would keep the whole of what it was read from."""
     return values.copy() if isinstance(values, np.ndarray) and values.base is not None else values
-
-
-@functools.singledispatch
-def window_filling(
-    source: Source, firsts: np.ndarray, lengths: np.ndarray, allocate: Allocate
-) -> Filling:
-    """How a window is read. A source that has a quicker way registers it here."""
-    return Filling(source, firsts, lengths, allocate)
 
 
 def _by_unit(
