@@ -19,11 +19,11 @@ from towerfeed.datasets.conversion.download import Download
 from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.search import Search, canonical, the_same
 from towerfeed.datasets.formats import affnist_mat
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.inputs.base.errors import MissingDataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
 from towerfeed.inputs.sources.source import Keys, Reader, Source

@@ -14,12 +14,12 @@ from towerfeed.datasets.discovery.prepared import find_prepared
 from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats import cifar_pickle
 from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.datasets.formats.row_file import RowFile, checked_labels
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.concat import Concat
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.source import Source, Table

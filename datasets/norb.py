@@ -13,12 +13,12 @@ from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.prepared import find_prepared
 from towerfeed.datasets.discovery.search import Search, the_one
 from towerfeed.datasets.formats import norb_matrix
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.datasets.formats.row_file import RowFile, header_of, image_rows, label_rows
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.derived import Beside, Mapped
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.small.recipe import Recipe

@@ -3,7 +3,7 @@
 import os
 import zipfile
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.errors import DataError
@@ -25,11 +25,13 @@ def fetch(downloads: Sequence[Download], mirrors: Sequence[str], folder: str) ->
     pooch.get_logger().setLevel("ERROR")
     http = pooch.HTTPDownloader(progressbar=True, timeout=30, chunk_size=2**16)
 
-    def zip_checked(url: str, partial: str, *arguments: Any) -> None:
-        http(url, partial, *arguments)
-        with zipfile.ZipFile(partial) as archive:
-            if archive.testzip():
-                raise zipfile.BadZipFile("a member fails its checksum")
+    def check(path: str, sha256: str | None) -> None:
+        if sha256 is None:
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():
+                    raise zipfile.BadZipFile("a member fails its checksum")
+        elif pooch.file_hash(path) != sha256:
+            raise ValueError("its checksum is wrong")
 
     with storage.sole_writer(folder):
         for download in downloads:
@@ -43,17 +45,14 @@ def fetch(downloads: Sequence[Download], mirrors: Sequence[str], folder: str) ->
                 continue
             for url in (mirror + download.name for mirror in mirrors):
                 log.info("Downloading %s", url)
-                partial = storage.partial_name(folder)
                 try:
-                    (http if download.sha256 else zip_checked)(url, partial, None)
-                    if download.sha256 and pooch.file_hash(partial) != download.sha256:
-                        raise ValueError("its checksum is wrong")
-                    storage.replace(partial, path)
+                    with storage.write_atomically(path) as file:
+                        http(url, file, None)
+                        file.flush()
+                        check(file.name, download.sha256)
                     break
                 except Exception as error:  # Whatever went wrong, the next mirror may do better.
                     failures.append(f"{url}: {error}")
-                finally:
-                    storage.discard(partial)
             else:
                 raise DataError(
                     f"Could not download {download.name}. Try again later, or fetch it yourself "

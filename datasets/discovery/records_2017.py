@@ -1,7 +1,6 @@
 """The records of the 2017 capsule-network code, which hold their shifts, padding and pairs."""
 
 import functools
-import io
 import math
 import os
 import re
@@ -12,13 +11,13 @@ from google.protobuf.message import DecodeError
 
 from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.datasets.formats.row_file import RowFile, checked_labels
 from towerfeed.datasets.shards.protos import example_features
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
-from towerfeed.inputs.records import framing
+from towerfeed.inputs.files import tfrecord
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.concat import Concat
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.source import Source
@@ -39,9 +38,10 @@ class _Numbered(RowFile):
     def read_run(self, stream: IO[bytes], first: int, count: int) -> np.ndarray:
         run = super().read_run(stream, first, count)
         try:
-            if sum(1 for _ in framing.records(io.BytesIO(run.data), first)) != count:
-                raise framing.RecordError(f"the records from {first} on differ in size")
-        except framing.RecordError as error:
+            sizes = [found.sizes for found in tfrecord.runs([run.tobytes()], first)]
+            if (odd := np.concatenate(sizes) != self.row_bytes - tfrecord.OVERHEAD).any():
+                raise tfrecord.BadRecord(first + int(odd.argmax()), "has another size")
+        except tfrecord.BadRecord as error:
             raise DataError(f"{self.name} is damaged: {error}. {_REMEDY}") from error
         return run
 
@@ -49,15 +49,15 @@ class _Numbered(RowFile):
 def open_file(file: RawFile, num_classes: int) -> Source:
     """One file. Its records are all of one size, which lets any be found without an index."""
     with file.open() as stream:
-        length = framing.payload_length(stream.read(framing.HEADER_BYTES))
+        length = tfrecord.payload_length(stream.read(tfrecord.HEADER))
     if length is None:
         raise DataError(f"{file.name} is not a TFRecord file, or record 0 is damaged. {_REMEDY}")
-    count, rest = divmod(file.size(), length + framing.OVERHEAD)
+    count, rest = divmod(file.size(), length + tfrecord.OVERHEAD)
     if rest or not count:
         raise DataError(
             f"{file.name} is cut short in record {count}, or its records differ in size. {_REMEDY}"
         )
-    header = Header((count, length + framing.OVERHEAD), np.dtype(np.uint8), 0)
+    header = Header((count, length + tfrecord.OVERHEAD), np.dtype(np.uint8), 0)
     framed = _Numbered(file, header, "record")
     with file.open() as stream:
         keys, schema = _layout(file, framed.read_run(stream, 0, 1))
@@ -66,7 +66,7 @@ def open_file(file: RawFile, num_classes: int) -> Source:
 
 
 def _payload(record: np.ndarray) -> bytes:
-    return record[framing.HEADER_BYTES : -4].tobytes()
+    return record[tfrecord.HEADER : -4].tobytes()
 
 
 def _foreign(file: RawFile, error: Exception) -> DataError:

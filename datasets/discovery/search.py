@@ -7,10 +7,10 @@ import tarfile
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from towerfeed.datasets.formats.raw_files import RawFile, drain
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.registry import SplitNotFoundError
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.raw_files import RawFile, drain
 from towerfeed.inputs.sources.source import Source
 
 MAX_DEPTH = 5
@@ -45,8 +45,7 @@ class Search:
     @functools.cached_property
     def paths(self) -> list[str]:
         if storage.is_url(self.root):
-            names = storage.names(self.root) if storage.exists(self.root) else []
-            return [os.path.join(self.root, name) for name in names]
+            return [os.path.join(self.root, name) for name in storage.names(self.root)]
         if not os.path.exists(self.root):
             raise MissingDataError(
                 f"data_dir {self.root} does not exist. Check the path, or run: {self._command}"

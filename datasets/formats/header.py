@@ -6,8 +6,7 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-
-REPLACE = "Replace it with a fresh copy."
+from towerfeed.inputs.files.raw_files import REPLACE
 
 
 class Header(NamedTuple):

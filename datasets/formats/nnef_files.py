@@ -8,10 +8,10 @@ from typing import IO, Any
 import numpy as np
 
 from towerfeed.datasets.formats import nnef
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.datasets.formats.row_file import RowFile
 from towerfeed.inputs.columns.schema import Column, check_schema
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.concat import Concat
 from towerfeed.inputs.sources.derived import Beside
 from towerfeed.inputs.sources.source import Source
@@ -72,9 +72,7 @@ def write_nnef(array: Any, path: storage.PathLike) -> None:
     array = np.asarray(array)
     header = nnef.encode_header(array)
     items = array.reshape(-1) if array.flags.c_contiguous else array.flat
-    path = storage.normalise(path, "path")
-    storage.make_folder(os.path.dirname(path))
-    with storage.write_atomically(path) as file:
+    with storage.write_atomically(storage.normalise(path, "path")) as file:
         file.write(header)
         for start in range(0, array.size, _ITEMS_A_WRITE):
             run = items[start : start + _ITEMS_A_WRITE]

@@ -8,13 +8,12 @@ from typing import IO
 import numpy as np
 
 from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.formats.raw_files import RawFile, drain
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES, MAX_ROWS
 from towerfeed.inputs.columns.batches import pick
 from towerfeed.inputs.columns.schema import Batch, Column
-from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.raw_files import RawFile, drain
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.derived import Mapped
@@ -58,8 +57,9 @@ class RowFile(Source):
 
     def read_bytes(self, stream: IO[bytes], start: int, size: int) -> np.ndarray:
         stream.seek(self._header.offset + start)
+        # tf.distribute makes malloc give large blocks back at once, so `read` would get new pages.
         data = self._pool.empty((size,), np.uint8)
-        if len(storage.read_into(stream, data.data)) < size:
+        if stream.readinto(data.data) < size:  # type: ignore[attr-defined]
             raise EOFError
         return data
 

@@ -19,6 +19,7 @@ from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import blank
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.files import File
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.parted import PartedSource
@@ -32,7 +33,7 @@ class _Database:
     """A read-only environment. LMDB forbids opening one twice in a process, so sources share it."""
 
     def __init__(self, path: str) -> None:
-        self._lmdb, self.path, self._stat = optional("lmdb", "lmdb"), path, storage.stat(path)
+        self._lmdb, self.path, self._stat = optional("lmdb", "lmdb"), path, File.at(path)
         with self._explaining():
             # Even read-only, locking would write to the folder.
             self._environment = self._lmdb.open(path, subdir=False, readonly=True, lock=False)
@@ -42,7 +43,7 @@ class _Database:
         weakref.finalize(self, self._environment.close)
 
     def _is_whole(self) -> bool:
-        pages, size = self._environment.info()["last_pgno"] + 1, self._stat[0]
+        pages, size = self._environment.info()["last_pgno"] + 1, self._stat.size
         if pages * self._environment.stat()["psize"] <= size:
             return True
         with open(self.path, "rb") as file:
@@ -53,7 +54,7 @@ class _Database:
 
     @classmethod
     def at(cls, path: str, stat: object = None) -> "_Database":
-        """`stat`, if given, is what `storage.stat` said of the file before."""
+        """`stat`, if given, is what `File.at` said of the file before."""
         if stat is not None:
             _check_unchanged(path, stat)
         status = os.stat(path)
@@ -80,7 +81,7 @@ class _Database:
 
 
 def _check_unchanged(path: str, stat: object) -> None:
-    if not os.path.exists(path) or storage.stat(path) != stat:
+    if not os.path.exists(path) or File.at(path) != stat:
         raise DataError(f"{path} has changed since it was opened. Restore it and restart.")
 
 

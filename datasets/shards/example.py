@@ -10,7 +10,7 @@ import numpy as np
 
 from towerfeed.datasets.shards import example_kernels as kernels
 from towerfeed.datasets.shards.example_kernels import BYTES, COUNT, FACTS, KIND, STEPS
-from towerfeed.datasets.shards.tfrecord import BadRecord, Payloads
+from towerfeed.inputs.files.tfrecord import BadRecord, Payloads
 
 MAX_FEATURES = 4096
 DTYPES = {BYTES: np.dtype(object), kernels.FLOATS: np.dtype("f4"), kernels.INTEGERS: np.dtype("i8")}

@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from towerfeed.datasets.shards import array_record, tfrecord
+from towerfeed.datasets.shards import array_record
 from towerfeed.datasets.shards.example import Key, Survey, Surveyor
 from towerfeed.datasets.shards.shards import CHUNK_BYTES, Wanted
 from towerfeed.datasets.shards.spans import Spans
-from towerfeed.datasets.shards.tfrecord import BadRecord, Payloads
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import check_cancelled
-from towerfeed.inputs.files import signatures
+from towerfeed.inputs.files import signatures, tfrecord
 from towerfeed.inputs.files.files import File, read_joined, read_ranges
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index
+from towerfeed.inputs.files.tfrecord import BadRecord, Payloads
 
 _LAYOUTS = {"gzip": "packed", "zlib": "packed", "arrayrecord": "chunks"}
 

@@ -15,7 +15,7 @@ from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.files import index_cache, paths
 from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts

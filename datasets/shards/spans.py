@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index
 
 SPAN_BYTES = 2**16
 _OWN_SPAN_BYTES = 2**12  # Where rows are this large on average, each has a span.

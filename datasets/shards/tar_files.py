@@ -18,7 +18,7 @@ from towerfeed.datasets.shards.tar_samples import BLOCK, BadTar
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.files import signatures
 from towerfeed.inputs.files.files import File, read_joined, read_ranges
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index
 
 KEY = "__key__"
 MAX_FIELDS = 1024

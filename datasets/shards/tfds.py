@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.datasets.shards import tfds_examples
 from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
@@ -20,8 +19,8 @@ from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.batches import blank
 from towerfeed.inputs.columns.schema import RESERVED, Batch, Column, Schema
 from towerfeed.inputs.columns.values import as_array
-from towerfeed.inputs.files import storage
-from towerfeed.inputs.records import framing
+from towerfeed.inputs.files import storage, tfrecord
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Reader, Source
@@ -139,9 +138,10 @@ class _Shards(PartedSource):
         with file.open() as stream:
             for row in rows.tolist():
                 check_cancelled()
-                stream.seek(int(self._offsets[part][row]))
+                start, stop = self._offsets[part][row : row + 2].tolist()
+                stream.seek(start)
                 try:
-                    example = parse(next(framing.records(stream, row)))
+                    example = parse(next(tfrecord.runs([stream.read(stop - start)], row)).each()[0])
                 except Exception as error:  # As above.
                     raise DataError(
                         f"{file.name} is damaged at record {row}: {error}. {_REMEDY}"
@@ -167,8 +167,8 @@ def _offsets(file: RawFile, count: int) -> np.ndarray:
     """Where each record of a shard starts. Counting them finds a file cut between two."""
     offsets = [0]
     with file.open() as stream:
-        while (length := framing.payload_length(stream.read(framing.HEADER_BYTES))) is not None:
-            offsets.append(offsets[-1] + length + framing.OVERHEAD)
+        while (length := tfrecord.payload_length(stream.read(tfrecord.HEADER))) is not None:
+            offsets.append(offsets[-1] + length + tfrecord.OVERHEAD)
             stream.seek(offsets[-1])
     if len(offsets) - 1 != count or offsets[-1] != file.size():
         raise DataError(

@@ -15,7 +15,6 @@ from towerfeed.datasets.shards.record_files import RecordFetcher, index_records,
 from towerfeed.datasets.shards.selection import Misfit, Names, Selection, convert, fill_empty
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.shards.spans import Spans
-from towerfeed.datasets.shards.tfrecord import BadRecord, Payloads
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.batches import join
@@ -24,6 +23,7 @@ from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import indexes
 from towerfeed.inputs.files.paths import Paths, describe, expand
+from towerfeed.inputs.files.tfrecord import BadRecord, Payloads
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 

@@ -15,8 +15,7 @@ from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.index_cache import indexes
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index, indexes
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source

@@ -21,7 +21,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import describe, expand
 from towerfeed.inputs.sources.source import Source
 

@@ -9,7 +9,6 @@ from typing import IO, Any
 
 import numpy as np
 
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import join
@@ -17,6 +16,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.lines import line_error, line_runs, quoted
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.source import Keys, Reader, Source, Table
 

@@ -18,7 +18,7 @@ from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, 
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.files.signatures import unreadable
 from towerfeed.inputs.sources.fingerprint import fingerprint_of

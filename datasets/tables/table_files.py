@@ -21,8 +21,7 @@ from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.index_cache import indexes
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index, indexes
 from towerfeed.inputs.files.signatures import unreadable
 
 Batches = Callable[[int, int, dict[str, Leaf]], Iterator[Any]]

@@ -17,8 +17,7 @@ from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Column, Take
 from towerfeed.inputs.files import mapping, signatures, storage
 from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.index_cache import indexes, sample_hash
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index, indexes, sample_hash
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of

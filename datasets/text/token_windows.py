@@ -10,7 +10,6 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.datasets.text.word_vectors import Vectors, vector_table
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
@@ -18,6 +17,7 @@ from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.columns.schema import Batch, Column, Take
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.lines import line_error, line_runs, quoted
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source

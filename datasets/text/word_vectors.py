@@ -9,11 +9,11 @@ from typing import IO
 import numpy as np
 import numpy.typing as npt
 
-from towerfeed.datasets.formats.raw_files import RawFile
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.lines import line_error, line_runs
+from towerfeed.inputs.files.raw_files import RawFile
 
 Vectors = storage.PathLike | Mapping[str, npt.ArrayLike]
 

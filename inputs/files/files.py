@@ -7,7 +7,6 @@ import dataclasses
 import errno
 import io
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
@@ -15,8 +14,8 @@ import numpy as np
 
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.files import local_ranges, storage
-from towerfeed.inputs.files.stores import Range, Version, changed, store_of
+from towerfeed.inputs.files import bulk, storage
+from towerfeed.inputs.files.stores import Range, Version, base_name, changed
 
 _POOLED_BYTES = 2**23  # A larger buffer is not worth keeping for good.
 _scratch = Pool(spare=2)
@@ -131,49 +130,34 @@ class File:
             raise changed(self.path)
 
 
-def base_name(path: str) -> str:
-    """The last part of a path, without an address's query or the URLs chained after it."""
-    if path.startswith("http"):
-        path = path.partition("?")[0]
-    elif not path.startswith("/"):
-        path = next((link for link in path.split("::") if "://" in link), path)
-    return os.path.basename(path.rstrip("/"))
-
-
 def find(path: str) -> File | None:
     """The file at a normalised path, or None for a folder. Raises MissingDataError."""
     try:
-        if storage.is_url(path):
-            version = store_of(path).version(path)
-            return version and File(path, *version)
-        status = os.stat(path)
+        version = storage.store_of(path).version(path)
     except (FileNotFoundError, NotADirectoryError) as error:
         cause = "is a link to nothing" if os.path.islink(path) else "does not exist"
         raise MissingDataError(f"{path} {cause}. Check the path.") from error
-    if stat.S_ISDIR(status.st_mode):
-        return None
-    if not stat.S_ISREG(status.st_mode):
-        raise DataError(f"{path} is a pipe or a device, which has no ranges. Save it as a file.")
-    return File(path, status.st_size, str(status.st_mtime_ns))
+    return version and File(path, *version)
 
 
 def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
     """The bytes of each (file, offset, size). Remote ones are fetched many at a time."""
     results = [b""] * len(ranges)
-    remote: dict[Any, dict[int, Range]] = {}
+    remote: dict[str, dict[int, Range]] = {}
     for number, (file, offset, size) in enumerate(ranges):
         if not file.is_remote:
             results[number] = file.read(offset, size)
         elif size:
             file._require(offset, size)
             part = Range(file.path, Version(file.size, file.stamp), int(offset), int(size))
-            remote.setdefault(store_of(file.path), {})[number] = part
-    for store, parts in remote.items():
+            remote.setdefault(file.path.partition(":")[0], {})[number] = part
+    for scheme, parts in remote.items():
         try:
-            for number, data in zip(parts, store.read(list(parts.values())), strict=True):
-                results[number] = data
+            fetched = storage.remote_store(scheme).read(list(parts.values()))
         except FileNotFoundError as error:
             raise _gone(error.filename or str(error)) from error
+        for number, data in zip(parts, fetched, strict=True):
+            results[number] = data
     return results
 
 
@@ -189,8 +173,8 @@ def read_joined(ranges: Sequence[tuple[File, int, int]]) -> np.ndarray:
             at += len(part)
         return joined
     if len(ranges) > 1:
-        rows = [n for file, *span in ranges for n in (*span, file.size, int(file.stamp))]
-        if local_ranges.read_all([file.path for file, _, _ in ranges], rows, joined):
+        rows = [(offset, size, file.size, int(file.stamp)) for file, offset, size in ranges]
+        if bulk.read_unchanged([file.path for file, _, _ in ranges], rows, joined):
             return joined
     for file, offset, size in ranges:  # This way names the cause of a failure.
         file.read_into(offset, view[at : at + size])

@@ -7,11 +7,14 @@ import contextvars
 import dataclasses
 import fcntl
 import functools
+import json
 import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import tqdm
 import xxhash
 
@@ -20,13 +23,64 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import cores
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File, read_ranges
-from towerfeed.inputs.files.index_file import Index, Stored, decode, encode
-from towerfeed.inputs.files.stores import concurrently, store_of
+from towerfeed.inputs.files.stores import concurrently
 
 FOLDER = ".towerfeed-index"
+_SIGNATURE = b"towerfeed index 1\n"
+_BODY = len(_SIGNATURE) + 16
 _THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 4, 2048
 _written: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("written", default=None)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Index:
+    """What one pass over a file found.
+
+    Attributes:
+        facts: JSON values. They come back as JSON gives them, so tuples as lists.
+        arrays: One-dimensional arrays of numbers. They come back read-only.
+        sample: A hash of a sample of the file, the same for any copy. It suits a fingerprint.
+    """
+
+    facts: dict[str, Any]
+    arrays: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    sample: str = ""
+
+
+class _IndexFile(NamedTuple):
+    """An index, the size and stamp of its file, and the time that the index file was given."""
+
+    index: Index  # type: ignore[assignment]
+    size: int
+    stamp: str
+    written: int
+
+
+def _encode(stored: _IndexFile) -> bytes:
+    """A signature, a hash of the rest, a line of JSON, then the arrays."""
+    index = stored.index
+    layout = [[name, array.dtype.str, len(array)] for name, array in index.arrays.items()]
+    line = json.dumps([index.facts, layout, index.sample, *stored[1:]]).encode()
+    body = b"".join([line, b"\n", *(array.tobytes() for array in index.arrays.values())])
+    return _SIGNATURE + xxhash.xxh3_128_digest(body) + body
+
+
+def _decode(content: bytes) -> _IndexFile | None:
+    """None unless `content` is a whole index of this version."""
+    if content[:_BODY] != _SIGNATURE + xxhash.xxh3_128_digest(memoryview(content)[_BODY:]):
+        return None
+    try:
+        at = content.index(b"\n", _BODY) + 1
+        facts, layout, sample, size, stamp, written = json.loads(content[_BODY:at])
+        arrays = {}
+        for name, dtype, count in layout:
+            arrays[name] = np.frombuffer(content, dtype, count, at).copy()  # A copy is aligned.
+            arrays[name].flags.writeable = False
+            at += arrays[name].nbytes
+    except (ValueError, TypeError):
+        return None
+    return _IndexFile(Index(facts, arrays, sample), size, stamp, written)
 
 
 def cache_folder() -> str:
@@ -84,10 +138,10 @@ class _Cache:
     def _path_beside(self, file: File) -> str:
         return f"{file.path.rpartition('/' + file.name)[0]}/{FOLDER}/{file.name}.{self._kind}"
 
-    def _cached(self, file: File) -> Stored | None:
+    def _cached(self, file: File) -> _IndexFile | None:
         try:
             with open(self._path(file), "rb") as stream:
-                return decode(stream.read())
+                return _decode(stream.read())
         except OSError:
             return None
 
@@ -101,7 +155,7 @@ class _Cache:
     def _load_beside(self, file: File) -> Index | None:
         try:
             beside = File.at(self._path_beside(file))
-            stored = decode(beside.read())
+            stored = _decode(beside.read())
         except (DataError, OSError):
             return None
         if not stored or stored.size != file.size:
@@ -117,12 +171,10 @@ class _Cache:
 
     def store_beside(self, file: File, index: Index) -> str:
         path, now = self._path_beside(file), time.time_ns()
-        content = encode(Stored(index, file.size, file.stamp, now))
+        content = _encode(_IndexFile(index, file.size, file.stamp, now))
         try:
-            if file.is_remote:
-                store_of(path).write(path, content)
-            else:
-                _write(path, content)
+            _write(path, content)
+            if not file.is_remote:
                 os.utime(path, ns=(now, now))
         except OSError as error:
             raise DataError(
@@ -153,12 +205,12 @@ class _Cache:
                 return index
             index = self._load_beside(file)
             index = index or dataclasses.replace(self._build(file), sample=sample_hash(file))
-            content = encode(Stored(index, file.size, file.stamp, 0))
+            content = _encode(_IndexFile(index, file.size, file.stamp, 0))
             try:
                 _write(self._path(file), content)
             except OSError as error:
                 self._unwritable = error
-            stored = decode(content)  # So that a first run sees just what later ones will.
+            stored = _decode(content)  # So that a first run sees just what later ones will.
             return stored and stored.index
 
     def fill(self, files: list[File]) -> dict[File, Index]:
@@ -187,11 +239,5 @@ class _Cache:
 
 def _write(path: str, content: bytes) -> None:
     """Needs no fsync: an index that a power cut tore fails its hash, and is built again."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = storage.partial_name(os.path.dirname(path))
-    try:
-        with open(partial, "wb") as stream:
-            stream.write(content)
-        os.replace(partial, path)
-    finally:
-        storage.discard(partial)
+    with storage.write_atomically(path, sync=False) as file:
+        file.write(content)

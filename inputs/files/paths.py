@@ -1,16 +1,15 @@
 """From the `paths` that a user gives to the files that they mean."""
 
-import glob
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files import storage
-from towerfeed.inputs.files.files import File, base_name, find
+from towerfeed.inputs.files.files import File, find
 from towerfeed.inputs.files.signatures import refuse_pointer
-from towerfeed.inputs.files.stores import concurrently, store_of
+from towerfeed.inputs.files.stores import base_name, concurrently, is_hidden
 
 Paths = storage.PathLike | Iterable[storage.PathLike]
 
@@ -85,39 +84,17 @@ def _find_all(names: list[str], patterns: bool = False) -> list[File | None]:
     return concurrently(one, names) if any(map(storage.is_url, names)) else list(map(one, names))
 
 
-def _hidden(name: str) -> bool:
-    return name.startswith((".", "_")) or name == "lost+found"  # Only root may open a disk's own.
-
-
-def walk(folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The names in and below a folder that are not hidden. Locally, its own files come first."""
-    if storage.is_url(folder):
-        depth = folder.rstrip("/").count("/") + 1
-        for url in store_of(folder).walk(folder):
-            if not any(map(_hidden, [*url.split("/")[depth:], base_name(url)])):
-                yield url
-    elif (real := os.path.realpath(folder)) not in above:  # A link may lead back up.
-        with os.scandir(folder) as listing:
-            entries = [entry for entry in listing if not _hidden(entry.name)]
-        for entry in sorted(entries, key=lambda entry: (entry.is_dir(), entry.name)):
-            yield from walk(entry.path, above | {real}) if entry.is_dir() else [entry.path]
-
-
-def _local_matches(pattern: str) -> list[str]:
-    """The part that is a folder is taken as it is spelt, even with brackets in its name."""
-    folder = os.path.dirname(pattern)
-    while not os.path.isdir(folder):
-        folder = os.path.dirname(folder)
-    return glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+def walk(folder: str) -> Iterable[str]:
+    """The files in and below a folder that are not hidden. Locally, its own come first."""
+    return storage.store_of(folder).walk(folder)
 
 
 def _matches(pattern: str) -> list[str]:
-    remote = storage.is_url(pattern)
-    found = store_of(pattern).glob(pattern) if remote else _local_matches(pattern)
+    found = storage.store_of(pattern).glob(pattern)
     # A hidden name counts only where the pattern spells out how it starts.
     parts = pattern.split("/")
-    if not any(_hidden(part) and re.search(r"[*?[]", part) for part in parts):
-        found = [n for n in found if not any(_hidden(p) and p not in parts for p in n.split("/"))]
+    if not any(is_hidden(part) and re.search(r"[*?[]", part) for part in parts):
+        found = [n for n in found if not any(is_hidden(p) and p not in parts for p in n.split("/"))]
     if not found:
         raise MissingDataError(f"No file matches {pattern}. Check the pattern.")
     return found

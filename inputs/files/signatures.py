@@ -1,12 +1,10 @@
 """What a file is, by its first bytes, and errors that say so."""
 
-import struct
 import zlib
-
-import google_crc32c
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.tfrecord import payload_length
 
 _STARTS = {
     b"version https://git-lfs": "lfs",
@@ -20,7 +18,7 @@ _STARTS = {
     b"\xfd7zXZ\x00": "xz",
     b"\x1f\x8b\x08": "gzip",
 }
-_NOT_DATA = {
+NOT_DATA = {
     "lfs": "is a Git LFS pointer, not the data. In its repository, run: git lfs pull",
     "annex": "is a git-annex pointer, not the data. In its repository, run: git annex get",
     "page": "is a web page, not the data (a failed download?). Download it again.",
@@ -39,15 +37,10 @@ _OTHER_DATA = {
 }
 
 
-def _starts_a_record(head: bytes) -> bool:
-    crc = google_crc32c.value(head[:8])
-    return head[8:12] == struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
-
-
-def _is_zlib_of_records(head: bytes) -> bool:
+def is_zlib_of_records(head: bytes) -> bool:
     """At other levels and window sizes, zlib's header may be text, such as "x^"."""
     try:
-        return _starts_a_record(zlib.decompressobj().decompress(head, 12))
+        return payload_length(zlib.decompressobj().decompress(head, 12)) is not None
     except zlib.error:
         return False
 
@@ -61,18 +54,18 @@ def kind_of_bytes(head: bytes) -> str | None:
     if not head:
         return "empty"
     # First, since a record's length may look like any other signature.
-    if _starts_a_record(head):
+    if payload_length(head) is not None:
         return "tfrecord"
     if head[257:262] == b"ustar":
         return "tar"
     for start, kind in _STARTS.items():
         if head.startswith(start):
             return kind
-    if head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
-        return "bzip2"
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return "bzip2"  # A block, or the end of an empty stream.
     if head[:4] == b"\xff" * 4 and head[7:12] == b"\x00\x10\x00\x00\x00":
         return "arrow"  # A stream: a marker, a message's length, and the offset of its root.
-    if head[:2] in (b"\x78\x01", b"\x78\x9c", b"\x78\xda") or _is_zlib_of_records(head):
+    if head[:2] in (b"\x78\x01", b"\x78\x9c", b"\x78\xda") or is_zlib_of_records(head):
         return "zlib"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     return "page" if text.startswith((b"<!doctype html", b"<html", b"<?xml")) else None
@@ -93,7 +86,7 @@ def kind_of(file: File) -> str | None:
 def refuse_pointer(file: File) -> None:
     """Raises if the file only stands for the data. It reads none but the smallest files."""
     if 0 < file.size < 1024 and (kind := kind_of_bytes(file.head())) in ("lfs", "annex"):
-        raise DataError(f"{file.path} {_NOT_DATA[kind]}")
+        raise DataError(f"{file.path} {NOT_DATA[kind]}")
 
 
 def unreadable(file: File, cause: str, *expected: str) -> DataError:
@@ -103,6 +96,6 @@ def unreadable(file: File, cause: str, *expected: str) -> DataError:
     Otherwise it reads "<path> <cause>.", so `cause` is such as "is cut short in record 3".
     """
     kind = kind_of(file)
-    if kind not in expected and (known := (_NOT_DATA | _OTHER_DATA).get(kind or "")):
+    if kind not in expected and (known := (NOT_DATA | _OTHER_DATA).get(kind or "")):
         return DataError(f"{file.path} {known}")
     return DataError(f"{file.path} {cause}. Restore the file, or leave it out of the paths.")

@@ -1,19 +1,22 @@
-"""Files by local path or by tf.io.gfile URL. Only a URL imports TensorFlow.
-
-This is for listing and writing. `files.File` reads ranges, from fsspec's URLs too.
-"""
+"""Which store a path or URL belongs to, and writing to any of them. `files.File` reads."""
 
 import contextlib
-import errno
 import fcntl
+import functools
 import os
 import re
 import secrets
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
+
+from towerfeed.inputs.base import checks
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files.stores import Fsspec, Gfile, Local, Remote, Store, gfile_calls
 
 PathLike = str | os.PathLike[str]
 PARTIAL = re.compile(r"\.towerfeed-[0-9a-f]{16}\.partial")
+_LOCAL = Local()
 
 
 def is_url(path: str) -> bool:
@@ -28,81 +31,60 @@ def normalise(path: PathLike, name: str = "data_dir") -> str:
     return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
 
-@contextlib.contextmanager
-def gfile_calls() -> Iterator[Any]:
-    """tf.io.gfile, with its errors turned into OSErrors."""
-    import tensorflow as tf
-
-    try:
-        yield tf.io.gfile
-    except tf.errors.OpError as error:
-        missing = isinstance(error, tf.errors.NotFoundError)
-        raise OSError(errno.ENOENT if missing else errno.EIO, error.message) from error
+def store_of(path: str) -> Store:
+    return remote_store(path.partition(":")[0]) if is_url(path) else _LOCAL
 
 
-@contextlib.contextmanager
-def open_file(path: str, mode: str = "rb") -> Iterator[IO[bytes]]:
-    """Opens a binary file. A local one that was written is on disk when the block ends."""
-    if is_url(path):
-        with gfile_calls() as gfile, gfile.GFile(path, mode) as file:
-            yield file
-        return
-    with open(path, mode) as file:
-        yield file
-        if "w" in mode:
-            file.flush()
-            os.fsync(file.fileno())
+@functools.cache
+def remote_store(scheme: str) -> Remote:
+    """fsspec if it can open the scheme, since it fetches just the range that is asked for.
 
-
-def read_into(stream: Any, buffer: memoryview) -> memoryview:
-    """The part of `buffer` that the stream's next bytes fill.
-
-    tf.distribute makes malloc give large blocks back to the system at once, so a plain `read`
-    would get fresh pages every time.
+    Only the others import TensorFlow.
     """
-    if hasattr(stream, "readinto"):
-        return buffer[: stream.readinto(buffer)]
-    data = stream.read(len(buffer))  # tf.io.gfile
-    buffer[: len(data)] = data
-    return buffer[: len(data)]
+    if scheme in ("http", "https"):
+        from towerfeed.inputs.files.web import Web  # It brings asyncio.
 
-
-def stat(path: str) -> tuple[int, int]:
-    """A file's size and the time of its last change."""
-    if not is_url(path):
-        status = os.stat(path)
-        return status.st_size, status.st_mtime_ns
-    with gfile_calls() as gfile:
-        status = gfile.stat(path)
-        return status.length, status.mtime_nsec
-
-
-def _either(path: str, local: Any, remote: str, *arguments: Any) -> Any:
-    if not is_url(path):
-        return local(path, *arguments[:1])
-    with gfile_calls() as gfile:
-        return getattr(gfile, remote)(path, *arguments)
+        return Web()
+    if scheme == "ram":
+        return Gfile()
+    try:
+        checks.optional("fsspec", "remote").get_filesystem_class(scheme)
+        return Fsspec()
+    except (ImportError, ValueError) as error:
+        known = False
+        with contextlib.suppress(ImportError), gfile_calls() as gfile:
+            known = scheme in gfile.get_registered_schemes()
+        if not known:  # fsspec's error names the package to install.
+            raise DataError(f"Nothing here opens {scheme}:// addresses: {error}") from error
+    # TensorFlow reads this once, as it loads, and fills a buffer of that size for any small read.
+    if scheme == "gs" and "GCS_READ_CACHE_BLOCK_SIZE_MB" not in os.environ:
+        warn(
+            "gs:// is read through TensorFlow, which downloads up to 64 MiB for each small read. "
+            "To fetch only what is needed, run: pip install gcsfs. Or start the program with "
+            "GCS_READ_CACHE_BLOCK_SIZE_MB=0."
+        )
+    return Gfile()
 
 
 def exists(path: str) -> bool:
-    return _either(path, os.path.exists, "exists")
+    try:
+        store_of(path).version(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return True
 
 
 def names(folder: str) -> list[str]:
-    return sorted(name.strip("/") for name in _either(folder, os.listdir, "listdir"))
-
-
-def make_folder(folder: str) -> None:
-    _either(folder, lambda path: os.makedirs(path, exist_ok=True), "makedirs")
-
-
-def replace(origin: str, target: str) -> None:
-    _either(origin, os.replace, "rename", target, True)
+    """A folder's own files and folders, sorted. A folder that is not there has none."""
+    try:
+        return sorted(store_of(folder).names(folder))
+    except FileNotFoundError:
+        return []
 
 
 def discard(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
-        _either(path, os.remove, "remove")
+        store_of(path).remove(path)
 
 
 def partial_name(folder: str) -> str:
@@ -121,14 +103,23 @@ def sync_folder(folder: str) -> None:
 
 
 @contextlib.contextmanager
-def write_atomically(path: str) -> Iterator[IO[bytes]]:
-    """`path` keeps its old content until the block ends without an error."""
-    partial = partial_name(os.path.dirname(path))
-    try:
-        with open_file(partial, "wb") as file:
+def write_atomically(path: str, sync: bool = True) -> Iterator[IO[bytes]]:
+    """`path` keeps its old content until the block ends without an error. Its folder is made.
+
+    Without `sync` this is quicker, but a power cut may tear the file.
+    """
+    store, folder = store_of(path), os.path.dirname(path)
+    if store.creates_whole:
+        with store.create(path) as file:
             yield file
-        replace(partial, path)
-        sync_folder(os.path.dirname(path))
+        return
+    partial = partial_name(folder)
+    try:
+        with store.create(partial, sync) as file:
+            yield file
+        store.replace(partial, path)
+        if sync:
+            sync_folder(folder)
     finally:
         discard(partial)
 
@@ -136,10 +127,10 @@ def write_atomically(path: str) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def sole_writer(folder: str) -> Iterator[None]:
     """Waits for other writers to a local folder, then clears what killed ones left there."""
-    make_folder(folder)
     if is_url(folder):
         yield
         return
+    os.makedirs(folder, exist_ok=True)
     with open(os.path.join(folder, ".towerfeed.lock"), "ab") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         for name in filter(PARTIAL.fullmatch, names(folder)):

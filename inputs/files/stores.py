@@ -1,18 +1,21 @@
-"""Where a URL's bytes come from: an fsspec file system, or tf.io.gfile."""
+"""Where files lie: on a local disk, in an fsspec file system, or behind tf.io.gfile."""
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import functools
+import glob
 import os
+import stat
+import tempfile
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any, NamedTuple, Protocol, TypeVar
 
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import Threads
-from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.retries import retrying
 
 REQUESTS = 32  # In flight for one call.
@@ -56,8 +59,93 @@ def concurrently(call: Callable[[Any], T], items: Sequence[Any], count: int = RE
     return results
 
 
-class Store:
-    """One kind of URL. A subclass makes single tries; the public methods retry."""
+def base_name(path: str) -> str:
+    """The last part of a path, without an address's query or the URLs chained after it."""
+    if path.startswith("http"):
+        path = path.partition("?")[0]
+    elif not path.startswith("/"):
+        path = next((link for link in path.split("::") if "://" in link), path)
+    return os.path.basename(path.rstrip("/"))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "_")) or name == "lost+found"  # Only root may open a disk's own.
+
+
+class Store(Protocol):
+    """One kind of path. What is not there raises FileNotFoundError."""
+
+    creates_whole = False  # Whether a file appears only once all of it is written.
+
+    def version(self, path: str) -> Version | None:
+        """None for a folder."""
+
+    def names(self, folder: str) -> list[str]:
+        """The names of a folder's own files and folders."""
+
+    def glob(self, pattern: str) -> list[str]:
+        """The paths that match."""
+
+    def walk(self, folder: str) -> Iterable[str]:
+        """The paths of the files in and below a folder that are not hidden."""
+
+    def create(self, path: str, sync: bool = True) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """A new file, and its folder. With `sync`, it is on disk when the block ends."""
+
+    def replace(self, origin: str, target: str) -> None: ...
+
+    def remove(self, path: str) -> None: ...
+
+
+class Local(Store):
+    """`File` reads its ranges directly."""
+
+    def version(self, path: str) -> Version | None:
+        status = os.stat(path)
+        if stat.S_ISDIR(status.st_mode):
+            return None
+        if not stat.S_ISREG(status.st_mode):
+            raise DataError(
+                f"{path} is a pipe or a device, which has no ranges. Save it as a file."
+            )
+        return Version(status.st_size, str(status.st_mtime_ns))
+
+    def names(self, folder: str) -> list[str]:
+        return os.listdir(folder)
+
+    def glob(self, pattern: str) -> list[str]:
+        """The part that is a folder is taken as it is spelt, even with brackets in its name."""
+        folder = os.path.dirname(pattern)
+        while not os.path.isdir(folder):
+            folder = os.path.dirname(folder)
+        return glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
+
+    def walk(self, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
+        """A folder's own files come first."""
+        if (real := os.path.realpath(folder)) not in above:  # A link may lead back up.
+            with os.scandir(folder) as listing:
+                entries = [entry for entry in listing if not is_hidden(entry.name)]
+            for entry in sorted(entries, key=lambda entry: (entry.is_dir(), entry.name)):
+                yield from self.walk(entry.path, above | {real}) if entry.is_dir() else [entry.path]
+
+    @contextlib.contextmanager
+    def create(self, path: str, sync: bool = True) -> Iterator[IO[bytes]]:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        with open(path, "wb") as file:
+            yield file
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def replace(self, origin: str, target: str) -> None:
+        os.replace(origin, target)
+
+    def remove(self, path: str) -> None:
+        os.remove(path)
+
+
+class Remote(Store):
+    """A kind of URL. A subclass makes single tries; the public methods retry."""
 
     def __init__(self) -> None:
         self._trusted_until: dict[str, float] = {}
@@ -68,19 +156,16 @@ class Store:
     def _read(self, url: str, offset: int, size: int) -> bytes:
         raise NotImplementedError
 
-    def glob(self, pattern: str) -> list[str]:
-        """The URLs that match."""
+    def _walk(self, folder: str) -> list[str]:
         raise NotImplementedError
 
-    def walk(self, folder: str) -> list[str]:
-        """The URLs of the files in and below a folder."""
-        raise NotImplementedError
-
-    def write(self, url: str, content: bytes) -> None:
-        raise NotImplementedError
+    def walk(self, folder: str) -> Iterator[str]:
+        depth = folder.rstrip("/").count("/") + 1
+        for url in self._walk(folder):
+            if not any(map(is_hidden, [*url.split("/")[depth:], base_name(url)])):
+                yield url
 
     def version(self, url: str) -> Version | None:
-        """None for a folder. Raises FileNotFoundError."""
         return retrying(lambda: self._version(url), url)
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
@@ -110,7 +195,9 @@ def locate(url: str) -> tuple[Any, str]:
     return _locate(url, os.getpid())
 
 
-class Fsspec(Store):
+class Fsspec(Remote):
+    creates_whole = True
+
     def _version(self, url: str) -> Version | None:
         system, path = locate(url)
         system.invalidate_cache(path)
@@ -123,10 +210,10 @@ class Fsspec(Store):
         system, path = locate(url)
         return system.cat_file(path, start=offset, end=offset + size)
 
-    def _listed(self, url: str, method: str) -> list[str]:
+    def _listed(self, url: str, method: str, **options: Any) -> list[str]:
         system, path = locate(url)
         system.invalidate_cache()
-        names = retrying(lambda: getattr(system, method)(path), url)
+        names = retrying(lambda: getattr(system, method)(path, **options), url)
         # Whatever surrounds the path, such as a host or a chain of URLs, surrounds each name.
         at = url.find(path, url.index("://"))
         if at < 0 or not path:
@@ -136,67 +223,76 @@ class Fsspec(Store):
     def glob(self, pattern: str) -> list[str]:
         return self._listed(pattern, "glob")
 
-    def walk(self, folder: str) -> list[str]:
+    def _walk(self, folder: str) -> list[str]:
         return self._listed(folder, "find")
 
-    def write(self, url: str, content: bytes) -> None:
+    def names(self, folder: str) -> list[str]:
+        return list(map(base_name, self._listed(folder, "ls", detail=False)))
+
+    @contextlib.contextmanager
+    def create(self, url: str, sync: bool = True) -> Iterator[IO[bytes]]:
         system, path = locate(url)
-        system.makedirs(os.path.dirname(path), exist_ok=True)
-        retrying(lambda: system.pipe_file(path, content), url)
+        with tempfile.NamedTemporaryFile(prefix="towerfeed-") as file:  # For retries.
+            yield file
+            file.flush()
+            system.makedirs(os.path.dirname(path), exist_ok=True)
+            retrying(lambda: system.put_file(file.name, path), url)
+
+    def replace(self, origin: str, target: str) -> None:
+        system, path = locate(origin)
+        system.mv(path, locate(target)[1])
+
+    def remove(self, url: str) -> None:
+        system, path = locate(url)
+        system.rm_file(path)
 
 
-class Gfile(Store):
+@contextlib.contextmanager
+def gfile_calls() -> Iterator[Any]:
+    """tf.io.gfile, with its errors turned into OSErrors."""
+    try:
+        import tensorflow as tf
+    except ImportError as error:
+        raise ImportError("To open it through TensorFlow, run: pip install tensorflow") from error
+    try:
+        yield tf.io.gfile
+    except tf.errors.OpError as error:
+        missing = isinstance(error, tf.errors.NotFoundError)
+        raise OSError(errno.ENOENT if missing else errno.EIO, error.message) from error
+
+
+class Gfile(Remote):
+    def _call(self, function: str, *arguments: Any) -> Any:
+        with gfile_calls() as gfile:
+            return getattr(gfile, function)(*arguments)
+
     def _version(self, url: str) -> Version | None:
-        with storage.gfile_calls() as gfile:
-            status = gfile.stat(url)
+        status = self._call("stat", url)
         return None if status.is_directory else Version(status.length, str(status.mtime_nsec))
 
     def _read(self, url: str, offset: int, size: int) -> bytes:
-        with storage.open_file(url) as file:
+        with gfile_calls() as gfile, gfile.GFile(url, "rb") as file:
             file.seek(offset)
             return file.read(size)
 
+    def _walk(self, folder: str) -> list[str]:
+        with gfile_calls() as gfile:
+            return [os.path.join(top, n) for top, _, names in gfile.walk(folder) for n in names]
+
+    def names(self, folder: str) -> list[str]:
+        return [name.strip("/") for name in self._call("listdir", folder)]
+
     def glob(self, pattern: str) -> list[str]:
-        with storage.gfile_calls() as gfile:
-            return gfile.glob(pattern)
+        return self._call("glob", pattern)
 
-    def walk(self, folder: str) -> list[str]:
-        with storage.gfile_calls() as gfile:
-            return [
-                os.path.join(top, name) for top, _, names in gfile.walk(folder) for name in names
-            ]
+    @contextlib.contextmanager
+    def create(self, url: str, sync: bool = True) -> Iterator[IO[bytes]]:
+        self._call("makedirs", os.path.dirname(url))
+        with gfile_calls() as gfile, gfile.GFile(url, "wb") as file:
+            yield file
 
-    def write(self, url: str, content: bytes) -> None:
-        storage.make_folder(os.path.dirname(url))
-        with storage.write_atomically(url) as file:
-            file.write(content)
+    def replace(self, origin: str, target: str) -> None:
+        self._call("rename", origin, target, True)
 
-
-def store_of(url: str) -> Store:
-    return _store(url.partition(":")[0])
-
-
-@functools.cache
-def _store(scheme: str) -> Store:
-    """fsspec if it can open the scheme, since it fetches just the range that is asked for."""
-    if scheme in ("http", "https"):
-        from towerfeed.inputs.files.web import Web
-
-        return Web()
-    if scheme == "ram":
-        return Gfile()
-    try:
-        checks.optional("fsspec", "remote").get_filesystem_class(scheme)
-        return Fsspec()
-    except (ImportError, ValueError) as error:
-        with storage.gfile_calls() as gfile:
-            if scheme not in gfile.get_registered_schemes():
-                raise DataError(f"Nothing here opens {scheme}:// addresses: {error}") from error
-    # TensorFlow reads this once, as it loads, and fills a buffer of that size for any small read.
-    if scheme == "gs" and "GCS_READ_CACHE_BLOCK_SIZE_MB" not in os.environ:
-        warn(
-            "gs:// is read through TensorFlow, which downloads up to 64 MiB for each small read. "
-            "To fetch only what is needed, run: pip install gcsfs. Or start the program with "
-            "GCS_READ_CACHE_BLOCK_SIZE_MB=0."
-        )
-    return Gfile()
+    def remove(self, url: str) -> None:
+        self._call("remove", url)

@@ -10,7 +10,7 @@ import functools
 import itertools
 import os
 from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.base.errors import DataError
@@ -135,9 +135,9 @@ class Web(Fsspec):
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
         return self._all(self._fetch, ranges, [part.url for part in ranges])
 
-    def _listed(self, url: str, method: str) -> list[str]:
+    def _listed(self, url: str, method: str, **options: Any) -> list[str]:
         # A page's links include its own sorting buttons, such as ?C=N;O=D.
-        return [name for name in super()._listed(url, method) if "/?" not in name]
+        return [name for name in super()._listed(url, method, **options) if "/?" not in name]
 
-    def write(self, url: str, content: bytes) -> None:
+    def create(self, url: str, sync: bool = True) -> NoReturn:
         raise PermissionError(errno.EACCES, "An HTTP address cannot be written", url)

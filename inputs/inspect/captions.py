@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.columns.schema import Batch, Role
-from towerfeed.inputs.files.files import base_name
+from towerfeed.inputs.files.stores import base_name
 from towerfeed.inputs.inspect.panels import roles_of
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.sampling.opening import open_stream

@@ -15,7 +15,8 @@ from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
-from towerfeed.inputs.records import fields, framing, tails
+from towerfeed.inputs.files import tfrecord
+from towerfeed.inputs.records import fields, tails
 from towerfeed.inputs.sources.source import Keys
 
 _MAX_LISTED_INTEGERS = 16  # Longer rows are raw bytes: a padded varint takes ten.
@@ -68,7 +69,7 @@ class Codec:
         dense = {name: column for name, column in schema.items() if name not in self.varying}
         dense |= {f"{name}/length": Column((), np.int64) for name in self._sparse}
         keys, self._slots = {name: name for name in dense}, []
-        fixed = bytearray(framing.HEADER_BYTES) + _example_head(0)
+        fixed = bytearray(tfrecord.HEADER) + _example_head(0)
         for key, size in self._image_sizes().items():
             keys["image"], value = "image_raw", fields.varint(size)
             fixed += fields.entry_head(key, fields.INTEGERS, len(value)) + value
@@ -112,12 +113,12 @@ class Codec:
         records[:] = self._fixed
         for slot in self._slots:
             slot.write(records, batch[slot.name])
-        start = framing.HEADER_BYTES + len(_example_head(0))
+        start = tfrecord.HEADER + len(_example_head(0))
         parts = [[record.tobytes() for record in records[:, start:]]]
         for _, tail in self._tails:
             parts += tail.encode(batch[tail.key])
         bodies = map(b"".join, zip(*parts, strict=True))
-        return [framing.frame(_example_head(len(body)) + body) for body in bodies]
+        return [tfrecord.frame(_example_head(len(body)) + body) for body in bodies]
 
     def encode(self, batch: Batch, count: int) -> bytes:
         return b"".join(self.records(batch, count))
@@ -131,9 +132,9 @@ class Codec:
         raw = np.frombuffer(data, np.uint8)
         if self.record_bytes:
             return self.decode_fixed(raw.reshape(count, self.record_bytes))
-        bounds, at, last = [0], 0, len(raw) - framing.OVERHEAD
+        bounds, at, last = [0], 0, len(raw) - tfrecord.OVERHEAD
         while at <= last:
-            at += _LENGTH.unpack_from(data, at)[0] + framing.OVERHEAD
+            at += _LENGTH.unpack_from(data, at)[0] + tfrecord.OVERHEAD
             bounds.append(at)
         if len(bounds) != count + 1 or at != len(raw):
             raise ValueError("another number of records")

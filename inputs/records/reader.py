@@ -6,7 +6,7 @@ import os
 import re
 
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.files import files, signatures, storage, stores
+from towerfeed.inputs.files import files, signatures, storage
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.blockwise import Blockwise
 from towerfeed.inputs.records.singly import Singly
@@ -38,7 +38,7 @@ def _foreign(path: str) -> str | None:
     candidates = [path]
     with contextlib.suppress(DataError, OSError):
         if storage.is_url(path):
-            candidates += stores.store_of(path).glob(path.rstrip("/") + "/*")
+            candidates += storage.store_of(path).glob(path.rstrip("/") + "/*")
         else:
             candidates += sorted(glob.glob(glob.escape(path) + "/*") or glob.glob(path))
     for name in candidates[:_LOOKED_AT]:

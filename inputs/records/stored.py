@@ -1,7 +1,6 @@
 """What every table of records has: an entry in the manifest, and files that should match it."""
 
 import contextlib
-import io
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -9,10 +8,10 @@ from typing import Any, TypeVar
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.threads import Threads, cores
 from towerfeed.inputs.columns.ragged import offsets_of
-from towerfeed.inputs.files import storage
+from towerfeed.inputs.files import storage, tfrecord
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.signatures import refuse_pointer
-from towerfeed.inputs.records import framing, manifest
+from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.parted import PartedSource
@@ -102,8 +101,8 @@ class Stored(PartedSource):
     def _damaged(self, shard: manifest.Shard, data: Any, first: int, rows: int) -> DataError:
         """The error for `data`, which should have been that many records from `first` on."""
         try:
-            count = sum(1 for _ in framing.records(io.BytesIO(data), first))
-        except framing.RecordError as error:
+            count = sum(len(run.starts) for run in tfrecord.runs([bytes(data)], first))
+        except tfrecord.BadRecord as error:
             cause = str(error)
         else:
             span = (

@@ -93,7 +93,7 @@ def write_tables(
                         continue
                 entries[name] = draft.table(name, encoding.Format2(source, *options, shrinking))
             for partial, final in draft.renames.items():
-                storage.replace(partial, os.path.join(folder, final))
+                storage.store_of(folder).replace(partial, os.path.join(folder, final))
             storage.sync_folder(folder)
             manifest.write(folder, entries)
     except DataError:
@@ -142,7 +142,7 @@ class _Draft:
 
     def __init__(self, folder: str, cleanup: contextlib.ExitStack, progress: bool) -> None:
         self._folder, self._cleanup, self._progress = folder, cleanup, progress
-        self.renames: dict[str, str] = {}
+        self._store, self.renames = storage.store_of(folder), dict[str, str]()
 
     def _new_file(self) -> str:
         partial = storage.partial_name(self._folder)
@@ -157,10 +157,7 @@ class _Draft:
                 if starts_shard:
                     shard.close()
                     partial, offset = self._new_file(), 0
-                    file, written[partial] = (
-                        shard.enter_context(storage.open_file(partial, "wb")),
-                        [],
-                    )
+                    file, written[partial] = shard.enter_context(self._store.create(partial)), []
                 file.write(data)
                 block = manifest.Block(offset, len(data), rows, manifest.block_hash(data))
                 written[partial].append(block)
@@ -180,7 +177,7 @@ class _Draft:
         entry, index = table.entry(shards)
         if not index:
             return entry
-        with storage.open_file(partial := self._new_file(), "wb") as file:
+        with self._store.create(partial := self._new_file()) as file:
             file.write(index)
         self.renames[partial] = f"{stem}.index"
         return dataclasses.replace(entry, index=self.renames[partial])

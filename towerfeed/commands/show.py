@@ -26,7 +26,6 @@ def _write(flags: FlagValues, kind: str, feed: Feed, title: str) -> int:
         )
     seed = "" if feed.evaluate else f"seed {feed.seed}, "
     figure = draw(outlet, feed.num_gpus, f"{title}, {seed}step {flags.step}")
-    storage.make_folder(os.path.dirname(output))
     with storage.write_atomically(output) as file:
         figure.savefig(file, format=kind, dpi=110)
     print(f"Wrote {output}")

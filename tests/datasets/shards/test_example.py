@@ -10,9 +10,9 @@ from google.protobuf.message import DecodeError
 
 from tests.shard_files import SequenceExample, example, framed
 from towerfeed.datasets.shards import example as parsing
-from towerfeed.datasets.shards import tfrecord
 from towerfeed.datasets.shards.example import Key
-from towerfeed.datasets.shards.tfrecord import BadRecord, Payloads
+from towerfeed.inputs.files import tfrecord
+from towerfeed.inputs.files.tfrecord import BadRecord, Payloads
 
 KINDS = {"bytes_list": 1, "float_list": 2, "int64_list": 3}
 

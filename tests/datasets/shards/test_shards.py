@@ -12,7 +12,7 @@ from tests.contract import check_source
 from tests.shard_files import as_lists, example, framed, tar
 from towerfeed.datasets.shards.tfrecords import from_tfrecords
 from towerfeed.datasets.shards.webdataset import from_webdataset
-from towerfeed.inputs.files import local_ranges, retries
+from towerfeed.inputs.files import bulk, retries
 from towerfeed.inputs.files.files import File
 
 BATCH = 32
@@ -51,12 +51,12 @@ def counted(monkeypatch):
         sizes.append(size)
         require(file, offset, size)
 
-    def counting_runs(paths, rows, out, read_all=local_ranges.read_all):
+    def counting_runs(paths, rows, out, read_all=bulk.read_unchanged):
         sizes.append(out.nbytes * (done := read_all(paths, rows, out)))
         return done
 
     monkeypatch.setattr(File, "_require", counting)
-    monkeypatch.setattr(local_ranges, "read_all", counting_runs)
+    monkeypatch.setattr(bulk, "read_unchanged", counting_runs)
     return sizes
 
 

@@ -22,7 +22,7 @@ def read_sizes(monkeypatch):
     sizes, pread, preadv = [], os.pread, os.preadv
     monkeypatch.setattr(os, "pread", lambda *given: sizes.append(given[1]) or pread(*given))
     monkeypatch.setattr(os, "preadv", lambda *g: sizes.append(len(g[1][0])) or preadv(*g))
-    monkeypatch.setattr("towerfeed.inputs.files.local_ranges.read_all", lambda *_: False)
+    monkeypatch.setattr("towerfeed.inputs.files.bulk.read_unchanged", lambda *_: False)
     return sizes
 
 

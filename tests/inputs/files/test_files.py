@@ -141,7 +141,7 @@ def test_gs_goes_through_fsspec_where_it_can_and_is_retried(monkeypatch):
             return super().cat_file(path, start, end - (len(asked) == 2))
 
     monkeypatch.setitem(_registry, "gs", Bucket)
-    monkeypatch.setattr(stores, "_store", stores._store.__wrapped__)
+    monkeypatch.setattr(storage, "remote_store", storage.remote_store.__wrapped__)
     Bucket().pipe_file("gs://bucket/a", CONTENT)
     assert File.at("gs://bucket/a").read(10, 20) == CONTENT[10:30]
     assert asked == [(10, 30)] * 3
@@ -150,6 +150,29 @@ def test_gs_goes_through_fsspec_where_it_can_and_is_retried(monkeypatch):
 def test_gfile_urls_are_read_in_ranges():
     import tests.tensors  # noqa: F401
 
-    with storage.open_file("ram://ranges/a", "wb") as stream:
+    with storage.write_atomically("ram://ranges/a") as stream:
         stream.write(CONTENT)
     assert File.at("ram://ranges/a").read(70_000, 5) == CONTENT[70_000:70_005]
+
+
+@pytest.mark.parametrize("scheme", ["", "memory:/"])
+def test_a_write_that_fails_leaves_the_old_file(tmp_path, scheme):
+    folder = f"{scheme}{tmp_path}/new"
+    assert not storage.exists(folder) and storage.names(folder) == []
+    with storage.write_atomically(f"{folder}/a") as stream:
+        stream.write(b"old")
+    with pytest.raises(KeyError), storage.write_atomically(f"{folder}/a") as stream:
+        stream.write(b"newer")
+        raise KeyError
+    assert File.at(f"{folder}/a").read() == b"old"
+    assert storage.exists(folder) and storage.names(folder) == ["a"]
+
+
+def test_without_tensorflow_its_urls_say_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorflow", None)
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    monkeypatch.setattr(storage, "remote_store", storage.remote_store.__wrapped__)
+    with pytest.raises(ImportError, match="pip install tensorflow"):
+        File.at("ram://a")
+    with pytest.raises(DataError, match="install gcsfs"):
+        File.at("gs://bucket/a")

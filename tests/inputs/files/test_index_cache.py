@@ -8,7 +8,7 @@ import pytest
 from benchmarks.server import serving
 from tests.support import ROOT, finish, flip_bit, start
 from towerfeed.inputs.files import index_cache
-from towerfeed.inputs.files.index_file import Index
+from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import expand
 
 
@@ -68,7 +68,7 @@ def test_builders_at_once_share_the_work(folder):
 BUILDER = """
 import os, sys
 from towerfeed.inputs.files import index_cache
-from towerfeed.inputs.base.paths import expand
+from towerfeed.inputs.files.paths import expand
 
 def build(file):
     print(file.name, flush=True)

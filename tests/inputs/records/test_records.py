@@ -17,8 +17,8 @@ from tests.contract import plain
 from tests.inputs.records.test_format_2 import varied
 from tests.support import assert_same, everything, flip_bit
 from towerfeed import DataError, from_arrays, from_records, write_records
-from towerfeed.inputs.files import storage
-from towerfeed.inputs.records import codec, framing
+from towerfeed.inputs.files import storage, tfrecord
+from towerfeed.inputs.records import codec
 
 MANIFEST = "towerfeed-manifest.json"
 DTYPES = "? i1 u1 i2 u2 i4 u4 i8 u8 f2 f4 f8 c8 S5"
@@ -34,7 +34,7 @@ def shards(folder):
 
 
 def test_framing_matches_a_known_record():
-    assert framing.frame(b"abc").hex() == "0300000000000000b099490e6162636e57f121"
+    assert tfrecord.frame(b"abc").hex() == "0300000000000000b099490e6162636e57f121"
 
 
 @given(st.sampled_from(DTYPES.split()), st.sampled_from([(), (1,), (4,), (3, 7)]), st.data())
@@ -94,6 +94,14 @@ def test_records_work_at_a_url(tmp_path, scheme, compression):
     assert len([name for name in tf.io.gfile.listdir(url) if "tfrecord" in name]) == (
         3 if compression else 1
     )
+
+
+def test_records_are_written_and_replaced_through_fsspec(tmp_path):
+    url = f"memory:/{tmp_path}"
+    for seed in (1, 2):
+        write_records(from_arrays(table(seed)), url, max_shard=10)
+    assert_same(everything(from_records(url)), table(2))
+    assert len(storage.names(url)) == 4  # Three shards and the manifest.
 
 
 def test_load_reads_records_at_a_url(data):

@@ -1,9 +1,11 @@
-"""Finds and checks the records of a TFRecord stream, in native code."""
+"""TFRecord framing: length, checksum of the length, payload, checksum of the payload."""
 
+import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import google_crc32c
 import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
@@ -28,6 +30,9 @@ class BadRecord(DataError):
         super().__init__(record, cause)
         self.record, self.cause = record, cause
 
+    def __str__(self) -> str:
+        return f"record {self.record} {self.cause}"
+
 
 class Payloads(NamedTuple):
     """Record r is `data[starts[r] : starts[r] + sizes[r]]`. `data` is uint8, the others int64."""
@@ -41,8 +46,32 @@ class Payloads(NamedTuple):
         sizes = np.fromiter(map(len, records), np.int64, len(records))
         return cls(np.frombuffer(b"".join(records), np.uint8), np.cumsum(sizes) - sizes, sizes)
 
+    def each(self) -> list[bytes]:
+        spans = zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
+        return [self.data[start : start + size].tobytes() for start, size in spans]
+
     def pick(self, rows: np.ndarray | slice) -> "Payloads":
         return Payloads(self.data, self.starts[rows], self.sizes[rows])
+
+
+def _masked(crc: Any) -> Any:
+    """TFRecord's checksum from a CRC-32C, in Python or in a kernel. Only 32 bits of it count."""
+    return ((crc >> 15) | (crc << 17)) + 0xA282EAD8
+
+
+def _checksum_of(data: bytes) -> bytes:
+    return struct.pack("<I", _masked(google_crc32c.value(data)) & 0xFFFFFFFF)
+
+
+def frame(payload: bytes) -> bytes:
+    length = struct.pack("<Q", len(payload))
+    return b"".join((length, _checksum_of(length), payload, _checksum_of(payload)))
+
+
+def payload_length(head: bytes) -> int | None:
+    """The length that a record's first 12 bytes give, or None if they are not a header."""
+    length = int.from_bytes(head[:8], "little")
+    return length if head[8:12] == _checksum_of(head[:8]) and length <= MAX_RECORD_BYTES else None
 
 
 def _cpu_feature() -> str | None:
@@ -74,8 +103,7 @@ def _checksum(k: Kernel, feature: str | None, address: Value, size: Value) -> Va
             for _ in range(8):
                 crc = (crc >> 1) ^ (-(crc & 1) & _POLYNOMIAL)
             state.set(crc)
-    crc = ~state.get()
-    return ((crc >> 15) | (crc << 17)) + 0xA282EAD8
+    return _masked(~state.get())
 
 
 @once
@@ -113,10 +141,10 @@ def split(data: np.ndarray, most: int | None = None) -> tuple[Payloads, int, int
     return Payloads(data, bounds[:count] + HEADER, sizes), int(bounds[count]), needed
 
 
-def runs(chunks: Iterable[bytes]) -> Iterator[Payloads]:
-    """All records of a stream, a run at a time. Errors count records from the stream's start."""
+def runs(chunks: Iterable[bytes], first: int = 0) -> Iterator[Payloads]:
+    """All records of a stream, a run at a time. Errors number the records from `first`."""
     held: list[bytes] = []
-    count, size, needed = 0, 0, HEADER
+    count, size, needed = first, 0, HEADER
     try:
         for chunk in chunks:
             held.append(chunk)

@@ -10,21 +10,17 @@ import gzip
 import io
 import lzma
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from towerfeed.datasets.formats.header import REPLACE
-from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.files import storage
-from towerfeed.inputs.records import framing
+from towerfeed.inputs.files import signatures, storage
+from towerfeed.inputs.files.files import File
 
+REPLACE = "Replace it with a fresh copy."
 MAX_DEFLATE_RATIO = 1032
-_WEB_PAGE = (b"<!doctype", b"<html", b"<head", b"<?xml", b"<!--")
-_MAGIC = {"gzip": rb"\x1f\x8b", "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", "xz": rb"\xfd7zXZ\0"}
 _UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
     "gzip": gzip.open,
     "bzip2": lambda stream: io.BufferedReader(_Streams(bz2.BZ2Decompressor, stream)),
@@ -49,11 +45,11 @@ class RawFile:
 
     def __post_init__(self) -> None:
         with self.explaining():
-            self._stat = storage.stat(self.path)
+            self._file = File.at(self.path)
 
     @classmethod
     def at(cls, path: storage.PathLike) -> RawFile:
-        return cls(existing(path))
+        return cls(storage.normalise(path, "path"))
 
     @property
     def name(self) -> str:
@@ -89,16 +85,12 @@ class RawFile:
         if self.content is not None:
             yield io.BytesIO(self.content)
             return
-        if storage.stat(self.path) != self._stat:
-            raise DataError(f"{self.path} has changed since it was opened. Restore it and restart.")
-        with storage.open_file(self.path) as file:
-            if self.member is None:
-                yield file
-                return
-            with _as_bad_zip(), zipfile.ZipFile(file) as archive:
-                member = archive.open(self.member)  # It needs only `file` to stay open.
-            with member:
-                yield member
+        stream = self._file.open(2**20 if self._file.is_remote else 2**16)
+        if self.member is not None:
+            with _as_bad_zip(), zipfile.ZipFile(stream) as archive:
+                stream = archive.open(self.member)
+        with stream:
+            yield stream
 
     def members(self) -> list[str]:
         """The files in this zip archive."""
@@ -109,32 +101,19 @@ class RawFile:
     def compression(self) -> str | None:
         """Is "gzip", "bzip2", "xz", "zlib" or None. Refuses what is plainly not data."""
         with self.explaining(), self._stored() as stream:
-            head = stream.read(256)
-        text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
-        if not head:
+            head = stream.read(1024)
+        kind = signatures.kind_of_bytes(head)
+        if kind == "empty":
             raise DataError(f"{self.name} is empty. {self.remedy}")
-        if text.startswith(_WEB_PAGE):
+        if kind == "page":
             raise DataError(
                 f"{self.name} is a web page, not data (a failed download?). {self.remedy}"
             )
-        if text.startswith(b"version https://git-lfs"):
-            raise DataError(
-                f"{self.name} is a Git LFS pointer, not the data. In its repository, run: "
-                "git lfs pull"
-            )
-        if framing.payload_length(head) is not None:  # A plain TFRecord may start like either.
-            return None
-        for compression, magic in _MAGIC.items():
-            if re.match(magic, head):
-                return compression
-        with contextlib.suppress(zlib.error):
-            if framing.payload_length(zlib.decompressobj().decompress(self._start())) is not None:
-                return "zlib"
-        return None
-
-    def _start(self) -> bytes:
-        with self.explaining(), self._stored() as stream:
-            return stream.read(1024)
+        if kind in signatures.NOT_DATA:
+            raise DataError(f"{self.name} {signatures.NOT_DATA[kind]}")
+        if kind == "zlib" and not signatures.is_zlib_of_records(head):
+            return None  # Text may start with the same two bytes.
+        return kind if kind in _UNPACKERS else None
 
     @property
     def sequential(self) -> bool:
@@ -157,7 +136,7 @@ class RawFile:
         """A bound on the decompressed size; exact if not `sequential`."""
         if self.compression in ("bzip2", "xz"):  # Their highest ratios would bound nothing.
             return self.size()
-        size = self._stat[0] if self.content is None else len(self.content)
+        size = self._file.size if self.content is None else len(self.content)
         layers = (self.compression is not None) + (self.member is not None and self.content is None)
         return size * MAX_DEFLATE_RATIO**layers
 
@@ -190,6 +169,8 @@ def _as_bad_zip() -> Iterator[None]:
     """zipfile raises these for a password, a garbled name or an impossible offset."""
     try:
         yield
+    except DataError:
+        raise
     except (RuntimeError, ValueError, OverflowError) as error:
         raise zipfile.BadZipFile(error) from error
 
