@@ -1,80 +1,43 @@
 """A Producer's calls, cut into steps: the thinnest adapter."""
 
-import collections
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import itertools
+from collections.abc import Iterator, Mapping
 
 from towerfeed.inputs.adapters.agreement import check_drawn_seed
 from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.steps import Resources, Steps
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.producer import Producer
 from towerfeed.inputs.runtime.schedule import WHOLE, Slices
 
-Cut = Callable[[Batch, int], Iterable[Any]]
 
-
-def cut_steps(call: Batch, rows: int) -> Iterator[Batch]:
+def cut_steps(call: Batch, rows: int, aliases: Mapping[str, str]) -> Iterator[Batch]:
     for first in range(0, len(call["mask"]), rows):
-        yield {name: values[first : first + rows] for name, values in call.items()}
-
-
-class Steps(Iterator[Batch]):
-    """Dicts of arrays. Threads may share it; each step goes to one of them.
-
-    Args:
-        cut: Gives the steps of a call, each of which has that many rows.
-
-    Attributes:
-        widths: The width of each sparse column.
-    """
-
-    def __init__(self, producer: Producer, meter: Meter, cut: Cut = cut_steps) -> None:
-        self._producer, self._meter, self._cut = producer, meter, cut
-        self._aliases = tuple(producer.schedule.chain.aliases.items())
-        self.widths = {n: c.shape[0] for n, c in producer.schedule.schema.items() if c.sparse}
-        self._lock = threading.Lock()
-        self._call: Batch | None = None
-        self._ready: collections.deque[Batch] = collections.deque()
-
-    def __next__(self) -> Batch:
-        with self._lock:
-            waited = 0.0
-            if not self._ready:
-                start = time.perf_counter()
-                # Kept until it is cut, so that Ctrl-C loses no step.
-                if (call := self._call or self._producer.take()) is None:
-                    self._producer.close()
-                    raise StopIteration
-                self._call, waited = call, time.perf_counter() - start
-                self._ready, self._call = (
-                    collections.deque(self._cut(call, self._producer.rows)),
-                    None,
-                )
-            self._meter.count(waited)
-            step = self._ready.popleft()
-        for alias, name in self._aliases:
+        step = {name: values[first : first + rows] for name, values in call.items()}
+        for alias, name in aliases.items():
             step[alias] = step[name]
-        return step
-
-    def close(self) -> None:
-        """Stops reading ahead, as dropping the iterator does."""
-        self._producer.close()
+        yield step
 
 
-def open_steps(outlet: Outlet, slices: Slices = WHOLE, meter: Meter | None = None) -> Steps:
-    """The given slices of each step, joined.
-
-    An adapter whose consumer waits elsewhere passes a `meter`, which nobody else reads.
-    """
+def array_steps(
+    outlet: Outlet, resources: Resources, slices: Slices = WHOLE
+) -> tuple[Iterator[Batch], dict[str, int]]:
+    """The given slices of each step, joined; and the width of each sparse column."""
     if outlet.seed_drawn:
         check_drawn_seed(slices)
-    meter = meter or outlet.monitor.new_meter()
     if outlet.maps:
-        from towerfeed.inputs.adapters.tensorflow.arrays import MappedSteps
+        from towerfeed.inputs.adapters.tensorflow.stepping import mapped_arrays
 
-        return MappedSteps(outlet, slices, meter)  # type: ignore[return-value]
+        return mapped_arrays(outlet, resources, slices)
     outlet.monitor.note_slices(slices)
-    return Steps(Producer(outlet.schedule, slices, meter), meter)
+    schedule, aliases = outlet.schedule, outlet.schedule.chain.aliases
+    producer = resources.add(Producer(schedule, slices, resources.meter))
+    calls = (cut_steps(call, producer.rows, aliases) for call in iter(producer.take, None))
+    widths = {name: column.shape[0] for name, column in schedule.schema.items() if column.sparse}
+    return itertools.chain.from_iterable(calls), widths
+
+
+def open_steps(outlet: Outlet, slices: Slices = WHOLE, meter: Meter | None = None) -> Steps[Batch]:
+    """What `feed.numpy()` returns. With a `meter` of its own, it is left out of `feed.stats()`."""
+    return Steps(outlet, lambda outlet, resources: array_steps(outlet, resources, slices)[0], meter)

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import itertools
+import os
 import queue
 import threading
 import time
@@ -18,6 +19,7 @@ T = TypeVar("T")
 _EXIT_SECONDS = 2
 _current = threading.local()
 _pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
+_locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
 
 
 def check_cancelled() -> None:
@@ -27,10 +29,11 @@ def check_cancelled() -> None:
 
 
 class Lock:
-    """A lock that pickles, as a new one."""
+    """A lock that pickles, as a new one, and that no vanished thread holds after a fork."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
+        _locks.add(self)
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -41,6 +44,12 @@ class Lock:
     def __reduce__(self) -> tuple[Any, ...]:
         return Lock, ()
 
+    def _after_fork(self) -> None:
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+        else:
+            self._lock = threading.RLock()
+
 
 class Threads:
     """Up to `count` threads, started as tasks come. As a context manager, it closes itself.
@@ -50,12 +59,15 @@ class Threads:
 
     def __init__(self, count: int, name: str) -> None:
         self.count, self.closed, self._name = count, False, f"towerfeed-{name}"
+        self._reset()
+        _pools.add(self)
+
+    def _reset(self) -> None:
         # No lock is shared with `close`, which a garbage collection may run on any thread.
         self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._unfinished: set[Future[Any]] = set()
         self._threads: list[threading.Thread] = []
         self._starting = threading.Lock()
-        _pools.add(self)
 
     def __enter__(self) -> "Threads":
         return self
@@ -133,6 +145,17 @@ class Threads:
         # An error leads back to this frame: as a cycle, it would hold all that the task used.
         task = future = outcome = settle = None
         return True
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads."""
+    for pool in _pools:
+        pool._reset()
+    for lock in _locks:
+        lock._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @atexit.register

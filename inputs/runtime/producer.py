@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -66,9 +67,15 @@ class Producer:
         self._given = 0
         # A failed call's traceback leads back here, so the queue is held weakly.
         self.close = weakref.finalize(
-            self, _close, self._threads, builder, weakref.ref(self._ahead)
+            self, _close, self._threads, builder, weakref.ref(self._ahead), os.getpid()
         )
         self.close.atexit = False
+
+    @property
+    def error(self) -> BaseException | None:
+        """What the next call has raised, until `close`."""
+        done = [call for call in list(self._ahead)[:1] if call.done() and not call.cancelled()]
+        return done[0].exception() if done else None
 
     def _upcoming(self) -> Future[Batch] | None:
         """The next call, with more started behind it."""
@@ -128,7 +135,9 @@ class Producer:
             future.exception()
 
 
-def _close(threads: Threads, builder: BatchBuilder, ahead: Callable[[], Any]) -> None:
+def _close(threads: Threads, builder: BatchBuilder, ahead: Callable[[], Any], process: int) -> None:
+    if process != os.getpid():  # What a forked child inherits is still the parent's.
+        return
     threads.close()
     builder.close()
     if (calls := ahead()) is not None:

@@ -10,10 +10,11 @@ from jax.experimental import multihost_utils
 from jax.sharding import Sharding
 
 from towerfeed.inputs.adapters import agreement
-from towerfeed.inputs.adapters.converted import Converted, unmetered_steps
 from towerfeed.inputs.adapters.jax import layout
 from towerfeed.inputs.adapters.jax.arrays import Placer, has_x64, refusal
+from towerfeed.inputs.adapters.numpy import array_steps
 from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.steps import Resources, Steps, ahead
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 _DESCRIPTION_BYTES = 4096
@@ -29,9 +30,13 @@ def global_steps(outlet: Outlet, sharding: Any = None) -> Iterator[dict[str, jax
         if column.is_text or column.sparse or column.ragged:
             kind = "bytes" if column.is_text else "sparse" if column.sparse else "ragged"
             raise refusal(name, kind)
-    meter = outlet.monitor.new_meter()
-    steps = unmetered_steps(outlet, layout.own_slices(sharding), meter)
-    return Converted(steps, Placer(sharding, outlet.schedule.batch_size), meter, _copies(sharding))
+    slices, place = layout.own_slices(sharding), Placer(sharding, outlet.schedule.batch_size)
+
+    def start(outlet: Outlet, resources: Resources) -> Iterator[dict[str, jax.Array]]:
+        steps = map(place, array_steps(outlet, resources, slices)[0])
+        return ahead(steps, resources) if _copies(sharding) else steps
+
+    return Steps(outlet, start)
 
 
 def _copies(sharding: Sharding) -> bool:

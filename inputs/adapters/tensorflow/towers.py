@@ -1,22 +1,23 @@
 """Puts each tower's rows on its device."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from towerfeed.inputs.adapters.numpy import Steps, cut_steps, open_steps
+from towerfeed.inputs.adapters.numpy import array_steps
 from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.steps import Resources, Steps, ahead
 from towerfeed.inputs.adapters.tensorflow import private
-from towerfeed.inputs.adapters.tensorflow.copiers import Copiers
 from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
-from towerfeed.inputs.adapters.tensorflow.stepping import StepIterator
+from towerfeed.inputs.adapters.tensorflow.stepping import mapped_steps
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, flat_arrays, from_flat, split_rows
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.schema import Batch
-from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.producer import Producer
 
 _HOST = "/device:CPU:0"
@@ -68,84 +69,65 @@ def graph_towers(outlet: Outlet, devices: list[str]) -> list[Tensors]:
     return [t | {a: t[name] for a, name in chain.aliases.items()} | chain.constants for t in towers]
 
 
-def eager_towers(outlet: Outlet, devices: list[str]) -> Iterator[list[Tensors]]:
-    """One list of tower dicts a step. Threads may share it, and its first error is final."""
+def eager_towers(outlet: Outlet, devices: list[str]) -> Steps[list[Tensors]]:
+    """One list of tower dicts a step."""
     even = all(column.even for column in outlet.schedule.schema.values())
     quick = even and not outlet.maps and all(map(_is_cpu, devices))
-    return (_SharedTowers if quick else _Towers)(outlet, devices)
+    return Steps(outlet, functools.partial(_shared_towers if quick else _any_towers, devices))
 
 
-class _SharedTowers(Iterator[list[Tensors]]):
+def _shared_towers(
+    devices: list[str], outlet: Outlet, resources: Resources
+) -> Iterator[list[Tensors]]:
     """Towers on CPUs, which share a call's buffers.
 
     A step has dozens of tensors. Making each from an array would cost more than the batch does,
     so one op cuts a column for all the towers of a call.
     """
+    producer = resources.add(Producer(outlet.schedule, meter=resources.meter))
+    aliases, constants = outlet.schedule.chain.aliases, outlet.schedule.chain.constants
 
-    def __init__(self, outlet: Outlet, devices: list[str]) -> None:
-        meter, chain = outlet.monitor.new_meter(), outlet.schedule.chain
-        self._names, self._devices = list(outlet.schedule.schema), devices
-        self._aliases, self._constants = chain.aliases, chain.constants
-        cut = functools.partial(_split_call, len(devices))
-        self._steps = Steps(Producer(outlet.schedule, meter=meter), meter, cut)
-
-    def __next__(self) -> list[Tensors]:
-        step, move, towers = next(self._steps), private.on_device, []
-        for number, device in enumerate(self._devices):
-            tower = {name: move(step[name][number], device) for name in self._names}
-            for alias, name in self._aliases.items():
-                tower[alias] = tower[name]
-            tower.update(self._constants)
-            towers.append(tower)
-        return towers
-
-
-def _split_call(towers: int, call: Batch, rows: int) -> Iterator[Batch]:
-    """Steps whose columns are lists of one tensor a tower."""
-    count = len(call["mask"]) // rows * towers
-    with tf.device(_HOST):
-        whole = {name: private.shared_tensor(values, _HOST) for name, values in call.items()}
-        parts = {name: tf.split(tensor, count) for name, tensor in whole.items()}
-    return cut_steps(parts, towers)
-
-
-class _Towers(Iterator[list[Tensors]]):
-    """Towers of any columns, on any devices."""
-
-    def __init__(self, outlet: Outlet, devices: list[str]) -> None:
-        self._shared, meter = all(map(_is_cpu, devices)), outlet.monitor.new_meter()
-        # With copiers, it is their thread that waits for steps, and the consumer waits for them.
-        inner = meter if self._shared else Meter()
-        inner.busy = meter.busy
-        self._tower, self._count = _Cutter(outlet, devices), len(devices)
-        self._steps: Iterator[Any]
-        if outlet.maps:
-            self._steps = _MappedParts(outlet, len(devices), inner)
-        else:
-            self._steps = open_steps(outlet, meter=inner)
-        if not self._shared:
-            self._steps = Copiers(self._steps, self._tower, len(devices), meter)
-
-    def __next__(self) -> list[Tensors]:
-        step = next(self._steps)
-        return [self._tower(step, n) for n in range(self._count)] if self._shared else step
-
-
-class _MappedParts(Iterator[tuple[Tensors, ...]]):
-    """The steps after `feed.map`, cut on the host."""
-
-    def __init__(self, outlet: Outlet, count: int, meter: Meter) -> None:
+    def cut(call: Batch) -> Iterator[list[Tensors]]:
+        count, move = len(call["mask"]) // producer.rows * len(devices), private.on_device
         with tf.device(_HOST):
-            self._steps, self._count = StepIterator(Pipeline(outlet), meter), count
-        self.close = self._steps.close
+            parts = [(n, tf.split(private.shared_tensor(v, _HOST), count)) for n, v in call.items()]
+        for first in range(0, count, len(devices)):
+            towers = []
+            for number, device in enumerate(devices, first):
+                tower = {name: move(tensors[number], device) for name, tensors in parts}
+                for alias, name in aliases.items():
+                    tower[alias] = tower[name]
+                tower.update(constants)
+                towers.append(tower)
+            yield towers
 
-    def __next__(self) -> tuple[Tensors, ...]:
+    return itertools.chain.from_iterable(map(cut, iter(producer.take, None)))
+
+
+def _any_towers(
+    devices: list[str], outlet: Outlet, resources: Resources
+) -> Iterator[list[Tensors]]:
+    """Towers of any columns. GPUs get theirs ahead, and all at once, each from its own thread."""
+    tower, numbers = _Cutter(outlet, devices), range(len(devices))
+
+    def split(step: Tensors) -> tuple[Tensors, ...]:
         with tf.device(_HOST):
-            return split_rows(next(self._steps), self._count)
+            return split_rows(step, len(devices))
+
+    steps: Iterator[Any]
+    if outlet.maps:
+        steps = map(split, mapped_steps(outlet, resources))
+    else:
+        steps = array_steps(outlet, resources)[0]
+    if all(map(_is_cpu, devices)):
+        return map(lambda step: [tower(step, n) for n in numbers], steps)
+    copiers = [resources.add(Threads(1, f"copier-{n}")) for n in numbers]
+    started = map(lambda step: [copiers[n].submit(tower, step, n) for n in numbers], steps)
+    return map(lambda copies: [copy.result() for copy in copies], ahead(started, resources))
 
 
 class _Cutter:
-    """Makes one tower's dict, on its device, from a step of arrays or of `_MappedParts`."""
+    """Makes one tower's dict, on its device, from a step of arrays or of `split_rows`."""
 
     def __init__(self, outlet: Outlet, devices: list[str]) -> None:
         schedule, self._mapped = outlet.schedule, bool(outlet.maps)

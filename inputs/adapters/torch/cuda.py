@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from towerfeed.inputs.adapters.converted import STEPS_AHEAD
+from towerfeed.inputs.adapters.steps import STEPS_AHEAD
 from towerfeed.inputs.adapters.torch.tensors import Tensors, shared_tensor, to_tensors
 from towerfeed.inputs.columns.schema import Batch
 

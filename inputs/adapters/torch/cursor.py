@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
 
-from towerfeed.inputs.adapters.converted import Converted, unmetered_steps
+from towerfeed.inputs.adapters.numpy import array_steps
 from towerfeed.inputs.adapters.outlet import Monitor, Outlet
+from towerfeed.inputs.adapters.steps import Resources, Steps, ahead
 from towerfeed.inputs.adapters.torch.cuda import Copier
 from towerfeed.inputs.adapters.torch.tensors import Tensors, shared_tensor, to_tensors
 from towerfeed.inputs.columns.schema import Batch
@@ -39,8 +41,7 @@ class Cursor:
 
     def __init__(self, feed: FeedLike, monitor: Monitor, taken: int = 0) -> None:
         self.feed, self.monitor, self.taken, self.lock = feed, monitor, taken, threading.RLock()
-        self._steps: Converted | None = None
-        self._copier: Copier | None = None
+        self._steps: Steps[Tensors] | None = None
         self._opened_for: tuple[Any, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,23 +59,13 @@ class Cursor:
         if self.is_open and self._opened_for == (shard, device, os.getpid()):
             return
         self.close()
-        outlet, meter = self.outlet(), self.monitor.new_meter()
-        steps = unmetered_steps(outlet, Slices.of_rank(shard), meter)
-        widths = steps.widths
-        if device.type == "cuda":
-            self._copier = Copier(device, widths)
-            self._steps = Converted(steps, self._copier.send, meter, ahead=True)
-        else:
-            convert = _converter(outlet, widths, device)
-            self._steps = Converted(steps, convert, meter, ahead=False)
+        self._steps = Steps(self.outlet(), functools.partial(_tensor_steps, shard, device))
         self._opened_for = shard, device, os.getpid()
 
     def take(self) -> Tensors:
         assert self._steps is not None
         try:
             step = next(self._steps)
-            if self._copier is not None:
-                step = self._copier.receive(step)
             self.taken += 1
             return step
         except KeyboardInterrupt:  # It may have come between taking a step and counting it.
@@ -82,9 +73,19 @@ class Cursor:
             raise
 
     def close(self) -> None:
-        steps, self._steps, self._copier = self._steps, None, None
+        steps, self._steps = self._steps, None
         if steps is not None:
             steps.close()
+
+
+def _tensor_steps(
+    shard: tuple[int, int], device: torch.device, outlet: Outlet, resources: Resources
+) -> Iterator[Tensors]:
+    steps, widths = array_steps(outlet, resources, Slices.of_rank(shard))
+    if device.type != "cuda":
+        return map(_converter(outlet, widths, device), steps)
+    copier = Copier(device, widths)
+    return map(copier.receive, ahead(map(copier.send, steps), resources))
 
 
 def _converter(

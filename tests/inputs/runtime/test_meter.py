@@ -8,7 +8,7 @@ import pytest
 
 import towerfeed
 from towerfeed import Feed
-from towerfeed.inputs.adapters import numpy as adapter
+from towerfeed.inputs.adapters import steps as adapter
 from towerfeed.inputs.runtime import meter, producer
 
 

@@ -17,6 +17,7 @@ from tests.contract import rows_of
 from towerfeed import DataError, Feed
 from towerfeed import transforms as T
 from towerfeed.inputs.runtime import builder, producer
+from towerfeed.inputs.runtime.schedule import Slices
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lanes")
 VIEWS = {
@@ -219,7 +220,7 @@ def test_many_cores_share_calls_of_several_heavy_steps_and_give_the_same_stream(
     def run(cores):
         monkeypatch.setenv("TOWERFEED_THREADS", str(cores))
         steps = feed.numpy(1, shard=(1, 2))
-        return steps._producer.per_call, rows_of(steps, 5)
+        return producer.Producer(feed._schedule, Slices(2, (1,))).per_call, rows_of(steps, 5)
 
     (one, right), (several, rows) = run(2), run(32)
     assert one == 1 < several and rows == right

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import ctypes
 import threading
+import time
 import weakref
 
 import ml_dtypes
@@ -145,7 +146,8 @@ def test_it_copies_two_steps_ahead_and_counts_only_those_handed_out(gpu):
     loader = feed.torch("cuda:1")
     next(iter(loader))
     assert soon(lambda: gpu.copies == 3 * 3)
-    assert len(loader._cursor._steps._futures) == 2
+    time.sleep(0.1)
+    assert gpu.copies == 3 * 3
     assert loader.state_dict() == feed.state(1) and feed.stats()["steps"] == 1
     assert loader.pin_memory
 
