@@ -2,13 +2,14 @@
 
 import atexit
 import contextlib
+import ctypes
 import itertools
 import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from towerfeed.inputs.base.cores import cores as cores
 T = TypeVar("T")
 
 _EXIT_SECONDS = 2
+_libc = ctypes.PyDLL(None)
 _current = threading.local()
 _pools: "weakref.WeakSet[Threads]" = weakref.WeakSet()
 _locks: "weakref.WeakSet[Lock]" = weakref.WeakSet()
@@ -123,8 +125,9 @@ class Threads:
 
     def _serve(self) -> None:
         _current.pool = self
-        while self._run(self._tasks.get()):
-            pass
+        with _asleep_at_exit():
+            while self._run(self._tasks.get()):
+                pass
         self._tasks.put(None)  # for the next thread
 
     def _run(self, task: Any) -> bool:
@@ -145,6 +148,25 @@ class Threads:
         # An error leads back to this frame: as a cycle, it would hold all that the task used.
         task = future = outcome = settle = None
         return True
+
+
+@contextlib.contextmanager
+def _asleep_at_exit() -> Iterator[None]:
+    """Makes this thread sleep for good if it asks for the GIL once Python is shutting down.
+
+    Before 3.13.8, Python would end it with pthread_exit, for which glibc unwinds its stack: inside
+    C++, such as PyTorch or Arrow, that aborts the process. A cleanup handler whose record is not
+    on the stack runs before anything is unwound.
+    """
+    if not hasattr(_libc, "_pthread_cleanup_push"):
+        yield
+        return
+    record = (ctypes.c_void_p * 4)()  # struct _pthread_cleanup_buffer
+    _libc._pthread_cleanup_push(record, _libc.pause, None)
+    try:
+        yield
+    finally:
+        _libc._pthread_cleanup_pop(record, 0)
 
 
 def _after_fork() -> None:

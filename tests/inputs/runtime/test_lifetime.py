@@ -114,3 +114,28 @@ def test_an_iterator_outlives_its_feed_and_a_garbage_collection(view):
     del feed
     gc.collect()
     assert len([next(steps) for _ in range(20)]) == 20
+
+
+BUSY = """
+import sys, threading, time, towerfeed, torch
+from towerfeed.inputs.base import threads
+threads._EXIT_SECONDS, busy, started = 0, threading.Event(), False
+class Rows:
+    def __len__(self):
+        return 64
+    def __getitem__(self, row):
+        while started and row >= 32:
+            busy.set()
+            eval(sys.argv[1])
+        return {"x": row}
+steps = towerfeed.Feed(towerfeed.from_dataset(Rows()), 32, evaluate=True).numpy()
+started = True
+next(steps)
+busy.wait()
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("work", ["torch.ones(64, 64) @ torch.ones(64, 64)", "time.sleep(3600)"])
+def test_a_program_ends_with_its_own_status_while_a_read_is_in_cpp_or_hangs(work):
+    support.python("-c", BUSY, work, code=3)
