@@ -3,12 +3,9 @@
 Image steps have torchvision's names, arguments and distributions. See docs/reference/steps.md.
 """
 
-from towerfeed.inputs.transforms.compose import Compose
 from towerfeed.inputs.transforms.images.arguments import InterpolationMode
 from towerfeed.inputs.transforms.images.augment import RandAugment, TrivialAugmentWide
-from towerfeed.inputs.transforms.images.chance import RandomApply, RandomChoice
-from towerfeed.inputs.transforms.images.colour import ColorJitter, GaussianBlur, RandomGrayscale
-from towerfeed.inputs.transforms.images.erasing import RandomErasing
+from towerfeed.inputs.transforms.images.compose import Compose, RandomApply, RandomChoice, Views
 from towerfeed.inputs.transforms.images.geometry import (
     CenterCrop,
     Decode,
@@ -18,8 +15,13 @@ from towerfeed.inputs.transforms.images.geometry import (
     Resize,
 )
 from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp
-from towerfeed.inputs.transforms.images.normalize import Normalize
-from towerfeed.inputs.transforms.images.views import Views
+from towerfeed.inputs.transforms.images.pixels import (
+    ColorJitter,
+    GaussianBlur,
+    Normalize,
+    RandomErasing,
+    RandomGrayscale,
+)
 from towerfeed.inputs.transforms.sequences.pad import PadSequences
 from towerfeed.inputs.transforms.user.map_rows import MapRows
 

@@ -167,7 +167,7 @@ class EncodedImages(Images):
 def _flattened(data: bytes, background: picture.Colour) -> bytes:
     """A file with alpha as a PNG without. Any other, even a damaged one, stays as it is."""
     if not data.startswith(_JPEG):
-        with contextlib.suppress(picture.Unreadable), picture.opened(data, "") as stored:
+        with contextlib.suppress(picture.Unreadable), picture.opened(data) as stored:
             if stored.has_transparency_data:
                 image, flat = picture.eight_bit(stored, background, 3), io.BytesIO()
                 image.info.clear()  # It is upright now, whatever its tags said.

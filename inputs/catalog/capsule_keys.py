@@ -10,7 +10,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.schema import Column, Role
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.small.paint import draws, paint
+from towerfeed.inputs.transforms.small.kernel import draws, run_plan
 from towerfeed.inputs.transforms.small.recipe import Recipe
 from towerfeed.inputs.transforms.transform import ExtraKeys, Setting, Step, Transform
 
@@ -48,8 +48,8 @@ class _Keys(Transform):
             )
         # A pair's shifts are part of the data set, so evaluation keeps them.
         evaluate = setting.evaluate and not self._paired
-        self._painting = recipe.bind(dataclasses.replace(setting, evaluate=evaluate))
-        plan = self._painting.plan
+        self.recipe_transform = recipe.bind(dataclasses.replace(setting, evaluate=evaluate))
+        plan = self.recipe_transform.plan
         self._labels = {"label": "recons_label"}
         aliases, targets = {"recons_image": "images"}, []
         if self._paired:
@@ -73,10 +73,12 @@ class _Keys(Transform):
 
     def identity(self) -> dict[str, Any]:
         about = {name: value for name, value in self._step.about.items() if value}
-        return about | self._painting.identity()
+        return about | self.recipe_transform.identity()
 
     def __call__(self, rows: Rows) -> Rows:
-        out = self._pairs(rows) if self._paired else {"images": self._painting(rows)["image"]}
+        out = (
+            self._pairs(rows) if self._paired else {"images": self.recipe_transform(rows)["image"]}
+        )
         classes = self._step.num_classes
         hot = out["labels"] = rows.work.empty((len(rows), classes), np.float32)
         hot.fill(0)
@@ -88,13 +90,13 @@ class _Keys(Transform):
         return rows.replace(out, without=("image", "label"))
 
     def _pairs(self, rows: Rows) -> dict[str, np.ndarray]:
-        plan, index = self._painting.plan, rows["index"]
+        plan, index = self.recipe_transform.plan, rows["index"]
         one, two, both = (
             rows.work.empty((len(rows), *plan.output.shape), np.float32) for _ in "123"
         )
         parts = zip(rows.parts("image"), rows.parts("spare_image"), strict=True)
         for (first, slots), (second, _) in parts:
-            paint(plan, [(one, first), (two, second)], slots, index[slots], _PAIR_KEY, both)
+            run_plan(plan, [(one, first), (two, second)], slots, index[slots], _PAIR_KEY, both)
         for layer, prefix in enumerate(("", "spare_")) if rows.notes is not None else ():
             for name, values in draws(plan, index, _PAIR_KEY, layer).items():
                 rows.note(prefix + name, values)

@@ -1,27 +1,23 @@
 """Work on whole batches, whatever kinds of column they hold."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
-from towerfeed.inputs.columns.dense import DENSE
-from towerfeed.inputs.columns.kind import Kind
-from towerfeed.inputs.columns.ragged import RAGGED
+from towerfeed.inputs.columns.kind import DENSE, Kind
+from towerfeed.inputs.columns.ragged import RAGGED, Ragged
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
-from towerfeed.inputs.columns.sparse import SPARSE
+from towerfeed.inputs.columns.sparse import SPARSE, SparseRows
 from towerfeed.inputs.columns.text import TEXT
 
-_KINDS = (SPARSE, RAGGED, TEXT, DENSE)  # The first that fits is the one.
+_JOINED_BY: dict[type, Kind] = {SparseRows: SPARSE, Ragged: RAGGED}  # Other values are arrays.
 
 
 def kind_of(column: Column) -> Kind:
-    return next(kind for kind in _KINDS if kind.has(column))
-
-
-def _holder(values: Any) -> Kind:
-    return next(kind for kind in _KINDS if kind.holds(values))
+    return (
+        SPARSE if column.sparse else RAGGED if column.ragged else TEXT if column.is_text else DENSE
+    )
 
 
 def count_rows(batch: Batch) -> int:
@@ -38,7 +34,7 @@ def join(batches: Sequence[Batch], allocate: Allocate = np.empty) -> Batch:
     if len(batches) == 1:
         return batches[0]
     return {
-        name: _holder(first).join([batch[name] for batch in batches], allocate)
+        name: _JOINED_BY.get(type(first), DENSE).join([batch[name] for batch in batches], allocate)
         for name, first in batches[0].items()
     }
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns.batches import kind_of
-from towerfeed.inputs.columns.dense import DENSE
+from towerfeed.inputs.columns.kind import DENSE
 from towerfeed.inputs.columns.schema import Batch, Column, Schema, Take
 from towerfeed.inputs.native.jit import CACHE_LINE, Compiled, Kernel, Value, once
 

@@ -13,9 +13,8 @@ import numpy as np
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns import text
-from towerfeed.inputs.columns.dense import DENSE, Dense
 from towerfeed.inputs.columns.gather import copy_runs, gather_runs
-from towerfeed.inputs.columns.kind import Kind
+from towerfeed.inputs.columns.kind import DENSE, Dense, Kind
 from towerfeed.inputs.columns.schema import Column, Placed, Take
 
 
@@ -96,12 +95,6 @@ def _items(column: Column) -> tuple[Dense, Column]:
 
 
 class RaggedKind(Kind):
-    def has(self, column: Column) -> bool:
-        return column.ragged
-
-    def holds(self, values: Any) -> bool:
-        return isinstance(values, Ragged)
-
     def blank(self, column: Column, count: int) -> Ragged:
         kind, item = _items(column)
         return Ragged(kind.blank(item, 0), np.zeros(count + 1, np.int64))
@@ -111,7 +104,7 @@ class RaggedKind(Kind):
         return Ragged.from_lengths(lengths, DENSE.join([part.values for part in parts], allocate))
 
     def size(self, values: Any) -> int:
-        return (text.TEXT if text.TEXT.holds(values.values) else DENSE).size(values.values)
+        return text.TEXT.size(values.values)
 
     def conform(self, values: Any, column: Column) -> Any:
         try:

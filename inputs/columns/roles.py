@@ -1,6 +1,7 @@
 """Which column is the image, a mask or the label, and where an image's channels are."""
 
 import dataclasses
+import re
 
 from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
 
@@ -34,6 +35,11 @@ def with_released_roles(schema: Schema) -> Schema:
 def column_with(schema: Schema, role: Role) -> str | None:
     """The name of the first column with this role."""
     return next((n for n, c in with_released_roles(schema).items() if c.role is role), None)
+
+
+def named_as_mask(name: str) -> bool:
+    """A guess, for what is only shown: "left_segmentation", "image/seg/encoded" or "mask.png"."""
+    return bool(re.search(r"(?i)(?<![a-z])(seg(mentation)?|masks?)(?![a-z])", name))
 
 
 def image_key(schema: Schema) -> str:

@@ -73,6 +73,14 @@ class Column:
         return self.shape[:1] == (None,) and self.lengths is Lengths.PADDED
 
     @property
+    def any_size(self) -> bool:
+        """Whether it holds images that differ in size, as an object array of arrays.
+
+        Steps may pass these to one another, but no batch can hold them.
+        """
+        return None in self.shape[1:]
+
+    @property
     def even(self) -> bool:
         """Whether all rows, of any step, are dense and of one shape."""
         return not self.sparse and None not in self.shape

@@ -44,12 +44,6 @@ class SparseRows:
 
 
 class Sparse(Kind):
-    def has(self, column: Column) -> bool:
-        return column.sparse
-
-    def holds(self, values: Any) -> bool:
-        return isinstance(values, SparseRows)
-
     def blank(self, column: Column, count: int) -> SparseRows:
         starts = np.zeros(count + 1, np.int64)
         return SparseRows(starts, np.zeros(0, np.int64), np.zeros(0, column.dtype))

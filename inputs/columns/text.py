@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
-from towerfeed.inputs.columns.dense import Dense
+from towerfeed.inputs.columns.kind import Dense
 from towerfeed.inputs.columns.schema import Column, Placed
 
 
@@ -52,12 +52,6 @@ def lengths(values: np.ndarray) -> np.ndarray:
 
 
 class Text(Dense):
-    def has(self, column: Column) -> bool:
-        return column.is_text
-
-    def holds(self, values: Any) -> bool:
-        return isinstance(values, np.ndarray) and values.dtype.kind in "SO"
-
     def blank(self, column: Column, count: int) -> np.ndarray:
         return np.full((count, *column.shape), b"", object)
 

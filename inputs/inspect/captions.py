@@ -6,9 +6,9 @@ import numpy as np
 
 from towerfeed.inputs.columns.schema import Batch, Role
 from towerfeed.inputs.files.stores import base_name
+from towerfeed.inputs.inspect.explain import origins
 from towerfeed.inputs.inspect.panels import roles_of
 from towerfeed.inputs.runtime.schedule import Schedule
-from towerfeed.inputs.sampling.opening import open_stream
 
 
 def printable(text: object, width: int | None = None) -> str:
@@ -39,36 +39,23 @@ def _labels(value: Any, classes: Any) -> list[str]:
     return [name(k) + f" {shares[k]:.0%}" * bool(shares[k] < 1) for k in largest]
 
 
-def _origins(schedule: Schedule, places: np.ndarray) -> dict[int, str | None]:
-    """The file of each of these rows of step 0."""
-    positions, span = schedule.positions(0, 1, places), schedule.order.span
-    order = np.argsort(positions)
-    order = order if span is None else order[positions[order] < span.rows]
-    stream = open_stream(schedule.source, schedule.order)
-    return {
-        slot: schedule.source.origin(row)
-        for piece in (stream.pieces(positions[order], order) if len(order) else ())
-        for slot, row in zip(piece.slots.tolist(), piece.stored.tolist(), strict=True)
-    }
-
-
 def captions(batch: Batch, schedule: Schedule, places: np.ndarray, width: int) -> list[str]:
     """Class, row and file, in lines of `width` characters. `batch` is those `places` of step 0."""
     roles = roles_of(batch, schedule)
     keys = [key for role in (Role.LABEL, Role.SPARE_LABEL) for key in roles if roles[key] is role]
     keys = [key for key in keys if isinstance(batch[key], np.ndarray)]
-    origins, classes, texts = _origins(schedule, places), schedule.source.classes, []
+    files, classes, texts = origins(schedule, places), schedule.source.classes, []
     for row in range(len(places)):
         index = batch["index"][row] if "index" in batch else None
         lines = [] if index is None else [f"row {index}"]
         if "mask" in batch and not batch["mask"][row]:
-            lines = ["masked", *lines] if row in origins else ["padding"]
+            lines = ["masked", *lines] if row in files else ["padding"]
         elif labels := [text for key in keys for text in _labels(batch[key][row], classes)]:
             label = "+".join(labels)
             if classes is None and "%" not in label:
                 labels = [f"class {label}"]
             lines = labels + lines
-        if origin := origins.get(row):
+        if origin := files.get(row):
             lines.append(base_name(origin))
         texts.append("\n".join(printable(line, width) for line in lines))
     return texts

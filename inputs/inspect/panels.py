@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.limits import MAX_CHANNELS
-from towerfeed.inputs.columns.pictures import holds_pictures, named_as_mask
-from towerfeed.inputs.columns.roles import stored_layout, with_released_roles
+from towerfeed.inputs.columns.roles import named_as_mask, stored_layout, with_released_roles
 from towerfeed.inputs.columns.schema import Batch, Column, Role
 from towerfeed.inputs.pictures import picture
+from towerfeed.inputs.pictures.picture import holds_pictures
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.transforms.images.masks import FILL
-from towerfeed.inputs.transforms.small.plan import Plan
+from towerfeed.inputs.transforms.small.kernel import Plan
 
 _LONGEST_SIDE = 512  # Larger pictures are thinned, since a figure keeps them all.
 _LEAST_SIDE = 8  # of a matrix with no telling name, for it to count as a grey image
@@ -92,8 +92,8 @@ def _decoded(data: bytes, is_mask: bool) -> np.ndarray | None:
 
 def _plans(schedule: Schedule) -> list[Plan]:
     """Those of the chain's Recipes, also inside the capsule keys."""
-    paintings = [getattr(each, "_painting", each) for each in schedule.chain.transforms]
-    return [plan for each in paintings if isinstance(plan := getattr(each, "plan", None), Plan)]
+    transforms = [getattr(each, "recipe_transform", each) for each in schedule.chain.transforms]
+    return [plan for each in transforms if isinstance(plan := getattr(each, "plan", None), Plan)]
 
 
 def _channels_last(name: str, values: Any, schedule: Schedule) -> Iterator[np.ndarray] | None:

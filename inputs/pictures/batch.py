@@ -11,8 +11,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from towerfeed.inputs.pictures import fused, native, picture, taps
-from towerfeed.inputs.pictures.levels import FLOATS, Levels, writer
+from towerfeed.inputs.pictures import fused, picture, resample
+from towerfeed.inputs.pictures.levels import FLOATS, Normalization, terms
 
 Images = Sequence[bytes | np.ndarray] | np.ndarray
 Failures = dict[int, str]
@@ -28,8 +28,8 @@ def sizes(images: Images) -> tuple[np.ndarray, Failures]:
     An image of more than `picture.MAX_PIXELS` fails. One that passes may still fail to decode.
     """
     found, failures = np.empty((len(images), 2), np.int64), {}
-    run = native.Run(images)
-    if fused.measurer().call(run.address, run.objects, len(images), found):
+    run = fused.AddressTable(images)
+    if fused.sizes_kernel().call(run.address, run.objects, len(images), found):
         for row in np.flatnonzero(found[:, 0] == 0).tolist():
             try:
                 is_array = isinstance(image := images[row], np.ndarray)
@@ -46,15 +46,6 @@ def whole(sizes: np.ndarray) -> np.ndarray:
     return geometry
 
 
-def _shape(out: np.ndarray, count: int, levels: Levels | None, layout: str) -> tuple[int, ...]:
-    """(height, width, channels) of an output that a kernel may write."""
-    if out.ndim != 4 or len(out) != count or not (out.flags.c_contiguous and out.flags.writeable):
-        raise ValueError(f"The output must be {count} images, contiguous and writable.")
-    if layout not in ("HWC", "CHW") or not _suits(out.dtype, levels is not None):
-        raise ValueError(f"Images cannot be written as {out.dtype} {layout} with {levels=}.")
-    return (*out.shape[2:], out.shape[1]) if layout == "CHW" else out.shape[1:]
-
-
 @functools.cache
 def _suits(dtype: np.dtype, normalised: bool) -> bool:
     return dtype.isnative and dtype.name in (FLOATS if normalised else ["uint8"])
@@ -66,16 +57,15 @@ def render(
     out: np.ndarray,
     *,
     interpolation: str = "bilinear",
-    levels: Levels | None = None,
+    levels: Normalization | None = None,
     layout: str = "HWC",
-    background: picture.Colour | None = None,
 ) -> Failures:
     """Writes each image's window to `out[row]`, and zeros for a row that fails.
 
     `out` is C-contiguous, [n, height, width, channels] or for layout "CHW" [n, channels, height,
     width]. It is uint8, or with `levels` float32, float16 or bfloat16: the normalised value of
     the rounded uint8 pixel. Files are decoded to its 3 (RGB) or 1 (grey) channels, with alpha
-    dropped or laid over `background`. Arrays must have its number of channels, whatever that is.
+    dropped. Arrays must have its number of channels, whatever that is.
 
     The resize is "bilinear" or "bicubic", antialiased, and within 2 levels of Pillow's
     `image.crop(box).resize(size)`. An axis that keeps its length is copied exactly. A pixel does
@@ -84,26 +74,27 @@ def render(
     A window must lie within the resized image and a box within an array, or ValueError is raised.
     A file that does not hold its box is a failed row.
     """
-    height, width, channels = _shape(out, len(images), levels, layout)
+    if out.ndim != 4 or len(out) != len(images) or not out.flags.carray:
+        raise ValueError(f"The output must be {len(images)} images, contiguous and writable.")
+    if layout not in ("HWC", "CHW") or not _suits(out.dtype, levels is not None):
+        raise ValueError(f"Images cannot be written as {out.dtype} {layout} with {levels=}.")
+    height, width, channels = (*out.shape[2:], out.shape[1]) if layout == "CHW" else out.shape[1:]
     geometry = np.ascontiguousarray(geometry, np.int64)
-    if geometry.shape != (len(images), 9) or interpolation not in taps.REACH:
+    if geometry.shape != (len(images), 9) or interpolation not in resample.REACH:
         raise ValueError(f"Cannot resize by a geometry of {geometry.shape} and {interpolation!r}.")
     geometry_at, out_at = geometry.ctypes.data, out.ctypes.data
     row_bytes = height * width * channels * out.itemsize
-    terms = 0 if levels is None else levels.terms(channels)
+    gains = 0 if levels is None else terms(levels, channels)
 
     def attempt(some: Images, first: int, scratch_bytes: int = 0) -> list[int]:
         """What became of each row, or nothing if all are done."""
-        run, scratch = native.Run(some, channels), native.scratch(scratch_bytes)
-        kernel = fused.renderer(channels, interpolation, out.dtype, layout == "CHW", run.has_files)
-        rows = (
-            run.address,
-            run.objects,
-            len(some),
-            geometry_at + first * 72,
-            out_at + first * row_bytes,
+        run, scratch = fused.AddressTable(some, channels), fused.scratch(scratch_bytes)
+        kernel = fused.render_kernel(
+            channels, interpolation, out.dtype, layout == "CHW", run.has_files
         )
-        missed = kernel.call(*rows, height, width, terms, scratch.address, scratch.size)
+        places = geometry_at + first * 72, out_at + first * row_bytes
+        rows = run.address, run.objects, len(some), *places
+        missed = kernel.call(*rows, height, width, gains, scratch.address, scratch.size)
         return run.outcomes if missed else []
 
     def finish(row: int, image: bytes | np.ndarray, outcome: int) -> None:
@@ -114,10 +105,10 @@ def render(
                 raise ValueError("A box lies outside its image.")
             if outcome == fused.BAD_BOX:
                 raise picture.Unreadable("", "its pixels do not match its header")
-            if outcome > native.MAX_SCRATCH_BYTES:
+            if outcome > fused.MAX_SCRATCH_BYTES:
                 raise picture.Unreadable("", "resizing it would take more than 4 GiB")
             if outcome == fused.NOT_COVERED and not isinstance(image, np.ndarray):
-                image = picture.decode(bytes(image), channels=channels, background=background)
+                image = picture.decode(bytes(image), channels=channels)
             (outcome,) = attempt([image], row, outcome) or [fused.DONE]
 
     failures = {}
@@ -129,32 +120,13 @@ def render(
     return failures
 
 
-def normalize(images: np.ndarray, out: np.ndarray, levels: Levels, layout: str = "HWC") -> None:
-    """Writes uint8 [n, height, width, channels] to `out`, as `render` would."""
-    height, width, channels = _shape(out, len(images), levels, layout)
-    if images.dtype != np.uint8 or images.shape[1:] != (height, width, channels):
-        raise ValueError(f"{images.dtype} {images.shape} does not fit an output of {out.shape}.")
-    write = writer(channels, out.dtype, layout == "CHW")
-    write(np.ascontiguousarray(images), height * width, out, levels.terms(channels), len(images))
-
-
-def decode(
-    images: Images, *, channels: int = 3, background: picture.Colour | None = None
-) -> tuple[list[np.ndarray], Failures]:
-    """Each whole image as writable uint8 [height, width, channels], upright, as Pillow decodes it.
-
-    Arrays pass through as they are. A failed row is one black pixel.
-    """
-    found, failures = sizes(images)
+def decode(files: Images) -> tuple[list[np.ndarray], Failures]:
+    """Each whole file as writable, upright RGB, as Pillow decodes it. A failed row is black."""
+    found, failures = sizes(files)
     geometry, decoded = whole(found), []
-    for row, (image, size) in enumerate(zip(images, found.tolist(), strict=True)):
-        if not isinstance(image, np.ndarray):
-            out = np.empty((1, *size, channels), np.uint8)
-            if row not in failures:
-                for cause in render(
-                    [image], geometry[row : row + 1], out, background=background
-                ).values():
-                    failures[row] = cause
-            image = np.zeros((1, 1, channels), np.uint8) if row in failures else out[0]
-        decoded.append(image)
+    for row, size in enumerate(found.tolist()):
+        out = np.zeros((1, *size, 3), np.uint8)
+        if row not in failures and (failed := render([files[row]], geometry[row : row + 1], out)):
+            failures[row] = failed[0]
+        decoded.append(out[0])
     return decoded, dict(sorted(failures.items()))

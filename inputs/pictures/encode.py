@@ -12,7 +12,7 @@ DEFAULT_QUALITY = 90
 _LONGEST_SIDE = 65500
 
 
-def shrunk(height: int, width: int, max_side: int | None) -> tuple[int, int]:
+def _shrunk(height: int, width: int, max_side: int | None) -> tuple[int, int]:
     """The size with the same aspect whose longer side is at most `max_side`. It never grows."""
     longer = max(height, width)
     if max_side is None or longer <= max_side:
@@ -20,39 +20,28 @@ def shrunk(height: int, width: int, max_side: int | None) -> tuple[int, int]:
     return max(1, round(height * max_side / longer)), max(1, round(width * max_side / longer))
 
 
-def _shrink(
-    data: bytes, max_side: int, channels: int, background: picture.Colour | None
-) -> Image.Image:
+def _shrink(data: bytes, max_side: int, channels: int) -> Image.Image:
     geometry = batch.whole(batch.sizes([data])[0])
-    size = shrunk(geometry[0, batch.HEIGHT], geometry[0, batch.WIDTH], max_side)
+    size = _shrunk(geometry[0, batch.HEIGHT], geometry[0, batch.WIDTH], max_side)
     geometry[0, [batch.RESIZED_HEIGHT, batch.RESIZED_WIDTH]] = size
     out = np.empty((1, *size, channels), np.uint8)
-    if failures := batch.render(
-        [data], geometry, out, interpolation="bicubic", background=background
-    ):
+    if failures := batch.render([data], geometry, out, interpolation="bicubic"):
         raise ValueError(failures[0])
     return Image.fromarray(out[0] if channels == 3 else out[0, ..., 0])
 
 
-def reencode(
-    data: bytes,
-    name: str = "The image",
-    *,
-    max_side: int | None = None,
-    quality: int = DEFAULT_QUALITY,
-    background: picture.Colour | None = None,
-) -> bytes:
-    """A standard JPEG of the upright image at its `shrunk` size, with no metadata.
+def reencode(data: bytes, *, max_side: int | None = None, quality: int = DEFAULT_QUALITY) -> bytes:
+    """A standard JPEG of the upright image within `max_side`, with no metadata.
 
     Grey stays grey, and colour is 4:2:0. Restart markers let a crop be decoded without the rest.
-    Alpha is dropped, or laid over `background`. Raises `picture.Unreadable`.
+    Alpha is dropped. Raises `picture.Unreadable`.
     """
-    with picture.opened(data, name) as stored:
-        channels = 1 if Image.getmodebase(stored.mode) == "L" and not background else 3
+    with picture.opened(data) as stored:
+        channels = 1 if Image.getmodebase(stored.mode) == "L" else 3
         if max_side is None or max(stored.size) <= max_side:
-            image = picture.eight_bit(stored, background, channels)
+            image = picture.eight_bit(stored, None, channels)
         else:
-            image = _shrink(data, max_side, channels, background)
+            image = _shrink(data, max_side, channels)
         if max(image.size) > _LONGEST_SIDE:
             raise ValueError(f"a JPEG has at most {_LONGEST_SIDE} pixels a side: pass max_side")
     image.info.clear()
@@ -66,14 +55,14 @@ def reencode(
     return encoded
 
 
-def shrink_mask(data: bytes, name: str = "The mask", *, max_side: int | None = None) -> bytes:
+def shrink_mask(data: bytes, *, max_side: int | None = None) -> bytes:
     """A mask's file for an image that `reencode` shrank: a PNG of the nearest class numbers."""
-    classes = picture.decode_mask(data, name)
-    height, width = shrunk(classes.shape[0], classes.shape[1], max_side)
+    classes = picture.decode_mask(data)
+    height, width = _shrunk(classes.shape[0], classes.shape[1], max_side)
     if (height, width) == classes.shape:
         return data
     if not 0 <= classes.min() <= classes.max() < 2**16:
-        raise picture.Unreadable(name, "only class numbers from 0 to 65535 can be shrunk")
+        raise picture.Unreadable("The mask", "only class numbers from 0 to 65535 can be shrunk")
     image = Image.fromarray(classes).resize((width, height), Image.Resampling.NEAREST)
     encoded = io.BytesIO()
     (image.convert("I;16") if image.mode == "I" else image).save(encoded, "PNG")

@@ -1,40 +1,48 @@
 """The native loops behind batch.py: for each row, from its file or array to its output.
 
-A row comes as 6 int64: its address, its length in bytes (or ARRAY), an array's height, width and
+A row comes as 6 int64: its address, its length in bytes (or _ARRAY), an array's height, width and
 bytes from row to row, and a place for its outcome. A run of files may instead come as the
 address of an object array, which takes Python no time for each row. Work is done in scratch
 memory, in the cache.
 """
 
+import array
+import threading
+from collections.abc import Sequence
+from typing import Any, TypeGuard
+
 import numpy as np
 
 from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import I64, U8, Compiled, Kernel, Value, Variable
-from towerfeed.inputs.pictures import jpeg_header, jpeg_region, levels, resample, taps
-from towerfeed.inputs.pictures.jpeg_header import HEADER_BYTES, Header
+from towerfeed.inputs.pictures import jpeg_header, levels, libjpeg, resample
+from towerfeed.inputs.pictures.jpeg_header import HEADER_BYTES, JpegHeader
 
-ARRAY = -1
-FIELDS = 6
+_ARRAY = -1
+_FIELDS = 6
 # What became of a row. A larger number is the bytes of scratch that it needs.
 DONE, NOT_COVERED, BAD_BOX, BAD_WINDOW = range(4)
 _LONGEST = 2**30
 # In CPython an object's id is its address. These are the distances to the fields of a bytes object.
-_TYPE, _LENGTH, DATA = object.__basicsize__ - 8, object.__basicsize__, bytes.__basicsize__ - 1
+_TYPE, _LENGTH, _DATA = object.__basicsize__ - 8, object.__basicsize__, bytes.__basicsize__ - 1
+MAX_SCRATCH_BYTES = 2**32
+_FIRST_BYTES, _KEPT_BYTES = 2**22, 2**27  # Only the pages that are touched take memory.
+_thread = threading.local()
 
 
 def _image(k: Kernel, table: Value, objects: Value, row: Value) -> list[Value]:
     """A row's first 5 fields. Among `objects`, what is not bytes counts as an empty file."""
-    fields = [Variable(field) for field in k.fields(table + row * (8 * FIELDS), FIELDS - 1)]
+    fields = [Variable(field) for field in k.fields(table + row * (8 * _FIELDS), _FIELDS - 1)]
     with k.when(objects.differs(0)):
         item = k.load(objects + row * 8)
         with k.when(k.load(item + _TYPE).equals(id(bytes))):
-            fields[0].set(item + DATA)
+            fields[0].set(item + _DATA)
             fields[1].set(k.load(item + _LENGTH))
     return [field.get() for field in fields]
 
 
 @jit.once
-def measurer() -> Compiled:
+def sizes_kernel() -> Compiled:
     """(table, objects, count, sizes): writes upright sizes, or 0. Gives how many it missed."""
 
     def body(k: Kernel, table: Value, objects: Value, count: Value, sizes: Value) -> None:
@@ -42,9 +50,9 @@ def measurer() -> Compiled:
         for row in k.range(count):
             data, length, *size, _ = _image(k, table, objects, row)
             covered = k.call(jpeg_header.reader(), data, length, header).equals(1)
-            for at, side in enumerate(Header.at(k, header).upright()):
+            for at, side in enumerate(JpegHeader.at(k, header).upright()):
                 k.store(sizes + row * 16 + 8 * at, covered.choose(side, size[at]))
-            missed.set(missed.get() + (~covered & length.differs(ARRAY)).to(I64))
+            missed.set(missed.get() + (~covered & length.differs(_ARRAY)).to(I64))
         k.leave(missed.get())
 
     return Compiled(body, 4, brief=True)
@@ -62,7 +70,7 @@ def _decode_upright(
 ) -> tuple[Value, Value]:
     """Decodes a box of the upright image. Gives its first pixel and its stride."""
     (data, length, header_at), (work, stored, turned) = file, room
-    header, decoder = Header.at(k, header_at), jpeg_region.decoder()
+    header, decoder = JpegHeader.at(k, header_at), libjpeg.region_decoder()
     assert decoder is not None
     top, bottom, left, right = box
     swap = header.orientation >= 5
@@ -93,7 +101,7 @@ def _decode_upright(
     return is_turned.choose(turned, first), is_turned.choose(turned_stride, stride)
 
 
-def _stored_stride(header: Header, channels: int) -> Value:
+def _stored_stride(header: JpegHeader, channels: int) -> Value:
     return (header.width * channels).rounded_up(32)
 
 
@@ -109,7 +117,7 @@ def _window(channels: int, interpolation: str, files: bool) -> Compiled:
             k.leave_if(
                 (start < 0) | (side < 1) | (side > _LONGEST) | (start > side - count), BAD_WINDOW
             )
-        is_file, header_at = length.differs(ARRAY), k.stack(HEADER_BYTES)
+        is_file, header_at = length.differs(_ARRAY), k.stack(HEADER_BYTES)
         sides = [Variable(array_height), Variable(array_width)]
         work_bytes, stored_bytes = k.variable(), k.variable()
         with k.when(is_file):
@@ -117,11 +125,11 @@ def _window(channels: int, interpolation: str, files: bool) -> Compiled:
                 k.leave_if(
                     k.call(jpeg_header.reader(), data, length, header_at).equals(0), NOT_COVERED
                 )
-                header = Header.at(k, header_at)
+                header = JpegHeader.at(k, header_at)
                 k.leave_if(header.components > channels, NOT_COVERED)
                 for variable, side in zip(sides, header.upright(), strict=True):
                     variable.set(side)
-                work_bytes.set(jpeg_region.work_bytes(header, length))
+                work_bytes.set(libjpeg.work_bytes(header, length))
                 stored_bytes.set((header.height + resample.ROWS) * _stored_stride(header, channels))
             else:
                 k.leave(NOT_COVERED)
@@ -130,9 +138,9 @@ def _window(channels: int, interpolation: str, files: bool) -> Compiled:
                 (start < 0) | (count < 1) | (count > _LONGEST) | (start > side - count), BAD_BOX
             )
 
-        rows = taps.Axis(interpolation, height, tall, window_top, out_height, down=True)
-        columns = taps.Axis(interpolation, width, wide, window_left, out_width, down=False)
-        resize, values = resample.Resize(rows, columns, channels), out_width * channels
+        rows = resample.Axis(interpolation, height, tall, window_top, out_height, down=True)
+        columns = resample.Axis(interpolation, width, wide, window_left, out_width, down=False)
+        resize, values = resample.Resampler(rows, columns, channels), out_width * channels
         staged_bytes = (rows.needed + resample.ROWS) * columns.needed * channels
         places = [scratch]
         for size in (
@@ -172,26 +180,18 @@ def _window(channels: int, interpolation: str, files: bool) -> Compiled:
 
 
 @jit.once
-def renderer(
+def render_kernel(
     channels: int, interpolation: str, dtype: np.dtype, planar: bool, files: bool
 ) -> Compiled:
     """(table, objects, count, geometry, out, height, width, terms, scratch, its bytes).
 
     It gives how many rows are not DONE, and writes what became of each to the table.
     """
-    files = files and channels in (1, 3) and jpeg_region.decoder() is not None
+    files = files and channels in (1, 3) and libjpeg.region_decoder() is not None
     window, write = _window(channels, interpolation, files), levels.writer(channels, dtype, planar)
 
-    def body(
-        k: Kernel,
-        table: Value,
-        objects: Value,
-        count: Value,
-        geometry: Value,
-        out: Value,
-        *rest: Value,
-    ) -> None:
-        height, width, terms, scratch, scratch_bytes = rest
+    def body(k: Kernel, table: Value, objects: Value, count: Value, *rest: Value) -> None:
+        geometry, out, height, width, terms, scratch, scratch_bytes = rest
         missed = k.variable()
         for row in k.range(count):
             image = _image(k, table, objects, row)
@@ -200,9 +200,82 @@ def renderer(
             )
             with k.when(outcome.equals(DONE)):
                 target = out + row * height * width * (channels * dtype.itemsize)
-                k.call(write, scratch, height * width, target, terms, 1)
-            k.store(table + (row + 1) * (8 * FIELDS) - 8, outcome)
+                k.call(write, scratch, height * width, target, terms)
+            k.store(table + (row + 1) * (8 * _FIELDS) - 8, outcome)
             missed.set(missed.get() + outcome.differs(DONE).to(I64))
         k.leave(missed.get())
 
     return Compiled(body, 10)
+
+
+class AddressTable:
+    """A run of images as these kernels read it. It keeps what its addresses point to alive.
+
+    Making it holds the GIL, so it avoids NumPy, where each call takes microseconds.
+    """
+
+    def __init__(self, images: Sequence[Any] | np.ndarray, channels: int | None = None) -> None:
+        self._held: list[Any] = []
+        self.has_files, self.objects, fields = False, 0, list[int]()
+        if _lists_files(images):
+            self._held.append(images)
+            self.has_files, self.objects = True, images.ctypes.data
+            fields, images = [0] * (_FIELDS * len(images)), ()
+        elif isinstance(images, np.ndarray) and images.ndim == 4:
+            self._held.append(held := _packed(images, channels, 4))
+            start, (step, stride) = held.ctypes.data, held.strides[:2]
+            fields = [0, _ARRAY, *held.shape[1:3], stride, 0] * len(held)
+            fields[::_FIELDS] = [start + row * step for row in range(len(held))]
+            images = ()
+        for image in images:
+            if type(image) is bytes:
+                fields += id(image) + _DATA, len(image), 0, 0, 0, 0
+                self.has_files = True
+            elif isinstance(image, np.ndarray):
+                image = _packed(image, channels, 3)
+                fields += image.ctypes.data, _ARRAY, *image.shape[:2], image.strides[0], 0
+            else:
+                image = np.frombuffer(image, np.uint8)
+                fields += image.ctypes.data, len(image), 0, 0, 0, 0
+                self.has_files = True
+            self._held.append(image)
+        self._table = array.array("q", fields)
+        self.address = self._table.buffer_info()[0]
+
+    @property
+    def outcomes(self) -> list[int]:
+        return self._table[_FIELDS - 1 :: _FIELDS].tolist()
+
+
+def _lists_files(images: Any) -> TypeGuard[np.ndarray]:
+    """Judged by the first item. A kernel misses any that is not bytes, and it is tried alone."""
+    is_list = isinstance(images, np.ndarray) and images.dtype == object and images.strides == (8,)
+    return is_list and len(images) > 0 and type(images[0]) is bytes
+
+
+def _packed(pixels: np.ndarray, channels: int | None, axes: int) -> np.ndarray:
+    """`pixels`, with each row's bytes side by side. With no `channels`, none will be read."""
+    if channels is None and pixels.ndim > 1:
+        return pixels
+    if pixels.dtype != np.uint8 or pixels.ndim != axes or pixels.shape[-1] != channels:
+        raise ValueError(
+            f"An image must be uint8 [height, width, {channels}], "
+            f"not {pixels.dtype} {list(pixels.shape[axes - 3 :])}."
+        )
+    return pixels if pixels.strides[-2:] == (channels, 1) else np.ascontiguousarray(pixels)
+
+
+class Scratch:
+    def __init__(self, memory: np.ndarray) -> None:
+        self._memory, self.address, self.size = memory, memory.ctypes.data, len(memory)
+
+
+def scratch(size: int = 0) -> Scratch:
+    """At least `size` bytes, which are this thread's until it asks again."""
+    kept = getattr(_thread, "scratch", None)
+    if kept is not None and kept.size >= size:
+        return kept
+    if size > _KEPT_BYTES:
+        return Scratch(np.empty(size, np.uint8))
+    _thread.scratch = Scratch(np.empty(min(max(2 * size, _FIRST_BYTES), _KEPT_BYTES), np.uint8))
+    return _thread.scratch

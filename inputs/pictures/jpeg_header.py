@@ -16,7 +16,7 @@ _EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 _TIFF_TYPE_BYTES = (0, 1, 1, 2, 4, 8, 1, 1, 2, 4, 8, 4, 8)
 
 
-class Header(NamedTuple):
+class JpegHeader(NamedTuple):
     height: Value  # as stored
     width: Value
     components: Value
@@ -29,7 +29,7 @@ class Header(NamedTuple):
     scan_at: Value  # where the coded blocks start
 
     @classmethod
-    def at(cls, k: Kernel, address: Value) -> "Header":
+    def at(cls, k: Kernel, address: Value) -> "JpegHeader":
         return cls(*k.fields(address, len(cls._fields)))
 
     def upright(self) -> tuple[Value, Value]:
@@ -37,7 +37,7 @@ class Header(NamedTuple):
         return turned.choose(self.width, self.height), turned.choose(self.height, self.width)
 
 
-HEADER_BYTES = 8 * len(Header._fields)
+HEADER_BYTES = 8 * len(JpegHeader._fields)
 
 
 def _number(k: Kernel, address: Value, size: int = 1, big_endian: bool = True) -> Value:
@@ -136,7 +136,7 @@ def _read(k: Kernel, data: Value, length: Value, target: Value) -> None:
         k.leave_if(_number(k, body + 10).differs(0x11) | _number(k, body + 13).differs(0x11))
     _read_xmp(k, xmp.get(), xmp_end.get(), orientation)
     turn = orientation.get()
-    header = Header(
+    header = JpegHeader(
         height,
         width,
         components,
@@ -155,5 +155,5 @@ def _read(k: Kernel, data: Value, length: Value, target: Value) -> None:
 
 @jit.once
 def reader() -> Compiled:
-    """(data, length, target): writes a Header and gives 1, or gives 0 for a file not covered."""
+    """(data, length, target): writes the header and gives 1, or gives 0 for a file not covered."""
     return Compiled(_read, 3)

@@ -14,7 +14,7 @@ _PIXELS = 16  # a vector
 
 
 @dataclasses.dataclass(frozen=True)
-class Levels:
+class Normalization:
     """`(x / 255 - mean) / std`, with one number for all channels or one for each.
 
     It is computed as `x * gain + offset`, rounded to float32 after each operation and then to
@@ -24,22 +24,14 @@ class Levels:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
-    def terms(self, channels: int) -> np.ndarray:
-        """float32 [2, channels]: the gains and the offsets."""
-        return _terms(tuple(self.mean), tuple(self.std), channels)
-
-    def apply(self, pixels: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        """uint8 [..., channels] normalised in NumPy, to the same bits as `render` gives."""
-        gain, offset = self.terms(pixels.shape[-1])
-        return (pixels.astype(np.float32) * gain + offset).astype(dtype)
-
 
 @functools.lru_cache(64)
-def _terms(means: tuple[float, ...], stds: tuple[float, ...], channels: int) -> np.ndarray:
-    mean, std = (np.broadcast_to(np.array(v, np.float64), channels) for v in (means, stds))
-    terms = np.array([1 / (255 * std), 0 - mean / std], np.float32)
-    terms.flags.writeable = False
-    return terms
+def terms(levels: Normalization, channels: int) -> np.ndarray:
+    """float32 [2, channels]: the gains and the offsets."""
+    mean, std = (np.full(channels, given, np.float64) for given in (levels.mean, levels.std))
+    found = np.array([1 / (255 * std), 0 - mean / std], np.float32)
+    found.flags.writeable = False
+    return found
 
 
 def to_bfloat16(value: Value) -> Value:
@@ -60,11 +52,11 @@ def to_float16(value: Value) -> Value:
 
 @jit.once
 def writer(channels: int, dtype: np.dtype, planar: bool) -> Compiled:
-    """(pixels, count, target, terms, images): writes uint8 HWC images of `count` pixels each."""
+    """(pixels, count, target, terms): writes a uint8 HWC image of `count` pixels."""
     narrow = {"float16": to_float16, "bfloat16": to_bfloat16}.get(dtype.name, lambda value: value)
     planes, size = channels if planar else 1, dtype.itemsize
 
-    def write_image(k: Kernel, pixels: Value, count: Value, target: Value, terms: Value) -> None:
+    def body(k: Kernel, pixels: Value, count: Value, target: Value, terms: Value) -> None:
         if dtype == np.uint8 and planes == 1:
             return k.copy(target, pixels, count * channels)
         if dtype != np.uint8:
@@ -91,11 +83,4 @@ def writer(channels: int, dtype: np.dtype, planar: bool) -> Compiled:
             for at in k.range(count, count & -_PIXELS):
                 write(at, 1, plane, k.store)
 
-    def body(
-        k: Kernel, pixels: Value, count: Value, target: Value, terms: Value, images: Value
-    ) -> None:
-        for image in k.range(images):
-            before = image * count * channels
-            write_image(k, pixels + before, count, target + before * size, terms)
-
-    return Compiled(body, 5, exact=True)
+    return Compiled(body, 4, exact=True)

@@ -12,6 +12,7 @@ from PIL import Image, JpegImagePlugin, PngImagePlugin
 from towerfeed.inputs.base.errors import DataError
 
 MAX_PIXELS = 178_956_970  # Pillow refuses more by default, too.
+SAMPLED_ROWS = 8  # of a column, to learn what it holds: the first may be damaged
 Colour = tuple[int, int, int]
 
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 0x0100, 0x0101
@@ -51,7 +52,9 @@ def _unknown(data: bytes) -> str:
 
 
 @contextlib.contextmanager
-def opened(data: bytes, name: str, max_pixels: float | None = None) -> Iterator[Image.Image]:
+def opened(
+    data: bytes, name: str = "The image", max_pixels: float | None = None
+) -> Iterator[Image.Image]:
     """The image as stored, not yet decoded. Whatever fails inside raises Unreadable."""
     limit = max_pixels or MAX_PIXELS
     try:
@@ -72,7 +75,7 @@ def opened(data: bytes, name: str, max_pixels: float | None = None) -> Iterator[
         raise Unreadable(name, str(error) or type(error).__name__) from error
 
 
-def orientation(stored: Image.Image) -> int:
+def _orientation(stored: Image.Image) -> int:
     """The EXIF orientation, 1 to 8. Metadata that makes no sense means upright."""
     try:
         found = stored.getexif().get(_ORIENTATION)
@@ -81,16 +84,16 @@ def orientation(stored: Image.Image) -> int:
         return 1
 
 
-def upright(stored: Image.Image) -> Image.Image:
+def _upright(stored: Image.Image) -> Image.Image:
     """Decodes. Unlike Pillow's exif_transpose, it does not fail on tags that it cannot write."""
     stored.load()
-    turn = _TURNS.get(orientation(stored))
+    turn = _TURNS.get(_orientation(stored))
     return stored if turn is None else stored.transpose(turn)
 
 
 def eight_bit(stored: Image.Image, background: Colour | None, channels: int | None) -> Image.Image:
     """Upright, in mode "L" or "RGB"."""
-    image = upright(stored)
+    image = _upright(stored)
     if image.mode.startswith("I;16") or (image.mode == "I" and stored.format in ("PPM", "PNG")):
         deep, clear = np.asarray(image), image.info.get("transparency")
         image = Image.fromarray((deep >> 8).astype(np.uint8))  # Pillow's conversion would clip.
@@ -118,7 +121,7 @@ def size(data: bytes, name: str = "The image") -> tuple[int, int]:
         # Pillow would decode a whole PNG, to look for metadata behind its pixels.
         if stored.format == "PNG" and not any(key in data for key in _PNG_METADATA):
             return height, width
-        return (width, height) if orientation(stored) >= 5 else (height, width)
+        return (width, height) if _orientation(stored) >= 5 else (height, width)
 
 
 def decode(
@@ -148,7 +151,7 @@ def decode_mask(data: bytes, name: str = "The mask") -> np.ndarray:
     """
     with opened(data, name) as stored:
         packing = stored.tile[0][3] if isinstance(stored, PngImagePlugin.PngImageFile) else None
-        image = upright(stored)
+        image = _upright(stored)
         values = np.asarray(image)
         if image.mode in ("LA", "PA") or (
             image.mode in ("RGB", "RGBA") and (values[..., 1:3] == values[..., :1]).all()
@@ -177,3 +180,16 @@ def blank_without_alpha(data: bytes, name: str = "The image") -> bool:
         pixels = np.asarray(stored.convert("RGBA"))
         flat = (pixels == pixels[0, 0]).all(axis=(0, 1))
         return bool(flat[:3].all() and not flat[3])
+
+
+def holds_pictures(values: object) -> bool:
+    """Whether `values` is one bytes value a row, with an image file among the first.
+
+    Content decides, as the names of columns differ from tool to tool.
+    """
+    if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype.kind not in "SO":
+        return False
+    for data in values[:SAMPLED_ROWS].tolist():
+        with contextlib.suppress(Unreadable):
+            return bool(size(data))
+    return False

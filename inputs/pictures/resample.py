@@ -1,17 +1,115 @@
 """Pillow's antialiased resize as vector code: a pass across and one down, each rounded to uint8.
 
-Taps go in pairs, because CPUs multiply and add two 16-bit numbers at once.
+Weights are 14-bit integers that sum to exactly 1, so all CPUs give the same pixels, and a flat
+area stays flat. Taps go in pairs, because CPUs multiply and add two 16-bit numbers at once.
 """
 
 import dataclasses
 
 from towerfeed.inputs.native import jit
-from towerfeed.inputs.native.jit import I16, I32, I64, U8, Compiled, Kernel, Value, Variable
-from towerfeed.inputs.pictures.taps import BITS, Axis
+from towerfeed.inputs.native.jit import F64, I16, I32, I64, U8, Compiled, Kernel, Value, Variable
 
+REACH = {"bilinear": 1, "bicubic": 2}
+_BITS = 14
+_LANES = 8
 ROWS = 4  # The pass across takes so many at once, and reads past the last to do so.
 _RUN = 16  # values that the pass down takes as one vector
 _RUNS = 2
+
+
+@dataclasses.dataclass
+class Axis:
+    """Outputs `first` to `first + count` of `length` pixels that are resized to `resized`.
+
+    Its table has rows of int32, one column an output: first where its taps start, counted from
+    the first pixel that is needed, then each pair of weights.
+    """
+
+    interpolation: str
+    length: Value
+    resized: Value
+    first: Value
+    count: Value
+    down: bool
+
+    def __post_init__(self) -> None:
+        reach = self.length.at_least(self.resized) * (2 * REACH[self.interpolation])
+        taps = ((reach + self.resized - 1) // self.resized).at_most(self.length)
+        # Going down, taps start at an even row, which may take one more.
+        self.taps = (taps + 1).rounded_up(2) if self.down else taps.rounded_up(4)
+        self.needed = (self.count * self.length // self.resized + taps + 2).at_most(self.length)
+        self.stride = self.count.rounded_up(_LANES) * 4
+        self.table_bytes = (self.taps // 2 + 1) * self.stride
+
+    def fill(self, k: Kernel, table: Value, flip: Value | int = 0) -> list[Value]:
+        """Writes the table. Gives the start and stop of the pixels that the outputs need."""
+        span = k.stack(16)
+        sizes = self.length, self.resized, self.first, self.count, self.taps, self.stride
+        k.call(
+            _table_kernel(self.interpolation), *sizes, flip, -2 if self.down else -1, table, span
+        )
+        return k.fields(span, 2)
+
+
+def _filter(interpolation: str, x: Value) -> Value:
+    x = x.at_least(-x)
+    if interpolation == "bilinear":
+        return (x.like(1) - x).at_least(0)
+    near, far = (x * 1.5 - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5
+    return (x < 1).choose(near, (x < 2).choose(far, 0))
+
+
+@jit.once
+def _table_kernel(interpolation: str) -> Compiled:
+    def body(
+        k: Kernel, length: Value, resized: Value, first: Value, count: Value, *rest: Value
+    ) -> None:
+        taps, stride, flip, alignment, table, span = rest
+        scale = length.to(F64, True) / resized.to(F64, True)
+        support = scale.at_least(1) * REACH[interpolation]
+        narrowing = scale.like(1) / scale.at_least(1)
+
+        def extent(output: Value) -> tuple[Value, Value, Value]:
+            centre = ((output + first.to(I32)).to(F64, True) + 0.5) * scale
+            start = (centre - support + 0.5).to(I32).at_least(0)
+            return centre, start, (centre + support + 0.5).to(I32).at_most(length.to(I32))
+
+        last = (count - 1).to(I32)
+        origin = extent(last.like(0))[1]
+        k.store(span, origin.to(I64))
+        k.store(span + 8, extent(last)[2].to(I64))
+
+        def fill(column: Value) -> None:
+            output = (k.numbers(range(_LANES), I32) + column.to(I32)).at_most(last)
+            centre, start, stop = extent(flip.differs(0).choose(-output + last, output))
+            offset = (start - origin) & alignment.to(I32)
+            k.store(table + column * 4, offset)
+
+            def weight(tap: Value) -> Value:
+                pixel = offset + origin + tap.to(I32)
+                value = _filter(interpolation, (pixel.to(F64, True) - centre + 0.5) * narrowing)
+                return ((pixel >= start) & (pixel < stop)).choose(value, 0)
+
+            total, running = (Variable(centre.like(0)) for _ in range(2))
+            for tap in k.range(taps):
+                total.set(total.get() + weight(tap))
+            gain, given = centre.like(2**_BITS) / total.get(), Variable(start.like(0))
+            for pair in k.range(taps // 2):
+                halves = []
+                for half in range(2):  # Rounding the running sum loses nothing over many taps.
+                    running.set(running.get() + weight(pair * 2 + half))
+                    rounded = (running.get() * gain + (2**_BITS + 0.5)).to(I32) - 2**_BITS
+                    halves.append(rounded - given.get())
+                    given.set(rounded)
+                k.store(
+                    table + (pair + 1) * stride + column * 4,
+                    (halves[0] & 0xFFFF) | (halves[1] << 16),
+                )
+
+        for column in k.steps(count, _LANES):
+            fill(column)
+
+    return Compiled(body, 10, exact=True)
 
 
 def _pair_products(pixels: Value, weights: Value) -> Value:
@@ -22,7 +120,7 @@ def _pair_products(pixels: Value, weights: Value) -> Value:
 
 
 def _level(total: Variable, clip: bool) -> Value:
-    level = total.get().shift_signed(BITS)
+    level = total.get().shift_signed(_BITS)
     return level.at_least(0).at_most(255) if clip else level
 
 
@@ -35,7 +133,7 @@ def _middle_stride(width: Value, channels: int) -> Value:
 def _across(channels: int, clip: bool) -> Compiled:
     """(pixels, stride, rows, table, table stride, taps, width, middle).
 
-    `middle` gets pairs of rows, woven as int16. It reads up to `taps` + 4 pixels past a row's end.
+    `middle` gets interleaved pairs of int16 rows. It reads up to `taps` + 4 pixels past a row.
     """
     slots = -(-channels // 4) * 4
     group = 4 if slots == 4 else 1  # outputs a vector
@@ -57,7 +155,7 @@ def _across(channels: int, clip: bool) -> Compiled:
             for x in k.steps(width, group):
                 column = table + x * 4
                 starts = [k.load(column + 4 * at, I32).to(I64) * channels for at in range(group)]
-                totals = [Variable(k.constant(2 ** (BITS - 1), I32, lanes)) for _ in range(ROWS)]
+                totals = [Variable(k.constant(2 ** (_BITS - 1), I32, lanes)) for _ in range(ROWS)]
                 for tap in k.steps(taps, 4):
                     weights = [
                         k.load(column + (tap // 2 + 1 + pair) * table_stride, I32, group).pick(
@@ -72,13 +170,13 @@ def _across(channels: int, clip: bool) -> Compiled:
                             products = _pair_products(spread(loaded, pair), weights[pair])
                             total.set(total.get() + products)
                 for row in range(0, ROWS, 2):
-                    woven = _level(totals[row], clip) | (_level(totals[row + 1], clip) << 16)
+                    interleaved = _level(totals[row], clip) | (_level(totals[row + 1], clip) << 16)
                     at = (
                         middle
                         + (y + row) // 2 * _middle_stride(width, channels)
                         + x * (4 * channels)
                     )
-                    k.store(at, woven.pick(kept + kept[-1:] * (lanes - len(kept))))
+                    k.store(at, interleaved.pick(kept + kept[-1:] * (lanes - len(kept))))
 
     return Compiled(body, 8)
 
@@ -96,7 +194,7 @@ def _down(clip: bool) -> Compiled:
             column = table + y * 4
             first = middle + k.load(column, I32).to(I64) // 2 * stride
             for x in k.steps(values, _RUN * _RUNS):
-                totals = [Variable(k.constant(2 ** (BITS - 1), I32, _RUN)) for _ in range(_RUNS)]
+                totals = [Variable(k.constant(2 ** (_BITS - 1), I32, _RUN)) for _ in range(_RUNS)]
                 for pair in k.range(taps // 2):
                     weights = jit.repeat([k.load(column + (pair + 1) * table_stride, I32)], _RUN)
                     for run, total in enumerate(totals):
@@ -108,7 +206,7 @@ def _down(clip: bool) -> Compiled:
     return Compiled(body, 8)
 
 
-def _weave(
+def _interleave(
     k: Kernel, pixels: Value, stride: Value, rows: Value, values: Value, middle: Value, step: Value
 ) -> None:
     for y in k.steps(rows, 2):
@@ -119,7 +217,7 @@ def _weave(
             k.store(middle + y // 2 * step + x * 4, even | (odd << 16))
 
 
-def _unweave(
+def _deinterleave(
     k: Kernel, middle: Value, step: Value, rows: Value, values: Value, target: Value
 ) -> None:
     for y in k.range(rows):
@@ -129,7 +227,7 @@ def _unweave(
 
 
 @dataclasses.dataclass
-class Resize:
+class Resampler:
     """Emits the code that resizes to one window."""
 
     rows: Axis
@@ -145,7 +243,7 @@ class Resize:
         self.spare_bytes = (columns.taps + 8) * self.channels + 64
         width = self._down_first.choose(columns.needed.at_least(columns.count), columns.count)
         self._step = _middle_stride(width, self.channels)
-        # Room for the two tables, the woven rows, and the image between the passes.
+        # Room for the two tables, the interleaved rows, and the image between the passes.
         self.room = [
             rows.table_bytes,
             columns.table_bytes,
@@ -174,7 +272,7 @@ class Resize:
             down(step, values, target)
         if self._clip:
             with k.when(self._down_first):
-                _weave(k, pixels, stride, height, width * channels, middle, self._step)
+                _interleave(k, pixels, stride, height, width * channels, middle, self._step)
                 down(self._step, width * channels, between)
                 across(between, width * channels, rows.count)
-                _unweave(k, middle, step, rows.count, values, target)
+                _deinterleave(k, middle, step, rows.count, values, target)

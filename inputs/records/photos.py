@@ -8,12 +8,12 @@ import numpy as np
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
-from towerfeed.inputs.columns.pictures import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.columns.roles import column_with
 from towerfeed.inputs.columns.schema import Batch, Role, describe
 from towerfeed.inputs.columns.text import objects
 from towerfeed.inputs.pictures import encode, picture
 from towerfeed.inputs.pictures.batch import sizes as sizes_of
+from towerfeed.inputs.pictures.picture import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.sources.source import Source
 
 

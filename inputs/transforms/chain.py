@@ -10,11 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import with_released_roles
 from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.sizes import stacking
 from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Target, Transform, described
+
+_GIVE_ONE_SIZE = (
+    "Give the images one size, with RandomResizedCrop(224), Resize((224, 224)), or Resize(256) "
+    "and then CenterCrop(224)."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,7 +88,7 @@ def bind(
         return functools.partial(sample, dataclasses.replace(chain, transforms=quick))
 
     def of_one_size(chain: Chain) -> Chain:
-        return chain.then(stacking(chain.schema, sampler(chain)))
+        return chain.then(_stacking(chain.schema, sampler(chain)))
 
     chain = Chain(schema | {"index": Column((), np.int64)})
     keys, seen = frozenset(t.key or "image" for _, t in unpacked), collections.Counter[str]()
@@ -100,3 +105,39 @@ def bind(
     return dataclasses.replace(
         chain, identity={"recipe": described(steps)} if named is None else named
     )
+
+
+def _stacking(schema: Schema, sample: Callable[[], Rows]) -> Transform | None:
+    """Gives images of any size the one that they have in the sample, if they have only one."""
+    names = [name for name, column in schema.items() if column.any_size]
+    if not names:
+        return None
+    rows, fixed = sample(), {}
+    for name in names:
+        shapes = sorted({image.shape for image in rows[name]}) if len(rows) else []
+        if len(shapes) != 1:
+            found = f"include {shapes[0]} and {shapes[-1]}" if shapes else "cannot be read"
+            raise ValueError(
+                f"{name!r} has no fixed size, which a batch needs: its first rows {found}. "
+                + _GIVE_ONE_SIZE
+            )
+        fixed[name] = Column(shapes[0], schema[name].dtype, schema[name].layout)
+    return _Stacking(schema, fixed)
+
+
+class _Stacking(Transform):
+    def __init__(self, schema: Schema, fixed: Schema) -> None:
+        self.schema, self._fixed = schema | fixed, fixed
+
+    def __call__(self, rows: Rows) -> Rows:
+        stacked = {}
+        for name, column in self._fixed.items():
+            out = stacked[name] = rows.work.empty((len(rows), *column.shape), column.dtype)
+            for row, image in enumerate(rows[name]):
+                if image.shape != column.shape:
+                    raise DataError(
+                        f"{name!r} has no fixed size: {rows.work.describe(rows.stored[row])} gives "
+                        f"{image.shape}, and the first rows gave {column.shape}. {_GIVE_ONE_SIZE}"
+                    )
+                out[row] = image
+        return rows.replace(stacked)

@@ -100,7 +100,7 @@ class Step:
 
     @property
     def takes_any_size(self) -> bool:
-        """Whether it takes images that differ in size. See sizes.py."""
+        """Whether it takes images that differ in size."""
         return False
 
     def unpacked(self, target: Target) -> list[tuple[Step, Target]]:

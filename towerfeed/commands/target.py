@@ -10,10 +10,10 @@ from absl.flags import FlagValues
 from towerfeed.datasets.discovery.any_path import from_path
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.catalog import registry
-from towerfeed.inputs.columns.pictures import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.pictures.picture import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import table_of
 from towerfeed.inputs.sources.source import Source

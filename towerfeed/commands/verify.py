@@ -1,4 +1,4 @@
-"""`towerfeed verify`: reads everything under a folder that towerfeed would."""
+"""`towerfeed verify`: reads every row and decodes every image, to list what is wrong."""
 
 import contextlib
 import functools
@@ -8,32 +8,100 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import tqdm
 from absl.flags import FlagValues
 
 from towerfeed.commands import target
-from towerfeed.commands.faults import faults
 from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.any_path import from_path
 from towerfeed.datasets.discovery.search import Search
 from towerfeed.datasets.images.images import from_images
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.threads import Threads, check_cancelled, cores
 from towerfeed.inputs.catalog import registry
+from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.files import paths, signatures, storage
 from towerfeed.inputs.inspect.captions import printable
+from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.reader import table_of
 from towerfeed.inputs.records.stored import Stored
+from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.outside import as_source
-from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.source import Read, Source
 
 _SHARD_KINDS = ("tfrecord", "arrayrecord", "tar", "parquet", "arrow")
 _SHARD_SUFFIXES = (".tfrecord", ".tfrecords", ".array_record", ".tar", ".tgz", ".parquet", ".arrow")
 
 
+class _FaultFinder:
+    def __init__(self, source: Source, decoders: Threads, bar: tqdm.tqdm) -> None:
+        self._source, self._decoders, self._bar = source, decoders, bar
+        self.starts = source.access.runs
+        self.found: list[tuple[int, str]] = []
+        try:
+            self._keys = set(target.sampled_pictures(source))
+        except (DataError, OSError):  # The search will come to it.
+            self._keys = set()
+        self._keys |= {name for name, c in source.schema.items() if name == "image" and c.is_text}
+
+    def runs(self, first: int, stop: int) -> None:
+        step = blocks.rows_per_block(self._source.row_bytes)
+        for low, high in itertools.pairwise(self.starts[first : stop + 1].tolist()):
+            try:
+                with self._source.open() as read:
+                    for at in range(low, high, step):
+                        for rows, columns in self._read(read, np.arange(at, min(at + step, high))):
+                            self._decode(rows, columns)
+            except (DataError, OSError) as error:
+                self.found.append((low, str(error)))
+            self._bar.update(high - low)
+
+    def _read(self, read: Read, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Batch]]:
+        """Where rows are read singly, a bad one hides no other."""
+        check_cancelled()
+        try:
+            yield rows, read(rows)
+        except (DataError, OSError) as error:
+            if not self._source.access.singly:
+                raise
+            if len(rows) == 1:
+                self.found.append((int(rows[0]), str(error)))
+            for half in np.array_split(rows, 2) if len(rows) > 1 else ():
+                yield from self._read(read, half)
+
+    def _decode(self, rows: np.ndarray, columns: Batch) -> None:
+        def decode(at: int, _: int) -> None:
+            for name in sorted(self._keys):
+                for cause in batch.decode([bytes(columns[name][at])])[1].values():
+                    row = int(rows[at])
+                    where = f"{self._source.origin(row) or self._source.name} (row {row})"
+                    where = where if name == "image" else f"{name!r} of {where}"
+                    self.found.append((row, str(picture.Unreadable(where, cause))))
+
+        if self._keys:
+            self._decoders.spread(decode, len(rows))
+
+
+def _faults(source: Source) -> list[str]:
+    """One message for each bad image, and for each unit or row that cannot be read, in order."""
+    bar = tqdm.tqdm(total=len(source), unit="row", leave=False, disable=None)
+    with (
+        bar,
+        Threads(cores(), "decode") as decoders,
+        Threads(source.access.threads, "read") as pool,
+    ):
+        finder = _FaultFinder(source, decoders, bar)
+        # Long runs, since a compressed file's units are quickest in their order.
+        count = len(finder.starts) - 1
+        pool.spread(finder.runs, count, max(1, count // (8 * pool.count)))
+    return list(dict.fromkeys(message for _, message in sorted(finder.found)))
+
+
 def _problems(source: Source) -> list[str]:
     if not isinstance(source, Stored):
-        return faults(source)
-    return source.problems() or (faults(source) if target.sampled_pictures(source) else [])
+        return _faults(source)
+    return source.problems() or (_faults(source) if target.sampled_pictures(source) else [])
 
 
 def _report(problems: list[str]) -> int:
@@ -58,7 +126,7 @@ def run_broken(flags: FlagValues, path: target.Path, error: DataError) -> int:
             files = paths.expand(path, _SHARD_SUFFIXES)
     except DataError:  # Among photos, a link to nothing or a Git LFS pointer is one bad file.
         with contextlib.suppress(ValueError):
-            if problems := faults(from_images(path)):
+            if problems := _faults(from_images(path)):
                 return _report(problems)
         raise error from None
     kinds = {file: signatures.kind_of(file) for file in files}
@@ -70,7 +138,7 @@ def run_broken(flags: FlagValues, path: target.Path, error: DataError) -> int:
     problems = []
     for file in files:
         try:
-            problems += faults(from_path(file.path)) if kinds[file] != "empty" else []
+            problems += _faults(from_path(file.path)) if kinds[file] != "empty" else []
         except DataError as fault:
             problems.append(str(fault))
     return _report(problems or [str(error)])

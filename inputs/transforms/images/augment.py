@@ -7,10 +7,10 @@ import numpy as np
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.colour import ColourStep
 from towerfeed.inputs.transforms.images.form import Form
 from towerfeed.inputs.transforms.images.job import Job, below
-from towerfeed.inputs.transforms.images.retouch import Retouch
+from towerfeed.inputs.transforms.images.kernels import KernelStage
+from towerfeed.inputs.transforms.images.pixels import ColourStep
 
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 _BLENDS = {
@@ -69,11 +69,11 @@ class _Augment(ColourStep):
             "Posterize": np.rint(8 - bins * reach.bits / last).astype(np.int64),
             "Solarize": 255 - 255 * bins // last,
         }
-        stage = Retouch(job, ops.shape[1])
+        stage = KernelStage(job, ops.shape[1])
         for name, kernel in _BLENDS.items():
-            stage.order(kernel, chosen[name], amounts[name])
+            stage.call(kernel, chosen[name], amounts[name])
         for name in _OPS[-4:]:
-            stage.order(name.lower(), chosen[name], amounts.get(name, 0))
+            stage.call(name.lower(), chosen[name], amounts.get(name, 0))
         matrix = _matrix(job.sizes, *(amounts[name] * chosen[name] for name in _WARPS))
         warped = np.any([chosen[name] for name in _WARPS], 0)
         stage.warp(self.interpolation, warped, matrix, self.fill)

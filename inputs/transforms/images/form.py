@@ -8,8 +8,9 @@ from collections.abc import Sized
 import numpy as np
 
 from towerfeed.inputs.base.limits import MAX_CHANNELS
-from towerfeed.inputs.columns.roles import stored_layout
-from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.columns.roles import image_key, stored_layout
+from towerfeed.inputs.columns.schema import Column, describe
+from towerfeed.inputs.transforms.transform import Setting
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -65,3 +66,21 @@ class Form:
                 f"{name} has {len(values)} numbers, and the images have {self.channels} channels. "
                 "Give one number, or one for each channel."
             )
+
+
+def image_of(setting: Setting) -> str:
+    """The name of the column that an image step works on. Checks its masks' names too."""
+    key, masks = setting.target
+    columns = {name: column for name, column in setting.schema.items() if name != "index"}
+    for name in masks if key is None else (key, *masks):
+        if name not in columns:
+            raise ValueError(f"Compose names {name!r}, but the columns are {describe(columns)}.")
+    if (named := key or "image") in masks:
+        raise ValueError(f"{named!r} is the image, so it cannot be one of `masks`. Take it out.")
+    try:
+        return key or image_key({n: column for n, column in columns.items() if n not in masks})
+    except ValueError:
+        raise ValueError(
+            f"A recipe needs one image column, and here there are {describe(columns)}. "
+            "Name the column 'image', or say which it is: transforms.Compose(steps, key=...)."
+        ) from None

@@ -10,31 +10,23 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.form import Form
-from towerfeed.inputs.transforms.images.job import Job, below, between
-from towerfeed.inputs.transforms.images.stages import Pad
-from towerfeed.inputs.transforms.images.step import ImageStep
+from towerfeed.inputs.transforms.images.job import Job, PadStage, below, between
+from towerfeed.inputs.transforms.images.step import DeterministicStep, ImageStep
 
 TRIES = 10
 _CROP_SHARE = 0.875
 _PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
-class Fixed(ImageStep):
-    """A step with no draws, which evaluation keeps."""
-
-    def in_evaluation(self) -> tuple[ImageStep, ...]:
-        return (self,)
-
-
 @dataclasses.dataclass(frozen=True)
-class Decode(Fixed):
+class Decode(DeterministicStep):
     """Decodes files to upright RGB. Other image steps do so by themselves."""
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         pass
 
 
-class _Resizing(Fixed):
+class _Resizing(DeterministicStep):
     interpolation: Any
 
     def sizes(self, sizes: np.ndarray) -> np.ndarray:
@@ -99,7 +91,7 @@ class _Cover(_Resizing):
 
 
 @dataclasses.dataclass(frozen=True)
-class CenterCrop(Fixed):
+class CenterCrop(DeterministicStep):
     """The middle `size` of the image, with black round one that is smaller."""
 
     size: Any
@@ -114,7 +106,7 @@ class CenterCrop(Fixed):
     def plan(self, job: Job, on: np.ndarray) -> None:
         lack = np.maximum(0, self.size - job.sizes) * on[:, None]
         if lack.any():
-            job.add(Pad(np.stack([lack // 2, (lack + 1) // 2], 2)), job.sizes + lack)
+            job.add(PadStage(np.stack([lack // 2, (lack + 1) // 2], 2)), job.sizes + lack)
         job.crop(on, np.rint((job.sizes - self.size) / 2).astype(np.int64), self.size)
 
 
@@ -179,7 +171,7 @@ class RandomCrop(ImageStep):
             raise DataError(self._too_small(named, framed[row]))
         borders = (self._border() + lack[:, :, None]) * on[:, None, None]
         if borders.any():
-            job.add(Pad(borders, self.fill, self.padding_mode), job.sizes + borders.sum(2))
+            job.add(PadStage(borders, self.fill, self.padding_mode), job.sizes + borders.sum(2))
         corners = below(job.draw(self, 2), job.sizes - self.size + 1)
         job.crop(on, corners, self.size)
         job.note("crop", on, lambda: np.hstack([corners - borders[:, :, 0], job.sizes]))

@@ -1,17 +1,143 @@
-"""The plan for one image column of some rows: every draw, and the stages that follow from them."""
+"""The plan for one image column of some rows: every draw, and the stages that follow from them.
+
+A stage works on a run of images: an array [n, ...], or a list if sizes may differ.
+"""
+
+from __future__ import annotations
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.buffers import Allocate
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.seeds import hash64
 from towerfeed.inputs.pictures import batch
-from towerfeed.inputs.pictures.levels import Levels
+from towerfeed.inputs.pictures.levels import Normalization
+from towerfeed.inputs.pictures.picture import MAX_PIXELS
 from towerfeed.inputs.transforms.images.form import Form
-from towerfeed.inputs.transforms.images.stages import BOX, CORNER, RESIZED, WINDOW, Render, Stage
+from towerfeed.inputs.transforms.images.masks import FILL
 from towerfeed.inputs.transforms.rows import Rows
+
+# Pairs of a geometry's columns.
+_CORNER, _BOX, _RESIZED, _WINDOW = (
+    slice(first, first + 2)
+    for first in (batch.TOP, batch.HEIGHT, batch.RESIZED_HEIGHT, batch.WINDOW_TOP)
+)
+
+
+class Stage:
+    """Holds its parameters for all rows of a Job."""
+
+    def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
+        """The images of the rows `run` after it. Adds to `failures`, by place in the run."""
+        raise NotImplementedError
+
+    def move(self, mask: np.ndarray, row: int) -> np.ndarray:
+        """A row's mask after it. The one given is not changed."""
+        return mask
+
+    def absorb(self, following: Stage) -> bool:
+        """Takes on the work of the next stage, if it can."""
+        return False
+
+
+@dataclasses.dataclass
+class _RenderStage(Stage):
+    """Decodes, crops, resizes, flips and normalises, in one pass."""
+
+    geometry: np.ndarray
+    sizes: np.ndarray
+    interpolation: str
+    levels: Normalization | None
+    form: Form
+    empty: Allocate
+
+    def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
+        sizes = self.sizes[run].tolist()
+        if sizes.count(sizes[0]) == len(sizes):
+            out = self.empty((len(sizes), *self._shape(*sizes[0])), self.form.dtype)
+            return self.into(out, images, run, failures)
+        outs = [np.empty(self._shape(*size), self.form.dtype) for size in sizes]
+        for at, out in enumerate(outs):
+            failed, row = batch.Failures(), run.start + at
+            self.into(out[None], images[at : at + 1], slice(row, row + 1), failed)
+            if failed:
+                failures[at] = failed[0]
+        return outs
+
+    def _shape(self, height: int, width: int) -> tuple[int, ...]:
+        if height * width > MAX_PIXELS:
+            raise DataError(
+                f"A step would make an image of {height} x {width}, past the limit of {MAX_PIXELS} "
+                "pixels. Give Resize a max_size, or crop straight after it."
+            )
+        channels = self.form.channels
+        return (channels, height, width) if self.form.layout == "CHW" else (height, width, channels)
+
+    def into(self, out: np.ndarray, images: Any, run: slice, failures: batch.Failures) -> Any:
+        failures |= batch.render(
+            images,
+            self.geometry[run],
+            out,
+            interpolation=self.interpolation,
+            levels=self.levels,
+            layout=self.form.layout,
+        )
+        return out
+
+    def move(self, mask: np.ndarray, row: int) -> np.ndarray:
+        top, left, height, width, tall, wide, down, across, flip = self.geometry[row].tolist()
+        mask, (rows, columns) = mask[top : top + height, left : left + width], self.sizes[row]
+        if (height, width) == (tall, wide):
+            mask = mask[down : down + rows, across : across + columns]
+        else:
+            mask = mask[_nearest(height, tall, down + rows)[down:]]
+            mask = mask.take(_nearest(width, wide, across + columns)[across:], 1)
+        return mask[:, ::-1] if flip else mask
+
+
+def _nearest(old: int, new: int, count: int) -> np.ndarray:
+    """The pixels under the first `count` new centres. A running sum breaks ties as Pillow does."""
+    steps = np.full(count, old / new)
+    steps[0] /= 2
+    return steps.cumsum().astype(np.intp)
+
+
+@dataclasses.dataclass
+class PadStage(Stage):
+    """`borders` is [rows, 2, 2]: above and below, left and right."""
+
+    borders: np.ndarray
+    fill: tuple[int, ...] = (0,)
+    mode: Any = "constant"
+
+    def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
+        borders = self.borders[run].tolist()
+        if isinstance(images, np.ndarray) and borders.count(borders[0]) == len(borders):
+            return self._padded(images, borders[0], self.fill)
+        pairs = zip(images, borders, strict=True)
+        return [self._padded(image[None], border, self.fill)[0] for image, border in pairs]
+
+    def move(self, mask: np.ndarray, row: int) -> np.ndarray:
+        padded = self._padded(np.atleast_3d(mask)[None], self.borders[row].tolist(), (FILL,))[0]
+        return padded if mask.ndim == 3 else padded[..., 0]
+
+    def _padded(self, images: np.ndarray, border: Any, fill: tuple[int, ...]) -> np.ndarray:
+        (top, bottom), (left, right) = border
+        if not top + bottom + left + right:
+            return images
+        if self.mode != "constant":
+            return np.pad(images, [(0, 0), *border, (0, 0)], self.mode)
+        count, height, width, channels = images.shape
+        line = np.full((left + width + right, channels), fill, images.dtype)
+        out = np.empty((count, top + height + bottom, *line.shape), images.dtype)
+        out[:] = line
+        out[:, top : top + height, left : left + width] = images
+        return out
 
 
 class Draws:
@@ -70,19 +196,19 @@ class Job(Draws):
         corners = corners * on[:, None]
         mirrored = self.sizes[:, 1] - sizes[:, 1] - corners[:, 1]
         corners[:, 1] = np.where(self._geometry[:, batch.FLIP], mirrored, corners[:, 1])
-        self._geometry[:, WINDOW] += corners
+        self._geometry[:, _WINDOW] += corners
         self.sizes, self._pending = sizes, True
 
     def resize(self, on: np.ndarray, sizes: Any, interpolation: str) -> None:
         geometry = self._geometry
-        resized = (geometry[:, BOX] != geometry[:, RESIZED]).any(1)
+        resized = (geometry[:, _BOX] != geometry[:, _RESIZED]).any(1)
         waiting = resized if interpolation != self._interpolation else resized & on
         if waiting.any() or (geometry[:, batch.FLIP] * on).any():
             self.render()
         sizes = np.where(on[:, None], sizes, self.sizes)
         fresh = batch.whole(self.sizes)
-        fresh[:, CORNER] = self._geometry[:, CORNER] + self._geometry[:, WINDOW]
-        fresh[:, RESIZED] = sizes
+        fresh[:, _CORNER] = self._geometry[:, _CORNER] + self._geometry[:, _WINDOW]
+        fresh[:, _RESIZED] = sizes
         self._geometry = np.where(on[:, None], fresh, self._geometry)
         self.sizes, self._pending, self._interpolation = sizes, True, interpolation
 
@@ -91,14 +217,14 @@ class Job(Draws):
         self._pending = True
 
     def render(
-        self, levels: Levels | None = None, dtype: Any = np.uint8, layout: str = "HWC"
+        self, levels: Normalization | None = None, dtype: Any = np.uint8, layout: str = "HWC"
     ) -> None:
         """Carries out what has gathered, into new memory."""
         self.dtype, self.layout = np.dtype(dtype), layout
         form = Form(None, self.channels, self.dtype, layout)
         empty = self.rows.work.empty
         self.stages.append(
-            Render(self._geometry, self.sizes, self._interpolation, levels, form, empty)
+            _RenderStage(self._geometry, self.sizes, self._interpolation, levels, form, empty)
         )
         self._geometry, self._pending = batch.whole(self.sizes), False
 
@@ -117,7 +243,7 @@ class Job(Draws):
     def run(self, images: Any, start: int, stop: int, out: np.ndarray) -> batch.Failures:
         """Writes these rows of `out`, which holds objects if their sizes may differ."""
         failures, run, fixed = batch.Failures(), slice(start, stop), not out.dtype.hasobject
-        last = next((stage for stage in self.stages[::-1] if isinstance(stage, Render)), None)
+        last = next((stage for stage in self.stages[::-1] if isinstance(stage, _RenderStage)), None)
         if last is None and fixed:
             out[run] = images
             images = out[run]

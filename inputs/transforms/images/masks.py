@@ -1,22 +1,24 @@
 """Columns that follow an image's geometry, such as a class number for each pixel."""
 
 import dataclasses
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.pictures import SAMPLED_ROWS
 from towerfeed.inputs.columns.roles import column_with, stored_layout, with_released_roles
-from towerfeed.inputs.columns.schema import Column, Role, Schema
+from towerfeed.inputs.columns.schema import Batch, Column, Role, Schema
 from towerfeed.inputs.pictures import picture
+from towerfeed.inputs.pictures.picture import SAMPLED_ROWS
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import Setting
 
 FILL = 255
 Size = tuple[int, int]
+Moves = Mapping[str, Callable[[np.ndarray, int], np.ndarray]]  # {prefix of a name: move(mask, row)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +35,8 @@ class Mask:
         shape = (*self.planes, *sides) if self.layout == "CHW" else (*sides, *self.planes)
         return Column(shape, self.dtype, self.layout)
 
-    def follow(
-        self,
-        rows: Rows,
-        row: int,
-        size: Size,
-        move: Callable[[np.ndarray, int], np.ndarray],
-    ) -> np.ndarray:
-        """A row's mask after `move(mask, row)`, which is given height and width first.
+    def read(self, rows: Rows, row: int, size: Size) -> np.ndarray:
+        """A row's mask, height and width first.
 
         Raises DataError unless it can be read and has its image's `size`.
         """
@@ -65,8 +61,25 @@ class Mask:
                 f"{named()} has the height and width {mask.shape[:2]}, but its upright image has "
                 f"{size}. Save the two at one size."
             )
-        mask = move(mask.astype(self.dtype, copy=False), row)
-        return np.moveaxis(mask, -1, 0) if self.layout == "CHW" else mask
+        return mask.astype(self.dtype, copy=False)
+
+
+def move_masks(
+    masks: Sequence[Mask], rows: Rows, sizes: Mapping[int, Size], moves: Moves, outs: Batch
+) -> dict[int, Exception]:
+    """Writes the masks of the rows in `sizes` to `outs`. Gives the errors of those that fail."""
+    errors: dict[int, Exception] = {}
+    for (row, size), mask in itertools.product(sizes.items(), masks):
+        try:
+            stored = mask.read(rows, row, size)
+        except DataError as error:
+            errors.setdefault(row, error)
+            continue
+        for prefix, move in moves.items():
+            moved = move(stored, row)
+            planar = mask.layout == "CHW"
+            outs[prefix + mask.name][row] = np.moveaxis(moved, -1, 0) if planar else moved
+    return errors
 
 
 def masks_of(setting: Setting, image: str, size: Size | None, moves: bool) -> tuple[Mask, ...]:
@@ -77,7 +90,7 @@ def masks_of(setting: Setting, image: str, size: Size | None, moves: bool) -> tu
     return tuple(_mask(setting, name, size) for name in setting.target.masks)
 
 
-class Strays:
+class UnnamedMasks:
     """Columns of which only the values can tell whether they are masks that are left behind."""
 
     def __init__(self, setting: Setting, image: str, size: Size | None) -> None:
@@ -110,7 +123,7 @@ def _has_size(value: Any, size: tuple[int, ...]) -> bool:
 
 
 def _others(setting: Setting, image: str) -> Schema:
-    # Pairs of digits paint their second image themselves.
+    # Pairs of digits transform their second image themselves.
     known = {
         image,
         column_with(setting.schema, Role.SPARE_IMAGE),

@@ -14,14 +14,12 @@ from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
 from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import F32, I16, I32, U8, Compiled, Kernel, Value
 from towerfeed.inputs.pictures import levels
-from towerfeed.inputs.transforms.compose import image_of
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.form import Form
+from towerfeed.inputs.transforms.images.form import Form, image_of
 from towerfeed.inputs.transforms.images.job import Draws, below
+from towerfeed.inputs.transforms.images.kernels import LANES, floats
 from towerfeed.inputs.transforms.images.masks import Mask, masks_of
-from towerfeed.inputs.transforms.images.pipeline import spread
-from towerfeed.inputs.transforms.images.step import ImageStep
-from towerfeed.inputs.transforms.images.tones import LANES, floats
+from towerfeed.inputs.transforms.images.step import ImageStep, spread
 from towerfeed.inputs.transforms.rows import Rows, partner_positions
 from towerfeed.inputs.transforms.transform import Needs, Setting, Transform
 
@@ -119,9 +117,7 @@ class _Mix(ImageStep):
         if not isinstance(self.labels_getter, str):
             raise ValueError(f"labels_getter must name a column, not be {self.labels_getter!r}.")
 
-    @property
-    def takes_any_size(self) -> bool:
-        return False
+    takes_any_size = False
 
     def bind(self, setting: Setting) -> Transform:
         return bind_mixing(self, setting)
@@ -195,8 +191,7 @@ def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
     if len({(mix.labels_getter, mix.num_classes) for mix in mixes}) > 1:
         raise ValueError("Steps that mix must have the same num_classes and labels_getter.")
     label, classes = _labels(mixes[0], schema)
-    seen = setting.seen.copy()
-    setting.seen.update(type(inner).__name__ for inner in step.walk())
+    seen = step.count_in(setting)
     schema = schema | {label: Column((classes,), np.float32)}
     return _Mixing(None if setting.evaluate else step, seen, schema, name, form, masks, label)
 

@@ -1,24 +1,38 @@
-"""The interface of an image step. Those that follow one another are bound as one."""
+"""The interface of an image step, and the Transform that runs consecutive ones as one."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerfeed.inputs.transforms.compose import image_of
-from towerfeed.inputs.transforms.images.form import Form
-from towerfeed.inputs.transforms.images.masks import Strays, masks_of
-from towerfeed.inputs.transforms.images.pipeline import Branch, Pipeline
-from towerfeed.inputs.transforms.transform import Setting, Step, Transform
+from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.schema import Column, Role, Schema
+from towerfeed.inputs.pictures import batch, picture
+from towerfeed.inputs.transforms.images.form import Form, image_of
+from towerfeed.inputs.transforms.images.job import Job
+from towerfeed.inputs.transforms.images.masks import UnnamedMasks, masks_of, move_masks
+from towerfeed.inputs.transforms.rows import Rows, Work
+from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
+
+_RUN_ROWS = 16  # Their pixels stay in the cache from stage to stage.
+_ONE_PASS_ROWS = 64  # A run costs about 100 microseconds of the GIL, whatever its length.
+_HEAVY_PIXELS = 128 * 128
+_RUN_PIXELS = 2**19  # of small images, whose runs are longer
 
 
 class ImageStep(Step):
     @property
     def takes_any_size(self) -> bool:
-        return True
+        return all(step.takes_any_size for step in self.inner())
+
+    def inner(self) -> Sequence[ImageStep]:
+        """The steps that it holds."""
+        return ()
 
     def after(self, form: Form) -> Form:
         """What it makes of such images. Raises ValueError if it cannot take them."""
@@ -41,6 +55,14 @@ class ImageStep(Step):
     def walk(self) -> Iterator[ImageStep]:
         """Itself, and every step within it."""
         yield self
+        for step in self.inner():
+            yield from step.walk()
+
+    def count_in(self, setting: Setting) -> collections.Counter[str]:
+        """Adds its steps to `setting.seen`, and gives what that held before."""
+        before = setting.seen.copy()
+        setting.seen.update(type(step).__name__ for step in self.walk())
+        return before
 
     def joined(self, following: Step) -> Step | None:
         fuses = isinstance(following, ImageStep) and following.takes_any_size
@@ -48,16 +70,15 @@ class ImageStep(Step):
 
     def bind(self, setting: Setting) -> Transform | None:
         name = image_of(setting)
-        return pipeline(setting, name, {name: self}, views=False)
+        return ImageTransform(setting, name, {name: self}, views=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class Series(ImageStep):
     steps: Sequence[ImageStep]
 
-    @property
-    def takes_any_size(self) -> bool:
-        return all(step.takes_any_size for step in self.steps)
+    def inner(self) -> Sequence[ImageStep]:
+        return self.steps
 
     def after(self, form: Form) -> Form:
         for step in self.steps:
@@ -71,31 +92,150 @@ class Series(ImageStep):
     def in_evaluation(self) -> tuple[ImageStep, ...]:
         return tuple(kept for step in self.steps for kept in step.in_evaluation())
 
-    def walk(self) -> Iterator[ImageStep]:
-        for step in self.steps:
-            yield from step.walk()
+
+class DeterministicStep(ImageStep):
+    """A step with no draws, which evaluation keeps."""
+
+    def in_evaluation(self) -> tuple[ImageStep, ...]:
+        return (self,)
 
 
-def pipeline(setting: Setting, name: str, outputs: dict[str, ImageStep], views: bool) -> Pipeline:
-    """Binds the steps that make each of `outputs` from the column `name`."""
-    stored = Form.of(name, setting.schema[name])
+class _Output(NamedTuple):
+    """One output image.
+
+    Attributes:
+        prefix: Of the names of its masks.
+        seen: Counts the steps of each class that come before its own.
+    """
+
+    name: str
+    prefix: str
+    step: ImageStep
+    form: Form
+    seen: collections.Counter[str]
+
+
+def _output(name: str, prefix: str, step: ImageStep, stored: Form, setting: Setting) -> _Output:
     start = dataclasses.replace(stored, layout="HWC") if stored.dtype == np.uint8 else stored
-    branches = []
-    for output, step in outputs.items():
-        form = trained = step.after(start)
-        before = setting.seen.copy()
-        setting.seen.update(type(inner).__name__ for inner in step.walk())
-        if setting.evaluate:
-            step = Series(step.in_evaluation())
-            form = step.after(start)
-        if trained.by_chance or form.size != trained.size:
-            raise ValueError(
-                f"The size of {output!r} depends on a RandomApply or RandomChoice, which "
-                "evaluation skips. Follow it with a step that gives one size, such as "
-                "Resize((224, 224)) or CenterCrop(224)."
-            )
-        branches.append(Branch(output, f"{output}_" if views else "", step.plan, form, before))
-    moves = any(branch.form.moved for branch in branches)
-    masks = masks_of(setting, name, stored.size, moves)
-    strays = Strays(setting, name, stored.size) if moves else None
-    return Pipeline(setting.schema, name, stored, tuple(branches), masks, strays)
+    trained, seen = step.after(start), step.count_in(setting)
+    step = Series(step.in_evaluation()) if setting.evaluate else step
+    form = step.after(start)
+    if trained.by_chance or form.size != trained.size:
+        raise ValueError(
+            f"The size of {name!r} depends on a RandomApply or RandomChoice, which "
+            "evaluation skips. Follow it with a step that gives one size, such as "
+            "Resize((224, 224)) or CenterCrop(224)."
+        )
+    return _Output(name, prefix, step, form, seen)
+
+
+def spread(
+    work: Work,
+    function: Callable[[int, int], object],
+    count: int,
+    pixels: float,
+    most: int = _RUN_ROWS,
+) -> None:
+    """Calls `function` on runs of images of this many pixels: of `most`, if they are large."""
+    if pixels >= _HEAVY_PIXELS:
+        return work.spread(function, count, max(1, min(most, -(-count // work.threads))))
+    grain = int(_RUN_PIXELS // pixels)  # The runtime gives each core whole steps of these.
+    for start in range(0, count, grain):
+        function(start, min(start + grain, count))
+
+
+class ImageTransform(Transform):
+    """Replaces the column `name`, and its masks, with what each of `steps` makes of them.
+
+    It plans all rows at once, and then takes each run of rows through every stage.
+    """
+
+    def __init__(
+        self, setting: Setting, name: str, steps: dict[str, ImageStep], views: bool
+    ) -> None:
+        schema, stored = setting.schema, Form.of(name, setting.schema[name])
+        outputs = [_output(n, f"{n}_" * views, step, stored, setting) for n, step in steps.items()]
+        moves = any(output.form.moved for output in outputs)
+        masks = masks_of(setting, name, stored.size, moves)
+        self._unnamed = UnnamedMasks(setting, name, stored.size) if moves else None
+        self._name, self._stored, self._outputs, self._masks = name, stored, outputs, masks
+        self._encoded, self._columns = schema[name].is_text, Schema()
+        for output in outputs:
+            self._columns[output.name] = output.form.column
+            self._columns |= {output.prefix + m.name: m.column(output.form.size) for m in masks}
+        inputs = {name, *(mask.name for mask in masks)}
+        if taken := sorted(self._columns.keys() & schema.keys() - inputs):
+            raise ValueError(f"There is already a column {taken[0]!r}. Give the view another name.")
+        self._gone = tuple(inputs - self._columns.keys())
+        self.schema = {n: c for n, c in schema.items() if n not in self._gone} | self._columns
+        self._main = column_with(self.schema, Role.IMAGE)  # Its draws are noted without its name.
+        forms = stored, *(output.form for output in outputs)
+        self._pixels = max(math.prod(form.size or [math.inf]) for form in forms)
+        self.needs = Needs(all_cores=self._pixels >= _HEAVY_PIXELS)
+
+    def __call__(self, rows: Rows) -> Rows:
+        sizes, failures = self._sizes(rows)
+        if failures:
+            rows = rows.without_failed(self._errors(rows, failures))
+            return self(rows) if len(rows) else rows
+        if self._unnamed:
+            self._unnamed.check(rows, sizes)
+        images, jobs = self._images(rows), []
+        outs = {name: _empty(rows, column) for name, column in self._columns.items()}
+        for output in self._outputs:
+            prefix = "" if output.name == self._main else f"{output.name}_"
+            jobs.append(job := Job(rows, output.seen, prefix, sizes, self._stored))
+            output.step.plan(job, np.ones(len(rows), bool))
+            job.finish()
+        for mask in self._masks:
+            rows[mask.name]  # Gathered once, before threads ask for it.
+        errors: dict[int, Exception] = {}
+        moves = {output.prefix: job.move for output, job in zip(self._outputs, jobs, strict=True)}
+
+        def run(start: int, stop: int) -> None:
+            some, failed = images[start:stop], batch.Failures()
+            if self._encoded and len(jobs) > 1:
+                some, failed = batch.decode(some)
+            for output, job in zip(self._outputs, jobs, strict=True):
+                failed = job.run(some, start, stop, outs[output.name]) | failed
+            failures.update({start + row: cause for row, cause in failed.items()})
+            if self._masks:
+                sound = {
+                    r: tuple(sizes[r].tolist()) for r in range(start, stop) if r not in failures
+                }
+                errors.update(move_masks(self._masks, rows, sound, moves, outs))
+
+        one_pass = sum(len(job.stages) for job in jobs) == 1 and not self._masks
+        spread(rows.work, run, len(rows), self._pixels, _ONE_PASS_ROWS if one_pass else _RUN_ROWS)
+        return rows.replace(outs, self._gone).without_failed(errors | self._errors(rows, failures))
+
+    def _sizes(self, rows: Rows) -> tuple[np.ndarray, batch.Failures]:
+        if self._encoded:
+            return batch.sizes(rows[self._name])
+        if self._stored.size:
+            return np.tile(self._stored.size, (len(rows), 1)), {}
+        sides = slice(1, 3) if self._stored.layout == "CHW" else slice(2)
+        sizes = np.array([image.shape[sides] for image in rows[self._name]], np.int64)
+        return sizes, dict.fromkeys(np.flatnonzero(sizes.min(1) == 0).tolist(), "it has no pixels")
+
+    def _images(self, rows: Rows) -> Any:
+        """Files, or arrays with an axis for channels, which is the last if they are uint8."""
+        images, stored = rows[self._name], self._stored
+        if self._encoded:
+            return images
+        turn = stored.layout == "CHW" and stored.dtype == np.uint8
+        if stored.size:
+            return np.moveaxis(images, 1, 3) if turn else images.reshape(-1, *stored.column.shape)
+        return [np.moveaxis(image, 0, 2) if turn else np.atleast_3d(image) for image in images]
+
+    def _errors(self, rows: Rows, failures: batch.Failures) -> dict[int, Exception]:
+        return {
+            row: picture.Unreadable(rows.work.describe(rows.stored[row]), cause)
+            for row, cause in failures.items()
+        }
+
+
+def _empty(rows: Rows, column: Column) -> np.ndarray:
+    if column.any_size:
+        return np.empty(len(rows), object)
+    return rows.work.empty((len(rows), *column.shape), column.dtype)

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer, sides
-from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.schema import Schema
-from towerfeed.inputs.transforms.compose import image_of
-from towerfeed.inputs.transforms.images.masks import FILL, Mask, masks_of
+from towerfeed.inputs.transforms.images import arguments
+from towerfeed.inputs.transforms.images.form import image_of
+from towerfeed.inputs.transforms.images.masks import FILL, Mask, masks_of, move_masks
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.small.paint import draws, paint
-from towerfeed.inputs.transforms.small.plan import Plan
+from towerfeed.inputs.transforms.small.kernel import Plan, draws, run_plan
 from towerfeed.inputs.transforms.transform import Setting, Step, Transform
 
 
@@ -87,14 +84,13 @@ class Recipe(Step):
             "brightness": brightness[0],
             "contrast": None if contrast == (1, 1) else contrast,
         }
-        for name, value in fields.items():
-            object.__setattr__(self, name, value)
+        arguments.store(self, **fields)
 
     def for_evaluation(self) -> Recipe:
         """This recipe without its random steps. The caller centres the crop."""
         return dataclasses.replace(self, shift=0, flip=False, brightness=0, contrast=None, cutout=0)
 
-    def bind(self, setting: Setting) -> Painting:
+    def bind(self, setting: Setting) -> RecipeTransform:
         name = image_of(setting)
         plan = Plan.make(self, setting.schema[name], setting.evaluate)
         if plan.dtype == np.float32 and self.normalize == "scale" and len(rows := setting.sample()):
@@ -108,14 +104,14 @@ class Recipe(Step):
         resized = size != (plan.out_height, plan.out_width)
         moves = resized or kept.flip or kept.shift or (kept.pad and not plan.centred)
         masks = masks_of(setting, name, size, bool(moves))
-        return Painting(plan, name, setting.schema, setting.place, masks)
+        return RecipeTransform(plan, name, setting.schema, setting.place, masks)
 
 
-class Painting(Transform):
+class RecipeTransform(Transform):
     """Runs a Recipe on the column `name`, straight from where its rows lie."""
 
     def __init__(
-        self, plan: Plan, name: str, schema: Schema, place: int = 0, masks: tuple[Mask, ...] = ()
+        self, plan: Plan, name: str, schema: Schema, place: int, masks: tuple[Mask, ...]
     ) -> None:
         self.plan, self._name, self.schema = plan, name, schema | {name: plan.output}
         self.schema |= {m.name: m.column((plan.out_height, plan.out_width)) for m in masks}
@@ -126,7 +122,7 @@ class Painting(Transform):
         out = rows.work.empty((len(rows), *self.plan.output.shape), np.float32)
         key = rows.work.key(*self._purpose)
         for take, slots in rows.parts(self._name):
-            paint(self.plan, [(out, take)], slots, rows.positions[slots], key)
+            run_plan(self.plan, [(out, take)], slots, rows.positions[slots], key)
         if rows.notes is not None:
             for name, values in draws(self.plan, rows.positions, key).items():
                 rows.note(name, values)
@@ -147,15 +143,10 @@ class Painting(Transform):
             shown[:height, :width] = kept[:height, :width]
             return out[:, ::-1] if flips[row] else out
 
-        moved, errors = {}, dict[int, Exception]()
-        for mask in self._masks:
-            shape = self.schema[mask.name].shape
-            out = moved[mask.name] = rows.work.empty((len(rows), *shape), mask.dtype)
-            for row in range(len(rows)):
-                try:
-                    out[row] = mask.follow(rows, row, (plan.height, plan.width), move)
-                except DataError as error:
-                    errors[row] = error
+        columns = {mask.name: self.schema[mask.name] for mask in self._masks}
+        moved = {n: rows.work.empty((len(rows), *c.shape), c.dtype) for n, c in columns.items()}
+        sizes = dict.fromkeys(range(len(rows)), (plan.height, plan.width))
+        errors = move_masks(self._masks, rows, sizes, {"": move}, moved)
         return rows.replace(moved).without_failed(errors)
 
     def identity(self) -> dict[str, Any]:
@@ -172,9 +163,4 @@ _CHOICES = {
 
 
 def _numbers(name: str, value: Any) -> tuple[float, ...] | None:
-    if value is None:
-        return None
-    items = list(np.ravel(np.asarray(value, object)))
-    if not items or not all(isinstance(x, numbers.Real) and math.isfinite(x) for x in items):
-        raise ValueError(f"{name} must be made of finite numbers, not {value!r}.")
-    return tuple(map(float, items))
+    return None if value is None else arguments.floats(name, value)

@@ -24,7 +24,6 @@ from towerfeed.inputs.rows.items import array_of
 from towerfeed.inputs.rows.processes import MAX_WORKERS, ProcessPool, pickled
 from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.sizes import any_size
 from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
 
 _RUNS_EACH = 2  # of a step, for each thread or process
@@ -129,7 +128,7 @@ class _Mapping(Transform):
 
         made = guess_schema(sample, step.schema, "MapRows", guess)
         # Steps pass these on, though no source may hold them.
-        exempt = [n for n, c in made.items() if any_size(c) or c.dtype.name == "bfloat16"]
+        exempt = [n for n, c in made.items() if c.any_size or c.dtype.name == "bfloat16"]
         check_schema(made | dict.fromkeys(exempt, Column((), np.uint8)))
         return {n: dataclasses.replace(c, lengths=Lengths.COMPUTED) for n, c in made.items()}
 
@@ -192,7 +191,7 @@ def _column(name: str, values: list[Any], old: Column | None, shapes: list[Any] 
 
 def _images(name: str, values: list[np.ndarray], old: Column | None) -> Column | None:
     """The column of images that may differ in size, if these are such."""
-    first, were = values[0], old is not None and any_size(old)
+    first, were = values[0], old is not None and old.any_size
     axes = {value.ndim for value in values}
     if axes == {2, 3} and all(value.size for value in values):
         flat, deep = (next(v.shape for v in values if v.ndim == ndim) for ndim in (2, 3))

@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 
 from tests.inputs.pictures.samples import any_geometry, any_jpeg, noise, saved
-from towerfeed.inputs.pictures import batch, native, picture
-from towerfeed.inputs.pictures.levels import Levels
+from towerfeed.inputs.pictures import batch, fused, picture
+from towerfeed.inputs.pictures.levels import Normalization
 
 ROOM = 2**24
 
@@ -65,7 +65,7 @@ def main(seed, rounds, *paths):
     plain = saved(noise(rng, 20, 30))
     files += [plain[:2] + b"\xff\xe1" + (len(xmp) + 2).to_bytes(2) + xmp + plain[2:]] * 3
     inputs, outputs, scratch = Guarded(), Guarded(), Guarded()
-    native.scratch = lambda size: native.Scratch(scratch.take(size))  # just what a kernel asks for
+    fused.scratch = lambda size: fused.Scratch(scratch.take(size))  # just what a kernel asks for
     decode, counts = picture.decode, collections.Counter()
     picture.decode = lambda *given, **named: counts.update(["slow"]) or decode(*given, **named)
     for _ in range(int(rounds)):
@@ -79,7 +79,7 @@ def main(seed, rounds, *paths):
         options = {"interpolation": rng.choice(["bilinear", "bicubic"])}
         expected = np.zeros((1, *window, 3), np.uint8)
         if rng.random() < 0.3:
-            options |= {"levels": Levels(), "layout": "CHW"}
+            options |= {"levels": Normalization(), "layout": "CHW"}
             expected = np.zeros((1, 3, *window), np.float16)
         out = outputs.copy(expected + 1, at_end)
         failures |= batch.render([file], geometry, out, **options)

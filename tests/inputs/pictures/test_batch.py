@@ -10,9 +10,9 @@ from PIL import Image
 
 from tests.inputs.pictures.samples import any_geometry, any_jpeg, by_pillow, noise, saved
 from towerfeed.inputs.pictures import batch
-from towerfeed.inputs.pictures.levels import Levels
+from towerfeed.inputs.pictures.levels import Normalization, terms
 
-LEVELS = Levels((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+LEVELS = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
 def rendered(images, geometry, window, channels=3, **options):
@@ -66,24 +66,30 @@ def test_a_pixel_does_not_depend_on_the_window_the_flip_or_the_encoding(interpol
                 np.testing.assert_array_equal(found, expected)
 
 
+def normalised(pixels, levels):
+    gain, offset = terms(levels, pixels.shape[-1])
+    return pixels.astype(np.float32) * gain + offset
+
+
 @pytest.mark.parametrize("layout", ["HWC", "CHW"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
 def test_normalising_while_rendering_changes_nothing(dtype, layout):
     rng = np.random.default_rng(2)
     axes = (0, 3, 1, 2) if layout == "CHW" else (0, 1, 2, 3)
     images = np.stack([noise(rng, 40, 50) for _ in range(3)])
-    extreme = Levels((0.5, 0.5, 0.0), (1e4, 5e-6, 1.0))  # too small and too large for float16
+    extreme = Normalization(
+        (0.5, 0.5, 0.0), (1e4, 5e-6, 1.0)
+    )  # too small and too large for float16
     for window, levels in [((32, 32), LEVELS), ((7, 9), LEVELS), ((32, 32), extreme)]:
         geometry = [any_geometry(rng, (40, 50), window) for _ in images]
         pixels = rendered(images, geometry, window)
         with np.errstate(over="ignore"):
-            expected = levels.apply(pixels, dtype).transpose(axes)
-        fused, apart = np.empty((2, *expected.shape), dtype)
+            expected = normalised(pixels, levels).astype(dtype).transpose(axes)
+        fused = np.empty(expected.shape, dtype)
         batch.render(images, geometry, fused, levels=levels, layout=layout)
-        batch.normalize(pixels, apart, levels, layout)
-        assert fused.tobytes() == apart.tobytes() == expected.tobytes()
+        assert fused.tobytes() == expected.tobytes()
     exact = (images / 255 - LEVELS.mean) / LEVELS.std
-    np.testing.assert_allclose(LEVELS.apply(images, np.float32), exact, atol=1e-6)
+    np.testing.assert_allclose(normalised(images, LEVELS), exact, atol=1e-6)
 
 
 def test_bad_rows_are_zeros_with_a_cause_and_spare_their_neighbours():
@@ -99,7 +105,8 @@ def test_bad_rows_are_zeros_with_a_cause_and_spare_their_neighbours():
     np.testing.assert_array_equal(out[[0, 5]], [pixels, pixels])
     decoded, failures = batch.decode(run)
     assert list(failures) == [1, 2, 3]
-    assert [image.shape[0] for image in decoded] == [9, 1, 1, 1, 4, 9]
+    assert [image.shape[0] for image in decoded] == [9, 1, 1, 9, 4, 9]
+    assert not decoded[3].any()
 
 
 def test_a_run_may_be_empty():
@@ -154,9 +161,9 @@ def test_the_plainest_cpu_without_libjpeg_gives_the_same_bits():
     program = """
 import sys, llvmlite.binding as llvm
 llvm.get_host_cpu_name, llvm.get_host_cpu_features = lambda: "generic", llvm.FeatureMap
-from towerfeed.inputs.base.pictures import libjpeg
+from towerfeed.inputs.pictures import libjpeg
 libjpeg._FUNCTIONS += " absent"
-from tests.inputs.base.pictures.test_batch import sample
+from tests.inputs.pictures.test_batch import sample
 sys.stdout.buffer.write(sample())
 """
     root = Path(__file__).parents[3]

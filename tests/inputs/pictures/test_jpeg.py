@@ -94,7 +94,7 @@ def test_xmp_turns_a_photo_unless_exif_speaks(native_only, exif, xmp):
 
 def test_a_library_that_cannot_be_called_is_noticed(monkeypatch, caplog):
     monkeypatch.setattr(libjpeg, "_STRUCT_BYTES", {62: 600, 80: 600})
-    assert libjpeg.decoder.__wrapped__() is None
+    assert libjpeg.region_decoder.__wrapped__() is None
     assert "JPEGs are decoded whole" in caplog.text
 
 

@@ -44,7 +44,7 @@ def test_deep_grey_keeps_its_high_byte():
 def test_alpha_is_dropped_or_laid_over_a_background():
     data, behind, alpha = saved(PIXELS, "PNG"), (255, 0, 40), PIXELS[..., 3:] / 255
     np.testing.assert_array_equal(picture.decode(data), RGB)
-    (found,), _ = batch.decode([data], background=behind)
+    found = picture.decode(data, background=behind)
     np.testing.assert_allclose(found, RGB * alpha + (1 - alpha) * behind, atol=0.51)
     for keyed in GREY, GREY.astype(np.uint16) * 257, Image.fromarray(GREY).convert("P"):
         data = saved(keyed, "PNG", transparency=int(np.asarray(keyed)[0, 0]))
@@ -108,6 +108,6 @@ def test_shrinking_is_antialiased_for_photos_and_nearest_for_masks():
 
 
 @pytest.mark.parametrize("max_side", [None, 5])
-def test_reencoding_names_a_cut_file(max_side):
-    with pytest.raises(picture.Unreadable, match=r"^a\.jpg is not a .* \(image file is truncated"):
-        encode.reencode(saved(RGB)[:-20], "a.jpg", max_side=max_side)
+def test_reencoding_refuses_a_cut_file(max_side):
+    with pytest.raises(picture.Unreadable, match=r"is not a .* \(image file is truncated"):
+        encode.reencode(saved(RGB)[:-20], max_side=max_side)

@@ -15,40 +15,40 @@ import numpy as np
 from tests.inputs.pictures.fuzz import Guarded
 from towerfeed import Feed, from_arrays
 from towerfeed import transforms as T
-from towerfeed.inputs.pictures import native
+from towerfeed.inputs.pictures import fused
 from towerfeed.inputs.runtime import builder
-from towerfeed.inputs.transforms.images import filters, mixing, retouch
+from towerfeed.inputs.transforms.images import kernels, mixing
 
 PIXELS, SCRATCH, ORDERS, *TERMS = (Guarded() for _ in range(5))
-NAMES = {code: name for name, code in retouch._CODES.items()}
+NAMES = {code: name for name, code in kernels._CODES.items()}
 COUNTS = collections.Counter()
-call, move, scratch = retouch.Retouch.__call__, retouch.Retouch.move, native.scratch
+call, move, scratch = kernels.KernelStage.__call__, kernels.KernelStage.move, fused.scratch
 
 
 def guarded(function, at_end, *arguments):
     def exactly(size):
         memory = SCRATCH.take(size, at_end)
         memory[:] = 0xFF if at_end else 0x7F  # No result may depend on what it held.
-        return native.Scratch(memory)
+        return fused.Scratch(memory)
 
-    native.scratch = exactly
+    fused.scratch = exactly
     try:
         return function(*arguments)
     finally:
-        native.scratch = scratch
+        fused.scratch = scratch
 
 
 def alone(stage, row, order, at_end):
     """A stage of one order for one row, with all that the order points to between guards."""
     one, order, name = copy.copy(stage), order.copy(), NAMES[order[0]]
-    pointers = {7: stage._channels} if name in retouch._WARPS else {}
+    pointers = {7: stage._channels} if name in kernels._WARPS else {}
     if name == "blur":
         pointers = {word: 4 * (int(order[word - 1]) + 1) for word in (2, 4)}
     for room, (word, size) in zip(TERMS, pointers.items(), strict=False):
         held = np.frombuffer(ctypes.string_at(int(order[word]), size), np.uint8)
         order[word] = room.copy(held, at_end).ctypes.data
-    one._orders, one._sizes = ORDERS.copy(order[None, None], at_end), stage._sizes[row : row + 1]
-    one._scratch = int(filters.scratch_bytes(*stage._sizes[row], stage._channels))
+    one._calls, one._sizes = ORDERS.copy(order[None, None], at_end), stage._sizes[row : row + 1]
+    one._scratch = int(kernels.scratch_bytes(*stage._sizes[row], stage._channels))
     COUNTS[name] += 1
     return one
 
@@ -59,7 +59,7 @@ def checked_call(stage, images, run, failures):
     for row, (image, right) in enumerate(zip(before, images, strict=True), run.start):
         for at_end in (True, False):
             placed = PIXELS.copy(image, at_end)
-            for order in filter(lambda order: order[0], stage._orders[row]):
+            for order in filter(lambda order: order[0], stage._calls[row]):
                 guarded(call, at_end, alone(stage, row, order, at_end), [placed], slice(1), {})
             assert np.array_equal(placed, right)
     return images
@@ -91,7 +91,7 @@ def blend(rng):
 def main(seed, rounds):
     rng = np.random.default_rng(int(seed))
     builder.cores = lambda: 1
-    retouch.Retouch.__call__, retouch.Retouch.move = checked_call, checked_move
+    kernels.KernelStage.__call__, kernels.KernelStage.move = checked_call, checked_move
     for _ in range(int(rounds)):
         size = [int(rng.integers(1, rng.choice([4, 40, 150]))) for _ in range(2)]
         kernel = [int(rng.choice([1, 3, 23, 511])) for _ in range(2)]

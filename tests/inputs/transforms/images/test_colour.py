@@ -15,7 +15,7 @@ from tests.inputs.transforms.pictures import (
 )
 from tests.support import ROOT, python
 from towerfeed import transforms as T
-from towerfeed.inputs.transforms.images import retouch
+from towerfeed.inputs.transforms.images import kernels
 
 RGB, GREY = pictures(size=(37, 45)), pictures(size=(37, 45), channels=1)
 
@@ -147,4 +147,4 @@ def test_erasing_before_normalize_writes_levels():
 
 def test_every_kernel_stays_within_guard_pages():
     ran, _ = python("-m", "tests.inputs.transforms.images.fuzz", 0, 40, cwd=ROOT)
-    assert set(ran.split()) == {*retouch._KERNELS, "mask", "mixup"}
+    assert set(ran.split()) == {*kernels._KERNELS, "mask", "mixup"}

@@ -12,8 +12,8 @@ import towerfeed
 from tests import reference
 from tests.tensors import joined, take
 from towerfeed import Column, Feed, Recipe
-from towerfeed.inputs.transforms.small import paint
-from towerfeed.inputs.transforms.small.plan import Plan
+from towerfeed.inputs.transforms.small import kernel
+from towerfeed.inputs.transforms.small.kernel import Plan
 
 
 @st.composite
@@ -88,7 +88,7 @@ def test_all_shifts_occur_evenly_and_vary_by_row_and_epoch():
 
 def test_the_kernel_converts_whole_vectors():
     plan = Plan.make(Recipe(shift=2), Column((28, 28, 1), np.uint8))
-    assembly = paint.compile_plan(plan, 1).assembly()
+    assembly = kernel.compile_plan(plan, 1).assembly()
     assert any(word in assembly for word in ("cvtdq2ps", "cvtf.4s", ".4s")), assembly
 
 

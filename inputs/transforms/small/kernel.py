@@ -4,29 +4,23 @@ Pad, shift and crop choose the window. Brightness, contrast, normalisation, mean
 into the gain and offset, from one pass of sums. So each output value is written once.
 """
 
+from __future__ import annotations
+
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.checks import sides
+from towerfeed.inputs.base.limits import MAX_CHANNELS, MAX_SIDE
 from towerfeed.inputs.base.seeds import below, hash64
 from towerfeed.inputs.columns.gather import dense_rows
-from towerfeed.inputs.columns.schema import Take
+from towerfeed.inputs.columns.roles import stored_layout
+from towerfeed.inputs.columns.schema import Column, Take
 from towerfeed.inputs.native import jit
-from towerfeed.inputs.native.jit import (
-    F32,
-    F64,
-    I32,
-    I64,
-    U8,
-    Compiled,
-    Kernel,
-    Value,
-    Variable,
-    once,
-)
-from towerfeed.inputs.transforms.small.plan import Plan
+from towerfeed.inputs.native.jit import F32, F64, I32, I64, U8, Compiled, Kernel, Value, Variable
 
 # The number of each draw is part of the order: docs/reference/order.md lists them.
 SHIFT_Y, SHIFT_X, CROP_Y, CROP_X, FLIP, BRIGHTNESS, CONTRAST, CUTOUT_Y, CUTOUT_X = range(9)
@@ -36,7 +30,83 @@ _PREFETCH_BYTES = 2**14  # In a larger image the CPU sees the pattern and follow
 
 
 @dataclasses.dataclass(frozen=True)
-class _View:
+class Plan:
+    """All that the kernel is compiled for."""
+
+    recipe: Any
+    centred: bool
+    dtype: np.dtype
+    channels: int
+    height: int
+    width: int
+    planar_in: bool
+    planar_out: bool
+    out_height: int
+    out_width: int
+
+    @classmethod
+    def make(cls, recipe: Any, column: Column, evaluate: bool = False) -> Plan:
+        layout = stored_layout(column)
+        if layout is None or column.dtype not in (np.uint8, np.float32) or column.ragged:
+            raise ValueError(
+                f"A recipe takes uint8 or float32 images of a known layout, not rows of {column}. "
+                "Convert them, or say where the channels are: from_arrays(..., layout='HWC'). "
+                "Encoded images need a step that gives them one size first, such as Resize."
+            )
+        shape = column.shape if len(column.shape) == 3 else (*column.shape, 1)
+        height, width, channels = (*shape[1:], shape[0]) if layout == "CHW" else shape
+        framed = (height + 2 * recipe.pad, width + 2 * recipe.pad)
+        if max(framed) > MAX_SIDE or channels > MAX_CHANNELS:
+            raise ValueError(
+                f"A recipe takes images up to {MAX_SIDE} pixels a side, with pad, and "
+                f"{MAX_CHANNELS} channels; these are {framed} with {channels}. Make them smaller."
+            )
+        out = sides("crop", recipe.crop or framed)
+        if out[0] > framed[0] or out[1] > framed[1]:
+            raise ValueError(f"crop={out} is larger than the {framed} image. Lower it or add pad.")
+        if recipe.shift >= min(framed):
+            raise ValueError(
+                f"shift={recipe.shift} would move a {framed} image wholly out of its frame. "
+                f"Use less than {min(framed)}."
+            )
+        for name in ("mean", "std"):
+            if np.size(getattr(recipe, name)) not in (1, channels):
+                raise ValueError(
+                    f"{name} must hold 1 number or one for each of {channels} channels."
+                )
+        recipe = dataclasses.replace(recipe, layout=recipe.layout or layout)
+        return cls(
+            recipe.for_evaluation() if evaluate else recipe,
+            evaluate,
+            column.dtype,
+            channels,
+            height,
+            width,
+            layout == "CHW" or channels == 1,
+            recipe.layout == "CHW" or channels == 1,
+            *out,
+        )
+
+    @property
+    def border(self) -> int:
+        return self.recipe.pad + self.recipe.shift
+
+    @property
+    def needs_frame(self) -> bool:
+        return self.border > 0 or self.planar_in != self.planar_out
+
+    @property
+    def output(self) -> Column:
+        shape: tuple[int, ...] = (self.out_height, self.out_width, self.channels)
+        if self.recipe.layout == "flat":
+            return Column((math.prod(shape),), np.float32)
+        if self.recipe.layout == "CHW":
+            shape = (shape[2], *shape[:2])
+        return Column(shape, np.float32, self.recipe.layout)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pixels:
     """An image in memory. A planar one has a plane a channel; another has all in one plane."""
 
     k: Kernel
@@ -60,7 +130,7 @@ class _View:
         size = self.depth * (1 if self.item == U8 else 4)
         return self.address + ((y + plane * self.height) * self.width + x) * size
 
-    def moved(self, y: Any, x: Any) -> "_View":
+    def moved(self, y: Any, x: Any) -> _Pixels:
         return dataclasses.replace(self, address=self.at(0, y, x))
 
     def load(self, plane: int, y: Value, x: Value, pixels: int) -> Value:
@@ -70,27 +140,27 @@ class _View:
         return per_channel[plane : plane + 1] if self.planar else per_channel
 
 
-def _stage(image: _View, stage: _View) -> None:
-    """Copies an image to the middle of the zero-bordered stage, in the stage's layout."""
+def _copy_to_frame(image: _Pixels, frame: _Pixels) -> None:
+    """Copies an image to the middle of the zero-bordered frame, in the frame's layout."""
     k, channels = image.k, image.channels
     for y in k.range(image.height):
         for x, pixels in k.runs(image.width, 2 * _PIXELS):
             parts = [image.load(plane, y, x, pixels) for plane in image.planes]
             lanes = range(pixels * channels)
-            if stage.planar and not image.planar:
-                parts = [parts[0].pick(lanes[c::channels]) for c in stage.planes]
-            elif image.planar and not stage.planar:
+            if frame.planar and not image.planar:
+                parts = [parts[0].pick(lanes[c::channels]) for c in frame.planes]
+            elif image.planar and not frame.planar:
                 spread = [part.pick([lane // channels for lane in lanes]) for part in parts]
-                woven = spread[0]
+                interleaved = spread[0]
                 for c in range(1, channels):
                     mask = [lane + len(lanes) * (lane % channels == c) for lane in lanes]
-                    woven = woven.pick(mask, spread[c])
-                parts = [woven]
+                    interleaved = interleaved.pick(mask, spread[c])
+                parts = [interleaved]
             for plane, part in enumerate(parts):
-                k.store(stage.at(plane, y, x), part)
+                k.store(frame.at(plane, y, x), part)
 
 
-def _moments(view: _View, height: int, width: int) -> list[tuple[Value, Value]]:
+def _moments(view: _Pixels, height: int, width: int) -> list[tuple[Value, Value]]:
     """Each channel's mean and mean square over a window. Sums of bytes are exact."""
     k, lanes = view.k, _PIXELS * view.depth
     item = F64 if view.item == F32 else I32 if height * width * 255**2 < 2**32 else I64
@@ -112,7 +182,7 @@ def _moments(view: _View, height: int, width: int) -> list[tuple[Value, Value]]:
     return moments
 
 
-class _Painter:
+class _ImageCode:
     """Emits the code for one image."""
 
     def __init__(
@@ -137,20 +207,22 @@ class _Painter:
         crop = slack // 2 if self.plan.centred else self.integer(crop_draw, slack + 1)
         return self.k.constant(shift - pad) + crop - self.integer(shift_draw, 2 * shift + 1)
 
-    def paint(self, stored: Value, scratch: Value, target: Value) -> None:
-        k, plan, border = self.k, self.plan, _border(self.plan)
+    def emit(self, stored: Value, scratch: Value, target: Value) -> None:
+        k, plan, border = self.k, self.plan, self.plan.border
         item = U8 if plan.dtype == np.uint8 else F32
-        image = _View(k, stored, item, plan.channels, plan.planar_in, plan.height, plan.width)
-        if _needs_stage(plan):
+        image = _Pixels(k, stored, item, plan.channels, plan.planar_in, plan.height, plan.width)
+        if plan.needs_frame:
             sides = (plan.height + 2 * border, plan.width + 2 * border)
-            stage = _View(k, scratch, item, plan.channels, plan.planar_out, *sides)
-            _stage(image, stage.moved(border, border))
-            image = stage.moved(border, border)
+            frame = _Pixels(k, scratch, item, plan.channels, plan.planar_out, *sides)
+            _copy_to_frame(image, frame.moved(border, border))
+            image = frame.moved(border, border)
         window = image.moved(
             self.corner(SHIFT_Y, CROP_Y, plan.height - plan.out_height),
             self.corner(SHIFT_X, CROP_X, plan.width - plan.out_width),
         )
-        out = _View(k, target, F32, plan.channels, plan.planar_out, plan.out_height, plan.out_width)
+        out = _Pixels(
+            k, target, F32, plan.channels, plan.planar_out, plan.out_height, plan.out_width
+        )
         colours = self.colours(image, window)
         if self.recipe.flip:
             flip = self.integer(FLIP, 2)
@@ -163,7 +235,7 @@ class _Painter:
         if self.recipe.cutout:
             self.cut(out)
 
-    def colours(self, image: _View, window: _View) -> list[list[Value]]:
+    def colours(self, image: _Pixels, window: _Pixels) -> list[list[Value]]:
         """(centres, gains, offsets) by channel: the output is (x - centre) * gain + offset."""
         plan, recipe, zero = self.plan, self.recipe, self.k.constant(0, F64)
         standardize = recipe.normalize == "standardize"
@@ -196,7 +268,9 @@ class _Painter:
         offsets = [(o * scale - m) / s for o, m, s in zip(offsets, mean, std, strict=True)]
         return [[value.to(F32) for value in values] for values in (centres, gains, offsets)]
 
-    def write(self, window: _View, out: _View, colours: list[list[Value]], mirrored: bool) -> None:
+    def write(
+        self, window: _Pixels, out: _Pixels, colours: list[list[Value]], mirrored: bool
+    ) -> None:
         k, plan, depth = self.k, self.plan, out.depth
         stored = plan.channels * plan.height * plan.width * plan.dtype.itemsize
         share = -(-min(stored, _PREFETCH_BYTES) // (len(out.planes) * out.height))
@@ -215,7 +289,7 @@ class _Painter:
                     )
                     self._store(out.at(plane, y, x), (run - centre) * gain + offset)
 
-    def cut(self, out: _View) -> None:
+    def cut(self, out: _Pixels) -> None:
         k, side = self.k, self.recipe.cutout
         top = self.integer(CUTOUT_Y, out.height) - side // 2
         left = self.integer(CUTOUT_X, out.width) - side // 2
@@ -225,15 +299,7 @@ class _Painter:
                     k.store(out.at(plane, y, x), k.constant(0, F32, out.depth))
 
 
-def _border(plan: Plan) -> int:
-    return plan.recipe.pad + plan.recipe.shift
-
-
-def _needs_stage(plan: Plan) -> bool:
-    return _border(plan) > 0 or plan.planar_in != plan.planar_out
-
-
-@once
+@jit.once
 def compile_plan(plan: Plan, layers: int) -> Compiled:
     """The kernel for `layers` images a row; with two it also writes their clipped sum."""
     out_bytes = plan.output.nbytes
@@ -250,10 +316,10 @@ def compile_plan(plan: Plan, layers: int) -> Compiled:
                 row = k.load(rows + i * 8)
                 k.require_below(row, table_rows)
                 targets.append(out + offset)
-                painter = _Painter(
+                code = _ImageCode(
                     k, plan, row_key, layer * DRAWS_PER_IMAGE, table + later * stride, layers == 1
                 )
-                painter.paint(table + row * stride, scratch, targets[-1])
+                code.emit(table + row * stride, scratch, targets[-1])
             if layers == 2:
                 for start, lanes in k.runs(out_bytes // 4, 2 * _PIXELS):
                     first, second = (k.load(target + start * 4, F32, lanes) for target in targets)
@@ -262,7 +328,7 @@ def compile_plan(plan: Plan, layers: int) -> Compiled:
     return Compiled(body, 6 + 5 * layers)
 
 
-def paint(
+def run_plan(
     plan: Plan,
     layers: Sequence[tuple[np.ndarray, Take]],
     slots: np.ndarray,
@@ -274,9 +340,9 @@ def paint(
 
     Row i draws from `key` and `counters[i]`. With two layers, `merged` gets their clipped sum.
     """
-    border = 2 * _border(plan)
-    stage = (plan.channels, plan.height + border, plan.width + border)
-    scratch = np.zeros(stage if _needs_stage(plan) else 0, plan.dtype)
+    border = 2 * plan.border
+    frame = (plan.channels, plan.height + border, plan.width + border)
+    scratch = np.zeros(frame if plan.needs_frame else 0, plan.dtype)
     arguments: list[Any] = []
     for out, take in layers:
         table, rows = dense_rows(take)
@@ -290,7 +356,7 @@ def paint(
 
 
 def draws(plan: Plan, counters: np.ndarray, key: int, layer: int = 0) -> dict[str, np.ndarray]:
-    """What `paint` draws for each counter, by the name of the recipe's field."""
+    """What `run_plan` draws for each counter, by the name of the recipe's field."""
     recipe, keys = plan.recipe, hash64(key, counters.astype(np.uint64))
 
     def integer(draw: int, limit: int) -> np.ndarray:

@@ -1,0 +1,192 @@
+"""Steps that hold others: to aim them at a column, to draw among them, or for several outputs."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.columns.schema import RESERVED
+from towerfeed.inputs.transforms.chain import steps_of
+from towerfeed.inputs.transforms.images import arguments
+from towerfeed.inputs.transforms.images.form import Form, image_of
+from towerfeed.inputs.transforms.images.job import Draws
+from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp, bind_mixing
+from towerfeed.inputs.transforms.images.step import ImageStep, ImageTransform, Series
+from towerfeed.inputs.transforms.small.recipe import Recipe
+from towerfeed.inputs.transforms.transform import Setting, Step, Target, Transform
+
+
+@dataclasses.dataclass(frozen=True)
+class Compose(Step):
+    """Steps in turn, on the image column `key`.
+
+    The columns in `masks`, arrays or encoded files, follow every crop, resize, flip and warp by
+    nearest pixel, with 255 as fill. Inside another Compose, the defaults mean that one's columns.
+    """
+
+    steps: Any
+    key: str = "image"
+    masks: str | Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        masks = tuple(self.masks) if isinstance(self.masks, (list, tuple)) else (self.masks,)
+        if not all(isinstance(name, str) for name in (self.key, *masks)):
+            raise ValueError(
+                f"key and masks must be names of columns, not {self.key!r} and {self.masks!r}."
+            )
+        arguments.store(self, steps=steps_of(self.steps), masks=tuple(dict.fromkeys(masks)))
+
+    def unpacked(self, target: Target) -> list[tuple[Step, Target]]:
+        if self.key not in ("image", target.key):
+            target = Target(self.key)
+        target = Target(target.key, tuple(dict.fromkeys((*target.masks, *self.masks))))
+        return [pair for step in self.steps for pair in step.unpacked(target)]
+
+
+def _held(steps: object, holder: str) -> tuple[Step, ...]:
+    """The steps inside another, without the Composes round them."""
+    unpacked = [pair for step in steps_of(steps) for pair in step.unpacked(Target())]
+    if any(target != Target() for _, target in unpacked):
+        raise ValueError(f"Put the Compose with `key` or `masks` round {holder}, not in it.")
+    return tuple(step for step, _ in unpacked)
+
+
+class _RandomBranch(ImageStep):
+    """Each row goes through one of its `inner` steps."""
+
+    def _image_steps(self, steps: object) -> tuple[ImageStep, ...]:
+        name, found = type(self).__name__, []
+        for step in _held(steps, name):
+            if not isinstance(step, ImageStep):
+                raise ValueError(
+                    f"{name} holds only image steps, and {type(step).__name__} is none. Put it "
+                    "outside. A function in MapRows can draw for itself, from its `rng`."
+                )
+            found.append(step)
+        return tuple(found)
+
+    def _check(self) -> None:
+        inner = [step for step in self.walk() if not isinstance(step, (_RandomBranch, Series))]
+        if not inner:
+            raise ValueError(f"{type(self).__name__} needs at least one step.")
+        if len({isinstance(step, (MixUp, CutMix)) for step in inner}) > 1:
+            raise ValueError(
+                f"MixUp and CutMix draw for pairs of rows, so they cannot share a "
+                f"{type(self).__name__} with other steps. Give them one of their own."
+            )
+
+    def after(self, form: Form) -> Form:
+        forms = [branch.after(form) for branch in self.inner()]
+        if any(after.dtype != form.dtype for after in forms):
+            raise ValueError(f"Every row needs Normalize. Put it after {type(self).__name__}.")
+        alike = len({after.size for after in forms}) == 1
+        return dataclasses.replace(
+            form,
+            size=forms[0].size if alike else None,
+            moved=any(after.moved for after in forms),
+            by_chance=not alike or any(after.by_chance for after in forms),
+        )
+
+    def bind(self, setting: Setting) -> Transform | None:
+        return super().bind(setting) if self.takes_any_size else bind_mixing(self, setting)
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomApply(_RandomBranch):
+    """Takes a share `p` of the rows through all of `transforms`."""
+
+    transforms: Any
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        p = arguments.number("p", self.p, 0, 1)
+        arguments.store(self, transforms=self._image_steps(self.transforms), p=p)
+        self._check()
+
+    def inner(self) -> Sequence[Series]:
+        return Series(self.transforms), Series(())
+
+    def plan(self, job: Draws, on: np.ndarray) -> None:
+        applied = job.draw(self, 1)[:, 0] < self.p
+        job.note("apply", on, lambda: applied)
+        Series(self.transforms).plan(job, on & applied)
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomChoice(_RandomBranch):
+    """Takes each row through one of `transforms`, drawn in proportion to the weights `p`."""
+
+    transforms: Any
+    p: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.transforms, (list, tuple)):
+            raise ValueError(f"RandomChoice takes a list of steps, not {self.transforms!r}.")
+        arguments.store(self, transforms=tuple(map(self._image_steps, self.transforms)))
+        self._check()
+        count = len(self.transforms)
+        p = arguments.floats("p", [1] * count if self.p is None else self.p, 0)
+        if len(p) != count or not sum(p):
+            raise ValueError(f"p must be {count} weights, not all of them 0, but is {self.p!r}.")
+        arguments.store(self, p=p)
+
+    def inner(self) -> Sequence[Series]:
+        return [Series(steps) for steps in self.transforms]
+
+    def plan(self, job: Draws, on: np.ndarray) -> None:
+        ends = np.cumsum(self.p or ())
+        choices = (ends / ends[-1]).searchsorted(job.draw(self, 1)[:, 0], "right")
+        job.note("choice", on, lambda: choices)
+        for choice, branch in enumerate(self.inner()):
+            branch.plan(job, on & (choices == choice))
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class Views(Step):
+    """Replaces the image with one column for each keyword, made by that keyword's steps.
+
+    A file is decoded once, and each view has draws of its own. A mask `m` of a Compose round it
+    becomes `<name>_m` for each view.
+    """
+
+    views: tuple[tuple[str, tuple[Step, ...]], ...]
+
+    def __init__(self, /, **views: Any) -> None:
+        if not views or views.keys() & set(RESERVED):
+            raise ValueError(
+                f"Views takes steps by name, as in Views(a=steps, b=steps), but not by {RESERVED}."
+            )
+        object.__setattr__(self, "views", tuple((n, _view_steps(s)) for n, s in views.items()))
+
+    def unpacked(self, target: Target) -> list[tuple[Step, Target]]:
+        """All views up to a Recipe as one step, and then the rest of each."""
+        heads, rest = {}, list[tuple[Step, Target]]()
+        for name, steps in self.views:
+            head: Any = tuple(itertools.takewhile(lambda step: isinstance(step, ImageStep), steps))
+            view = Target(name, tuple(f"{name}_{mask}" for mask in target.masks))
+            heads[name] = Series(head)
+            rest += [(step, view) for step in steps[len(head) :]]
+        return [(_ViewHeads(heads), target), *rest]
+
+
+def _view_steps(recipe: Any) -> tuple[Step, ...]:
+    steps = _held(recipe, "Views")
+    for step in steps:
+        if not (isinstance(step, Recipe) or (isinstance(step, ImageStep) and step.takes_any_size)):
+            raise ValueError(
+                f"A view changes only its own image, so it cannot hold {type(step).__name__}. Put "
+                "that before or after Views, in Compose(steps, key=name) if it is for one view."
+            )
+    return steps
+
+
+@dataclasses.dataclass(frozen=True)
+class _ViewHeads(Step):
+    heads: dict[str, Any]
+
+    takes_any_size = True
+
+    def bind(self, setting: Setting) -> Transform:
+        return ImageTransform(setting, image_of(setting), self.heads, views=True)

@@ -1,0 +1,248 @@
+"""The steps that change pixels without moving them: colour, blur, erasing and Normalize."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.checks import sides
+from towerfeed.inputs.pictures import batch
+from towerfeed.inputs.pictures.levels import FLOATS, Normalization
+from towerfeed.inputs.transforms.images import arguments
+from towerfeed.inputs.transforms.images.form import Form
+from towerfeed.inputs.transforms.images.geometry import TRIES, first_fit, tried_sides
+from towerfeed.inputs.transforms.images.job import Job, Stage, below, between
+from towerfeed.inputs.transforms.images.kernels import MAX_RADIUS, KernelStage
+from towerfeed.inputs.transforms.images.step import DeterministicStep, ImageStep
+
+_JITTERS = ("brightness", "contrast", "saturation", "hue")
+_SIGMAS = 5  # Weights further out than this add up to less than a thousandth of a level.
+
+
+class ColourStep(ImageStep):
+    def after(self, form: Form) -> Form:
+        if form.channels not in (1, 3):
+            raise ValueError(
+                f"{type(self).__name__} takes RGB or grey images, and these have {form.channels} "
+                "channels. Drop the step, or the further channels."
+            )
+        return super().after(form)
+
+
+@dataclasses.dataclass(frozen=True)
+class ColorJitter(ColourStep):
+    """Changes brightness, contrast, saturation and hue, in a random order.
+
+    Each is (low, high), or one number x. That means a factor from max(0, 1 - x) to 1 + x, or for
+    `hue` a shift from -x to x, which is at most half a turn.
+    """
+
+    brightness: Any = None
+    contrast: Any = None
+    saturation: Any = None
+    hue: Any = None
+
+    def __post_init__(self) -> None:
+        for name in _JITTERS:
+            given = getattr(self, name)
+            middle, low, high = (0, -0.5, 0.5) if name == "hue" else (1, 0, 1e6)
+            if not np.ndim(given):
+                reach = arguments.number(name, given or 0, 0, high)
+                given = max(low, middle - reach), middle + reach
+            ends = arguments.interval(name, given, low, high)
+            arguments.store(self, **{name: None if ends == (middle, middle) else ends})
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        draws, stage, drawn = job.draw(self, 8), KernelStage(job, 4), {}
+        turns = draws[:, 4:].argsort(1, kind="stable")
+        for number, name in enumerate(_JITTERS):
+            if (ends := getattr(self, name)) is not None:
+                values = drawn[name] = between(draws[:, number], ends)
+                term = (values * 255).astype(np.int64) if name == "hue" else values
+                stage.call(name, (turns == number) & on[:, None], term[:, None])
+        job.add(stage)
+
+        def changes(row: int) -> list[tuple[str, float]]:
+            names = [_JITTERS[number] for number in turns[row]]
+            return [(name, float(drawn[name][row])) for name in names if name in drawn]
+
+        job.note("jitter", on, lambda: map(changes, range(len(on))))
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomGrayscale(ColourStep):
+    """Makes a share `p` of the images grey. They keep their channels."""
+
+    p: float = 0.1
+
+    def __post_init__(self) -> None:
+        arguments.store(self, p=arguments.number("p", self.p, 0, 1))
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        grey, stage = job.draw(self, 1)[:, 0] < self.p, KernelStage(job)
+        stage.call("saturation", grey & on, 0.0)
+        job.add(stage)
+        job.note("grayscale", on, lambda: grey)
+
+
+@dataclasses.dataclass(frozen=True)
+class GaussianBlur(ImageStep):
+    """Blurs, with the image reflected at its edges.
+
+    Attributes:
+        kernel_size: An odd side, or (width, height).
+        sigma: The standard deviation in pixels, or the range of a uniform one.
+    """
+
+    kernel_size: Any
+    sigma: Any = (0.1, 2.0)
+
+    def __post_init__(self) -> None:
+        size, sigma = sides("kernel_size", self.kernel_size), arguments.floats("sigma", self.sigma)
+        if any(side % 2 == 0 or side // 2 > MAX_RADIUS for side in size):
+            raise ValueError(
+                f"kernel_size must be odd and at most {2 * MAX_RADIUS + 1}, not {self.kernel_size}."
+            )
+        sigma = arguments.interval("sigma", sigma * 2 if len(sigma) == 1 else sigma, 1e-6, 1e6)
+        arguments.store(self, kernel_size=size, sigma=sigma)
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        sigma, stage, terms = between(job.draw(self, 1), self.sigma), KernelStage(job), []
+        for side in self.kernel_size[::-1]:
+            weights = np.exp(-0.5 * (np.arange(side // 2 + 1) / sigma) ** 2)
+            weights = (weights / (2 * weights.sum(1, keepdims=True) - 1)).astype(np.float32)
+            stage.held.append(weights)
+            radius = np.minimum(side // 2, np.ceil(_SIGMAS * sigma[:, 0]).astype(np.int64))
+            terms += [radius, weights.ctypes.data + weights.strides[0] * np.arange(len(on))]
+        stage.call("blur", on, *terms)
+        job.add(stage)
+        job.note("blur", on, lambda: sigma[:, 0])
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomErasing(ImageStep):
+    """Overwrites a random box in a share `p` of the images. Masks keep their values.
+
+    Attributes:
+        scale: The range of the box's share of the area.
+        ratio: The range of its height over its width.
+        value: One number, one for each channel, or "random" for standard normal noise.
+        inplace: Changes nothing.
+    """
+
+    p: float = 0.5
+    scale: tuple[float, float] = (0.02, 0.33)
+    ratio: tuple[float, float] = (0.3, 3.3)
+    value: Any = 0
+    inplace: bool = dataclasses.field(default=False, compare=False)
+
+    def __post_init__(self) -> None:
+        noise = isinstance(self.value, str) and self.value == "random"
+        arguments.store(
+            self,
+            p=arguments.number("p", self.p, 0, 1),
+            scale=arguments.interval("scale", self.scale, 0, 1),
+            ratio=arguments.interval("ratio", self.ratio, 1e-4, 1e4),
+            value="random" if noise else arguments.floats("value, unless 'random',", self.value),
+        )
+
+    def after(self, form: Form) -> Form:
+        if self.value != "random":
+            form.check_channels("value", self.value)
+        if form.dtype == np.uint8 and not set(self.value) <= set(range(256)):
+            raise ValueError(
+                f"RandomErasing cannot write {self.value!r} into uint8 images. Put it after "
+                "Normalize, or give whole numbers from 0 to 255."
+            )
+        return form
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        draws, sizes = job.draw(self, 2 * TRIES + 4), job.sizes
+        widths, heights = tried_sides(draws, sizes, self.scale, self.ratio)
+        fits = (heights < sizes[:, :1]) & (widths < sizes[:, 1:])
+        boxes, found = first_fit(fits, heights, widths)
+        boxes = np.hstack([below(draws[:, -4:-2], sizes - boxes + 1), boxes])
+        erased, seeds = on & found & (draws[:, -2] < self.p), below(draws[:, -1], 2**32)
+        line = None
+        if self.value != "random":  # NumPy is slow to repeat a single pixel.
+            line = np.tile(np.array(self.value, job.dtype), (sizes[:, 1].max(), 1))
+            line = np.broadcast_to(line, (len(line), job.channels))
+            line = line.copy("F" if job.layout == "CHW" else "C")
+        job.add(_EraseStage((boxes * erased[:, None]).tolist(), seeds, line, job.layout))
+        job.note("erase", erased, lambda: boxes)
+
+
+@dataclasses.dataclass
+class _EraseStage(Stage):
+    boxes: list[list[int]]
+    seeds: np.ndarray
+    line: np.ndarray | None
+    layout: str
+
+    def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
+        for at, (top, left, height, width) in enumerate(self.boxes[run]):
+            if height:
+                image = images[at].transpose(1, 2, 0) if self.layout == "CHW" else images[at]
+                box = image[top : top + height, left : left + width]
+                if self.line is None:
+                    rng = np.random.default_rng(self.seeds[run.start + at])
+                    box[:] = rng.standard_normal(box.shape, np.float32)
+                else:
+                    box[:] = self.line[:width]
+        return images
+
+
+def _type(name: str) -> np.dtype:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes  # This can take two seconds.
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+@dataclasses.dataclass(frozen=True)
+class Normalize(DeterministicStep):
+    """`(x / 255 - mean) / std`, with one number for all channels or one for each.
+
+    `dtype` is "float32", "float16" or "bfloat16", and `layout` is "HWC" or "CHW".
+    """
+
+    mean: Any = 0
+    std: Any = 1
+    dtype: Any = "float32"
+    layout: str = "HWC"
+
+    def __post_init__(self) -> None:
+        mean, std = arguments.floats("mean", self.mean), arguments.floats("std", self.std)
+        if min(std) < 1e-6:
+            raise ValueError(f"std must be positive, not {self.std!r}.")
+        if max(mean) > 1:
+            raise ValueError(
+                f"mean={self.mean!r} is on the scale of 0 to 255, but Normalize divides the pixels "
+                "by 255 first. Divide mean and std by 255."
+            )
+        if min(mean) > 0 and min(std) > 2:
+            raise ValueError(
+                f"std={self.std!r} is on the scale of 0 to 255, and mean is not. Normalize divides "
+                "the pixels by 255 first, so divide std by 255."
+            )
+        # The types of NumPy, TensorFlow, JAX and PyTorch each keep their name in another place.
+        name = getattr(self.dtype, "name", getattr(self.dtype, "__name__", str(self.dtype)))
+        if (dtype := name.removeprefix("torch.")) not in FLOATS:
+            raise ValueError(f"dtype must be one of {FLOATS}, not {self.dtype!r}.")
+        if self.layout not in ("HWC", "CHW"):
+            raise ValueError(f"layout must be 'HWC' or 'CHW', not {self.layout!r}.")
+        arguments.store(self, mean=mean, std=std, dtype=dtype)
+
+    def after(self, form: Form) -> Form:
+        form.check_channels("mean", self.mean)
+        form.check_channels("std", self.std)
+        if form.dtype != np.uint8:
+            raise ValueError(
+                f"Normalize takes uint8 images, and here they are {form.dtype}. Normalise only "
+                "once. For a source of float32, use towerfeed.Recipe(normalize=None, mean=, std=)."
+            )
+        return dataclasses.replace(form, dtype=_type(self.dtype), layout=self.layout)
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        job.render(Normalization(self.mean, self.std), _type(self.dtype), self.layout)
