@@ -38,7 +38,7 @@ def nfc(name: str) -> str:
 
 
 @dataclasses.dataclass
-class Walk:
+class FolderWalk:
     """Lists images in sorted order, and notes what it passes over.
 
     Attributes:
@@ -52,15 +52,13 @@ class Walk:
     broken: list[str] = dataclasses.field(default_factory=list)
     loops: list[str] = dataclasses.field(default_factory=list)
 
-    def top(self, folder: str) -> tuple[dict[str, Route], list[str]]:
-        """The sub-folders by name, and the paths of the images beside them."""
-        folders, images, route = {}, [], (os.path.realpath(folder),)
-        for path, is_folder in self._entries(folder):
-            if not is_folder:
-                images.append(path)
-            elif inner := self._enter(path, route):
-                folders[os.path.basename(path)] = inner
-        return folders, images
+    def top(self, folder: str) -> tuple[dict[str, list[str]], list[str], list[str]]:
+        """The images in and below each sub-folder, by its name; those beside them; broken links."""
+        route, entries = (os.path.realpath(folder),), list(self._entries(folder))
+        broken = list(self.broken)
+        routes = {path: self._enter(path, route) for path, is_folder in entries if is_folder}
+        inside = {os.path.basename(p): self.below(p, inner) for p, inner in routes.items() if inner}
+        return inside, [path for path, is_folder in entries if not is_folder], broken
 
     def below(self, folder: str, route: Route) -> list[str]:
         """The images in and below a folder."""
@@ -200,7 +198,7 @@ def relative(paths: list[str], folder: str | None = None) -> list[str]:
 
 def paired(images: list[str], folder: str | None, masks: str) -> list[str]:
     """Each image's mask: the file with its path but for the type, or else with just its name."""
-    found = Walk().below(masks, (os.path.realpath(masks),))
+    found = FolderWalk().below(masks, (os.path.realpath(masks),))
     by_path, by_name = collections.defaultdict(list), collections.defaultdict(list)
     for path, name in zip(found, relative(found, masks), strict=True):
         stem = os.path.splitext(name)[0]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerfeed.datasets.images.image_files import Walk, nfc
+from towerfeed.datasets.images.image_files import FolderWalk, nfc
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
 
@@ -16,10 +16,14 @@ _SPLIT = re.compile(r"(?i)(\w+_)?(train(ing)?|test(ing)?|val(id(ation)?)?|eval|d
 _NUMBERED = re.compile(r"(\D*)(\d{1,18})")
 
 
-class Labelled(NamedTuple):
+class ImageList(NamedTuple):
+    """Image files, with what goes with each, and the folder that they were found in."""
+
     paths: list[str]
     labels: np.ndarray | None = None
     classes: list[str] | None = None
+    masks: list[str] | None = None
+    folder: str | None = None
 
 
 def class_names(classes: Any) -> list[str] | None:
@@ -90,11 +94,10 @@ def _warn_of_folders(folder: str, classes: list[str]) -> None:
     _warn_of_numbers(classes)
 
 
-def by_folder(folder: str, classes: list[str] | None, walk: Walk) -> Labelled:
+def by_folder(folder: str, classes: list[str] | None, walk: FolderWalk) -> ImageList:
     """The images in one sub-folder a class. If there are none, those in `folder`, unlabelled."""
-    routes, beside = walk.top(folder)
-    names, links = list(routes), list(walk.broken)
-    members = [walk.below(os.path.join(folder, name), route) for name, route in routes.items()]
+    inside, beside, links = walk.top(folder)
+    names, members = list(inside), list(inside.values())
     if beside and not any(members):
         if classes is not None:
             raise DataError(
@@ -102,7 +105,7 @@ def by_folder(folder: str, classes: list[str] | None, walk: Walk) -> Labelled:
                 "class's images in a folder of its own, or pass a list of files with `labels`."
             )
         walk.report(folder)
-        return Labelled(beside)
+        return ImageList(beside)
     for link in links:
         if classes is None or nfc(os.path.basename(link)) in map(nfc, classes):
             raise MissingDataError(
@@ -133,15 +136,15 @@ def by_folder(folder: str, classes: list[str] | None, walk: Walk) -> Labelled:
     walk.report(folder)
     groups = sorted(zip(_numbers(names, classes, folder), members, strict=True), key=lambda g: g[0])
     labels = np.repeat([label for label, _ in groups], [len(paths) for _, paths in groups])
-    return Labelled([p for _, paths in groups for p in paths], labels.astype(np.int32), classes)
+    return ImageList([p for _, paths in groups for p in paths], labels.astype(np.int32), classes)
 
 
-def by_list(paths: list[str], labels: Any, classes: list[str] | None) -> Labelled:
+def by_list(paths: list[str], labels: Any, classes: list[str] | None) -> ImageList:
     """Names are numbered in sorted order, or by `classes`. Numbers stay what they are."""
     if labels is None:
         if classes is not None:
             raise ValueError("With a list of files, `classes` needs `labels`, one for each file.")
-        return Labelled(paths)
+        return ImageList(paths)
     if isinstance(labels, (str, bytes, dict, set)) or not np.iterable(labels):
         raise ValueError(f"labels must be a list or array, not {labels!r:.100}.")
     labels = np.asarray(labels) if hasattr(labels, "columns") else labels  # A table lists its keys.
@@ -155,14 +158,14 @@ def by_list(paths: list[str], labels: Any, classes: list[str] | None) -> Labelle
         if value is None or (isinstance(value, float) and value != value):
             raise DataError(f"{path} has the label {value!r}. Give it one, or leave it out.")
     if not named:
-        return Labelled(paths, _numeric(values, paths, classes), classes)
+        return ImageList(paths, _numeric(values, paths, classes), classes)
     names = list(set(values))
     texts = [name.decode() if isinstance(name, bytes) else str(name) for name in names]
     if classes is None:
         classes = sorted(set(map(nfc, texts)))
         _warn_of_numbers(classes)
     number = dict(zip(names, _numbers(texts, classes, "`labels`"), strict=True))
-    return Labelled(paths, np.array([number[value] for value in values], np.int32), classes)
+    return ImageList(paths, np.array([number[value] for value in values], np.int32), classes)
 
 
 def _numeric(values: list[Any], paths: list[str], classes: list[str] | None) -> np.ndarray:

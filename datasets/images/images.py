@@ -8,9 +8,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from PIL import Image
 
 from towerfeed.datasets.images import image_files, image_labels
+from towerfeed.datasets.images.image_labels import ImageList
 from towerfeed.inputs.base.checks import integer, sides
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES
@@ -20,6 +22,7 @@ from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.columns.text import objects
 from towerfeed.inputs.files import bulk, storage
 from towerfeed.inputs.pictures import picture
+from towerfeed.inputs.pictures.picture import Colour
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
@@ -72,22 +75,18 @@ class Images(Source):
 
     def __init__(
         self,
-        folder: str | None,
-        files: image_labels.Labelled,
-        masks: list[str] | None,
-        background: picture.Colour | None,
+        files: ImageList,
+        background: Colour | None,
         image: Column,
-        mask: Column,
         access: Access | None = None,
     ) -> None:
-        self.paths, self._labels, self.classes = files
-        self.mask_paths, self._folder, self._background = masks, folder, background
-        schema = {"image": image}
+        self.paths, self._labels, self.classes, self.mask_paths, self._folder = files
+        self._background, schema = background, {"image": image}
         if self._labels is not None:
             schema["label"] = Column(self._labels.shape[1:], self._labels.dtype)
-        if masks is not None:
-            schema["segmentation"] = mask
-        name = folder or f"the list of {len(self.paths)} images from {self.paths[0]}"
+        if self.mask_paths is not None:
+            schema["segmentation"] = Column(image.shape[:2], image.dtype)
+        name = self._folder or f"the list of {len(self.paths)} images from {self.paths[0]}"
         super().__init__(name, schema, len(self.paths), access)
         self._minds_alpha = background is None
         if self._minds_alpha:
@@ -136,17 +135,10 @@ class Images(Source):
 class EncodedImages(Images):
     """Each file's bytes, for a recipe to decode."""
 
-    def __init__(
-        self,
-        folder: str | None,
-        files: image_labels.Labelled,
-        masks: list[str] | None,
-        background: picture.Colour | None,
-    ) -> None:
-        self._sizes = [_size(path) for path in _spread(files.paths) + _spread(masks or [])]
+    def __init__(self, files: ImageList, background: Colour | None) -> None:
+        self._sizes = [_size(path) for path in _spread(files.paths) + _spread(files.masks or [])]
         mean = sum(self._sizes) // len(_spread(files.paths))
-        column = Column((), object)
-        super().__init__(folder, files, masks, background, column, column, Access(How.ROWS, mean))
+        super().__init__(files, background, Column((), object), Access(How.ROWS, mean))
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -164,7 +156,7 @@ class EncodedImages(Images):
         return objects(_read_files(paths))
 
 
-def _flattened(data: bytes, background: picture.Colour) -> bytes:
+def _flattened(data: bytes, background: Colour) -> bytes:
     """A file with alpha as a PNG without. Any other, even a damaged one, stays as it is."""
     if not data.startswith(_JPEG):
         with contextlib.suppress(picture.Unreadable), picture.opened(data) as stored:
@@ -207,7 +199,7 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, (str, bytes, os.PathLike))
 
 
-def _colour(background: Any) -> picture.Colour:
+def _colour(background: Any) -> Colour:
     if not isinstance(background, (tuple, list, np.ndarray)) or len(background) != 3:
         raise ValueError(f"background must be (red, green, blue), not {background!r}.")
     red, green, blue = (integer("background", level, 0, 255) for level in background)
@@ -220,7 +212,7 @@ def from_images(
     *,
     channels: int = 3,
     classes: Sequence[str] | None = None,
-    labels: Any = None,
+    labels: npt.ArrayLike | Iterable[str] | None = None,
     masks: Files | None = None,
     background: tuple[int, int, int] | None = None,
 ) -> Images:
@@ -255,7 +247,7 @@ def from_images(
                 "`labels` and a list of `masks` go with a list of files, not a folder."
             )
         root = image_files.folder_at(folder, "folder")
-        walk = image_files.Walk(size is not None, mask_root and os.path.realpath(mask_root))
+        walk = image_files.FolderWalk(size is not None, mask_root and os.path.realpath(mask_root))
         files = image_labels.by_folder(root, classes, walk)
     else:
         given = [
@@ -274,7 +266,7 @@ def from_images(
         paired = None if masks is None else image_files.listed(masks, "masks")
     if paired:
         image_files.check_masks(files.paths, paired)
+    files = files._replace(masks=paired, folder=root)
     if shape is None:
-        return EncodedImages(root, files, paired, colour)
-    image, mask = Column((*shape, channels), np.uint8, "HWC"), Column(shape, np.uint8)
-    return SizedImages(root, files, paired, colour, image, mask)
+        return EncodedImages(files, colour)
+    return SizedImages(files, colour, Column((*shape, channels), np.uint8, "HWC"))

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.threads import check_cancelled
@@ -37,18 +38,18 @@ class Ragged:
     """Rows of varying length: row r is `values[offsets[r] : offsets[r + 1]]`.
 
     `offsets` is int64, from 0 to `len(values)`. `[r]` gives one row's array; a slice or an array
-    of rows gives a Ragged.
+    of rows gives a Ragged. Both fields are arrays or tensors of the view that gave it.
     """
 
     values: Any
     offsets: Any
 
     @classmethod
-    def from_lengths(cls, lengths: Any, values: np.ndarray) -> Ragged:
+    def from_lengths(cls, lengths: npt.ArrayLike, values: np.ndarray) -> Ragged:
         return cls(values, offsets_of(lengths))
 
     @classmethod
-    def from_rows(cls, rows: Sequence[Any]) -> Ragged:
+    def from_rows(cls, rows: Sequence[npt.ArrayLike]) -> Ragged:
         """From lists or arrays. Raises ValueError unless they differ only in their length."""
         arrays = [np.asarray(row) if (own := text.encoded(row)) is None else own for row in rows]
         if not arrays or not all(array.ndim for array in arrays):

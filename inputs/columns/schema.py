@@ -5,12 +5,16 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 RESERVED = ("index", "mask")
 
@@ -34,7 +38,7 @@ class Lengths(enum.Enum):
     PADDED = enum.auto()  # the step's: the column is dense
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class Column:
     """The shape and type of one row of a column.
 
@@ -42,7 +46,7 @@ class Column:
     SparseRows. A column of varying length has None first in its shape, and is read as a Ragged.
     Bytes and text have the dtype `object` (or `bytes`, or `str`), or a fixed width such as "S8".
 
-    The keyword-only fields are for towerfeed's own sources and steps, and enter no fingerprint.
+    The keyword-only arguments are for towerfeed's own sources and steps, and enter no fingerprint.
     `padding` is the value of the rows that fill up a step.
     """
 
@@ -50,18 +54,29 @@ class Column:
     dtype: Any
     layout: str | None = None
     sparse: bool = False
-    _: dataclasses.KW_ONLY
     role: Role | None = dataclasses.field(default=None, repr=False, compare=False)
     padding: Any = dataclasses.field(default=0, repr=False)
     lengths: Lengths = dataclasses.field(default=Lengths.STORED, repr=False, compare=False)
 
-    def __post_init__(self) -> None:
-        dtype = np.dtype(getattr(self.dtype, "as_numpy_dtype", self.dtype))
-        if dtype.kind in "SU" and not dtype.itemsize:
-            dtype = np.dtype(object)
-        shape = tuple(None if size is None else int(size) for size in self.shape)
-        object.__setattr__(self, "shape", shape)
-        object.__setattr__(self, "dtype", dtype if dtype.isnative else dtype.newbyteorder("="))
+    def __init__(
+        self,
+        shape: Iterable[int | None],
+        dtype: npt.DTypeLike | tf.DType,
+        layout: str | None = None,
+        sparse: bool = False,
+        *,
+        role: Role | None = None,
+        padding: object = 0,
+        lengths: Lengths = Lengths.STORED,
+    ) -> None:
+        given: Any = getattr(dtype, "as_numpy_dtype", dtype)
+        own = np.dtype(given)
+        if own.kind in "SU" and not own.itemsize:
+            own = np.dtype(object)
+        own = own if own.isnative else own.newbyteorder("=")
+        sizes = tuple(None if size is None else int(size) for size in shape)
+        vars(self).update(shape=sizes, dtype=own, layout=layout, sparse=sparse)
+        vars(self).update(role=role, padding=padding, lengths=lengths)
 
     @property
     def ragged(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns.kind import Kind
@@ -23,7 +24,9 @@ class SparseRows:
     values: np.ndarray
 
     @classmethod
-    def from_lengths(cls, lengths: Any, columns: np.ndarray, values: np.ndarray) -> SparseRows:
+    def from_lengths(
+        cls, lengths: npt.ArrayLike, columns: np.ndarray, values: np.ndarray
+    ) -> SparseRows:
         return cls(offsets_of(lengths), columns, values)
 
     def __len__(self) -> int:

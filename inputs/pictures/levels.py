@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import F32, I16, I32, U8, Compiled, Kernel, Value
@@ -15,14 +16,14 @@ _PIXELS = 16  # a vector
 
 @dataclasses.dataclass(frozen=True)
 class Normalization:
-    """`(x / 255 - mean) / std`, with one number for all channels or one for each.
+    """`(x / 255 - mean) / std`, with one number for all channels or a tuple of one for each.
 
     It is computed as `x * gain + offset`, rounded to float32 after each operation and then to
     the output's type, so it is the same on every CPU.
     """
 
-    mean: tuple[float, ...] = (0.0,)
-    std: tuple[float, ...] = (1.0,)
+    mean: npt.ArrayLike = 0.0
+    std: npt.ArrayLike = 1.0
 
 
 @functools.lru_cache(64)

@@ -16,6 +16,8 @@ from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Target, Transform, described
 
+Steps = Step | Sequence[Step]
+
 _GIVE_ONE_SIZE = (
     "Give the images one size, with RandomResizedCrop(224), Resize((224, 224)), or Resize(256) "
     "and then CenterCrop(224)."
@@ -136,7 +138,7 @@ class _Stacking(Transform):
             for row, image in enumerate(rows[name]):
                 if image.shape != column.shape:
                     raise DataError(
-                        f"{name!r} has no fixed size: {rows.work.describe(rows.stored[row])} gives "
+                        f"{name!r} has no fixed size: {rows.describe(row)} gives "
                         f"{image.shape}, and the first rows gave {column.shape}. {_GIVE_ONE_SIZE}"
                     )
                 out[row] = image

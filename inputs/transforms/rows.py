@@ -89,6 +89,10 @@ class Rows:
         values, slots = self.columns[name], np.arange(len(self))
         return values.parts if isinstance(values, Unread) else [(Take(values, slots), slots)]
 
+    def describe(self, row: int | np.integer) -> str:
+        """What messages call one of these rows."""
+        return self.work.describe(self.stored[row])
+
     def batch(self) -> Batch:
         return {name: self[name] for name in self.columns}
 

@@ -66,7 +66,9 @@ def graph_towers(outlet: Outlet, devices: list[str]) -> list[Tensors]:
         step = tf.compat.v1.data.make_one_shot_iterator(Pipeline(outlet).dataset()).get_next()
         own = {name: value for name, value in step.items() if name not in chain.aliases}
         towers = list(map(_placed, split_rows(own, len(devices)), devices))
-    return [t | {a: t[name] for a, name in chain.aliases.items()} | chain.constants for t in towers]
+    return [
+        t | {a: t[name] for a, name in chain.aliases.items()} | {**chain.constants} for t in towers
+    ]
 
 
 def eager_towers(outlet: Outlet, devices: list[str]) -> Steps[list[Tensors]]:

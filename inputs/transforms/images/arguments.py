@@ -3,9 +3,11 @@
 import enum
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.base.messages import warn
@@ -18,6 +20,10 @@ class InterpolationMode(enum.Enum):
     BILINEAR = "bilinear"
     BICUBIC = "bicubic"
 
+
+Size = int | Sequence[int]
+Numbers = npt.ArrayLike
+Interpolation = str | int | enum.Enum
 
 _SPELLINGS = {0: "nearest", 2: "bilinear", 3: "bicubic", "nearest-exact": "nearest"}
 

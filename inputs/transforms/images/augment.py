@@ -7,10 +7,11 @@ import numpy as np
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.form import Form
+from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers
 from towerfeed.inputs.transforms.images.job import Job, below
 from towerfeed.inputs.transforms.images.kernels import KernelStage
 from towerfeed.inputs.transforms.images.pixels import ColourStep
+from towerfeed.inputs.transforms.images.spec import ImageSpec
 
 _WARPS = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 _BLENDS = {
@@ -35,8 +36,8 @@ class _Reach(NamedTuple):
 
 class _Augment(ColourStep):
     num_magnitude_bins: int
-    interpolation: Any
-    fill: Any
+    interpolation: Interpolation
+    fill: Numbers | None
 
     def __post_init__(self) -> None:
         known = "nearest", "bilinear", "bicubic"
@@ -48,9 +49,9 @@ class _Augment(ColourStep):
             fill=arguments.fill(self.fill),
         )
 
-    def after(self, form: Form) -> Form:
-        form.check_channels("fill", self.fill)
-        return super().after(form).resized(form.size)
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        spec.check_channels("fill", self.fill)
+        return super().after(spec).resized(spec.size)
 
     def _plan(self, job: Job, on: np.ndarray, draws: np.ndarray, bins: Any, reach: _Reach) -> None:
         """`draws` is [rows, turns, 2 or more]: for the operation, and for its sign."""
@@ -76,7 +77,7 @@ class _Augment(ColourStep):
             stage.call(name.lower(), chosen[name], amounts.get(name, 0))
         matrix = _matrix(job.sizes, *(amounts[name] * chosen[name] for name in _WARPS))
         warped = np.any([chosen[name] for name in _WARPS], 0)
-        stage.warp(self.interpolation, warped, matrix, self.fill)
+        stage.warp(str(self.interpolation), warped, matrix, self.fill)
         job.add(stage)
 
         def picked(row: int) -> list[tuple[str, Any]]:
@@ -109,8 +110,8 @@ class RandAugment(_Augment):
     num_ops: int = 2
     magnitude: int = 9
     num_magnitude_bins: int = 31
-    interpolation: Any = "nearest"
-    fill: Any = None
+    interpolation: Interpolation = "nearest"
+    fill: Numbers | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -130,8 +131,8 @@ class TrivialAugmentWide(_Augment):
     """One of RandAugment's operations, at a random magnitude from a wider range."""
 
     num_magnitude_bins: int = 31
-    interpolation: Any = "nearest"
-    fill: Any = None
+    interpolation: Interpolation = "nearest"
+    fill: Numbers | None = None
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         draws = job.draw(self, 3)[:, None]

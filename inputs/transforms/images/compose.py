@@ -3,16 +3,16 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from towerfeed.inputs.columns.schema import RESERVED
-from towerfeed.inputs.transforms.chain import steps_of
+from towerfeed.inputs.transforms.chain import Steps, steps_of
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.form import Form, image_of
 from towerfeed.inputs.transforms.images.job import Draws
 from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp, bind_mixing
+from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.images.step import ImageStep, ImageTransform, Series
 from towerfeed.inputs.transforms.small.recipe import Recipe
 from towerfeed.inputs.transforms.transform import Setting, Step, Target, Transform
@@ -26,7 +26,7 @@ class Compose(Step):
     nearest pixel, with 255 as fill. Inside another Compose, the defaults mean that one's columns.
     """
 
-    steps: Any
+    steps: Steps
     key: str = "image"
     masks: str | Sequence[str] = ()
 
@@ -42,7 +42,7 @@ class Compose(Step):
         if self.key not in ("image", target.key):
             target = Target(self.key)
         target = Target(target.key, tuple(dict.fromkeys((*target.masks, *self.masks))))
-        return [pair for step in self.steps for pair in step.unpacked(target)]
+        return [pair for step in steps_of(self.steps) for pair in step.unpacked(target)]
 
 
 def _held(steps: object, holder: str) -> tuple[Step, ...]:
@@ -51,6 +51,10 @@ def _held(steps: object, holder: str) -> tuple[Step, ...]:
     if any(target != Target() for _, target in unpacked):
         raise ValueError(f"Put the Compose with `key` or `masks` round {holder}, not in it.")
     return tuple(step for step, _ in unpacked)
+
+
+def _series(checked: Steps) -> Series:
+    return Series(cast(Sequence[ImageStep], checked))
 
 
 class _RandomBranch(ImageStep):
@@ -77,16 +81,16 @@ class _RandomBranch(ImageStep):
                 f"{type(self).__name__} with other steps. Give them one of their own."
             )
 
-    def after(self, form: Form) -> Form:
-        forms = [branch.after(form) for branch in self.inner()]
-        if any(after.dtype != form.dtype for after in forms):
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        specs = [branch.after(spec) for branch in self.inner()]
+        if any(after.dtype != spec.dtype for after in specs):
             raise ValueError(f"Every row needs Normalize. Put it after {type(self).__name__}.")
-        alike = len({after.size for after in forms}) == 1
+        alike = len({after.size for after in specs}) == 1
         return dataclasses.replace(
-            form,
-            size=forms[0].size if alike else None,
-            moved=any(after.moved for after in forms),
-            by_chance=not alike or any(after.by_chance for after in forms),
+            spec,
+            size=specs[0].size if alike else None,
+            moved=any(after.moved for after in specs),
+            by_chance=not alike or any(after.by_chance for after in specs),
         )
 
     def bind(self, setting: Setting) -> Transform | None:
@@ -97,7 +101,7 @@ class _RandomBranch(ImageStep):
 class RandomApply(_RandomBranch):
     """Takes a share `p` of the rows through all of `transforms`."""
 
-    transforms: Any
+    transforms: Steps
     p: float = 0.5
 
     def __post_init__(self) -> None:
@@ -106,19 +110,19 @@ class RandomApply(_RandomBranch):
         self._check()
 
     def inner(self) -> Sequence[Series]:
-        return Series(self.transforms), Series(())
+        return _series(self.transforms), Series(())
 
     def plan(self, job: Draws, on: np.ndarray) -> None:
         applied = job.draw(self, 1)[:, 0] < self.p
         job.note("apply", on, lambda: applied)
-        Series(self.transforms).plan(job, on & applied)
+        self.inner()[0].plan(job, on & applied)
 
 
 @dataclasses.dataclass(frozen=True)
 class RandomChoice(_RandomBranch):
     """Takes each row through one of `transforms`, drawn in proportion to the weights `p`."""
 
-    transforms: Any
+    transforms: Sequence[Steps]
     p: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
@@ -133,7 +137,7 @@ class RandomChoice(_RandomBranch):
         arguments.store(self, p=p)
 
     def inner(self) -> Sequence[Series]:
-        return [Series(steps) for steps in self.transforms]
+        return [_series(steps) for steps in self.transforms]
 
     def plan(self, job: Draws, on: np.ndarray) -> None:
         ends = np.cumsum(self.p or ())
@@ -153,7 +157,7 @@ class Views(Step):
 
     views: tuple[tuple[str, tuple[Step, ...]], ...]
 
-    def __init__(self, /, **views: Any) -> None:
+    def __init__(self, /, **views: Steps) -> None:
         if not views or views.keys() & set(RESERVED):
             raise ValueError(
                 f"Views takes steps by name, as in Views(a=steps, b=steps), but not by {RESERVED}."

@@ -9,8 +9,9 @@ from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.form import Form
+from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers, Size
 from towerfeed.inputs.transforms.images.job import Job, PadStage, below, between
+from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.images.step import DeterministicStep, ImageStep
 
 TRIES = 10
@@ -27,17 +28,17 @@ class Decode(DeterministicStep):
 
 
 class _Resizing(DeterministicStep):
-    interpolation: Any
+    interpolation: Interpolation
 
     def sizes(self, sizes: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def after(self, form: Form) -> Form:
-        size = form.size and tuple(self.sizes(np.array([form.size]))[0].tolist())
-        return super().after(form).resized(size)
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        size = spec.size and tuple(self.sizes(np.array([spec.size]))[0].tolist())
+        return super().after(spec).resized(size)
 
     def plan(self, job: Job, on: np.ndarray) -> None:
-        job.resize(on, self.sizes(job.sizes), self.interpolation)
+        job.resize(on, self.sizes(job.sizes), str(self.interpolation))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,8 +48,8 @@ class Resize(_Resizing):
     `interpolation` is "bilinear" or "bicubic". It is always antialiased.
     """
 
-    size: Any
-    interpolation: Any = "bilinear"
+    size: Size | None
+    interpolation: Interpolation = "bilinear"
     max_size: int | None = None
     antialias: bool | None = True
 
@@ -63,14 +64,14 @@ class Resize(_Resizing):
             arguments.store(self, max_size=integer("max_size", self.max_size, (size or 0) + 1))
         arguments.store(self, size=size, **arguments.resizing(self.interpolation, self.antialias))
 
-    def after(self, form: Form) -> Form:
-        form = super().after(form)
-        return form.resized(self.size) if isinstance(self.size, tuple) else form
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        spec = super().after(spec)
+        return spec.resized(self.size) if isinstance(self.size, tuple) else spec
 
     def sizes(self, sizes: np.ndarray) -> np.ndarray:
         if isinstance(self.size, tuple):
             return np.array([self.size])
-        if self.size is not None:
+        if isinstance(self.size, int):
             sizes = self.size * sizes // sizes.min(1, keepdims=True)
         if self.max_size is not None:
             long = sizes.max(1, keepdims=True)
@@ -94,14 +95,14 @@ class _Cover(_Resizing):
 class CenterCrop(DeterministicStep):
     """The middle `size` of the image, with black round one that is smaller."""
 
-    size: Any
+    size: Size
 
     def __post_init__(self) -> None:
         arguments.store(self, size=arguments.size(self.size))
 
-    def after(self, form: Form) -> Form:
-        form = super().after(form)
-        return form if form.size == self.size else form.resized(self.size)
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        spec = super().after(spec)
+        return spec if spec.size == self.size else spec.resized(arguments.size(self.size))
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         lack = np.maximum(0, self.size - job.sizes) * on[:, None]
@@ -122,10 +123,10 @@ class RandomCrop(ImageStep):
         padding_mode: "constant", "edge", "reflect" or "symmetric".
     """
 
-    size: Any
-    padding: Any = None
+    size: Size
+    padding: Size | None = None
     pad_if_needed: bool = False
-    fill: Any = 0
+    fill: Numbers | None = 0
     padding_mode: str = "constant"
 
     def __post_init__(self) -> None:
@@ -151,24 +152,23 @@ class RandomCrop(ImageStep):
         )
 
     def _border(self) -> np.ndarray:
-        left, top, right, bottom = self.padding
+        left, top, right, bottom = np.asarray(self.padding)
         return np.array([[top, bottom], [left, right]])
 
-    def after(self, form: Form) -> Form:
-        form.check_channels("fill", self.fill)
-        if form.size and not self.pad_if_needed:
-            framed = form.size + self._border().sum(1)
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        spec.check_channels("fill", self.fill)
+        if spec.size and not self.pad_if_needed:
+            framed = spec.size + self._border().sum(1)
             if (framed < self.size).any():
                 raise ValueError(self._too_small("the images", framed))
-        return super().after(form).resized(self.size)
+        return super().after(spec).resized(arguments.size(self.size))
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         framed = job.sizes + self._border().sum(1)
         lack = np.maximum(0, self.size - framed) * on[:, None]
         if lack.any() and not self.pad_if_needed:
             row = lack.any(1).argmax()
-            named = job.rows.work.describe(job.rows.stored[row])
-            raise DataError(self._too_small(named, framed[row]))
+            raise DataError(self._too_small(job.rows.describe(row), framed[row]))
         borders = (self._border() + lack[:, :, None]) * on[:, None, None]
         if borders.any():
             job.add(PadStage(borders, self.fill, self.padding_mode), job.sizes + borders.sum(2))
@@ -202,10 +202,10 @@ class RandomResizedCrop(ImageStep):
         ratio: The range of its width over its height.
     """
 
-    size: Any
+    size: Size
     scale: tuple[float, float] = (0.08, 1.0)
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
-    interpolation: Any = "bilinear"
+    interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
 
     def __post_init__(self) -> None:
@@ -217,8 +217,8 @@ class RandomResizedCrop(ImageStep):
             **arguments.resizing(self.interpolation, self.antialias),
         )
 
-    def after(self, form: Form) -> Form:
-        return super().after(form).resized(self.size)
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        return super().after(spec).resized(arguments.size(self.size))
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         draws, sizes = job.draw(self, 2 * TRIES + 2), job.sizes
@@ -232,12 +232,12 @@ class RandomResizedCrop(ImageStep):
             boxes = np.where(found[:, None], boxes, central)
             corners = np.where(found[:, None], corners, (sizes - central) // 2)
         job.crop(on, corners, boxes)
-        job.resize(on, self.size, self.interpolation)
+        job.resize(on, self.size, str(self.interpolation))
         job.note("crop", on, lambda: np.hstack([corners, boxes]))
 
     def in_evaluation(self) -> tuple[ImageStep, ...]:
-        height, width = (round(side / _CROP_SHARE) for side in self.size)
-        return _Cover((height, width), self.interpolation), CenterCrop(self.size)
+        height, width = (round(side / _CROP_SHARE) for side in arguments.size(self.size))
+        return _Cover((height, width), str(self.interpolation)), CenterCrop(self.size)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -249,8 +249,8 @@ class RandomHorizontalFlip(ImageStep):
     def __post_init__(self) -> None:
         arguments.store(self, p=arguments.number("p", self.p, 0, 1))
 
-    def after(self, form: Form) -> Form:
-        return super().after(form).resized(form.size)
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        return super().after(spec).resized(spec.size)
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         flips = job.draw(self, 1)[:, 0] < self.p

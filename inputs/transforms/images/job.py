@@ -18,8 +18,8 @@ from towerfeed.inputs.base.seeds import hash64
 from towerfeed.inputs.pictures import batch
 from towerfeed.inputs.pictures.levels import Normalization
 from towerfeed.inputs.pictures.picture import MAX_PIXELS
-from towerfeed.inputs.transforms.images.form import Form
 from towerfeed.inputs.transforms.images.masks import FILL
+from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.rows import Rows
 
 # Pairs of a geometry's columns.
@@ -53,15 +53,15 @@ class _RenderStage(Stage):
     sizes: np.ndarray
     interpolation: str
     levels: Normalization | None
-    form: Form
+    spec: ImageSpec
     empty: Allocate
 
     def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
         sizes = self.sizes[run].tolist()
         if sizes.count(sizes[0]) == len(sizes):
-            out = self.empty((len(sizes), *self._shape(*sizes[0])), self.form.dtype)
+            out = self.empty((len(sizes), *self._shape(*sizes[0])), self.spec.dtype)
             return self.into(out, images, run, failures)
-        outs = [np.empty(self._shape(*size), self.form.dtype) for size in sizes]
+        outs = [np.empty(self._shape(*size), self.spec.dtype) for size in sizes]
         for at, out in enumerate(outs):
             failed, row = batch.Failures(), run.start + at
             self.into(out[None], images[at : at + 1], slice(row, row + 1), failed)
@@ -75,8 +75,8 @@ class _RenderStage(Stage):
                 f"A step would make an image of {height} x {width}, past the limit of {MAX_PIXELS} "
                 "pixels. Give Resize a max_size, or crop straight after it."
             )
-        channels = self.form.channels
-        return (channels, height, width) if self.form.layout == "CHW" else (height, width, channels)
+        channels = self.spec.channels
+        return (channels, height, width) if self.spec.layout == "CHW" else (height, width, channels)
 
     def into(self, out: np.ndarray, images: Any, run: slice, failures: batch.Failures) -> Any:
         failures |= batch.render(
@@ -85,7 +85,7 @@ class _RenderStage(Stage):
             out,
             interpolation=self.interpolation,
             levels=self.levels,
-            layout=self.form.layout,
+            layout=self.spec.layout,
         )
         return out
 
@@ -112,7 +112,7 @@ class PadStage(Stage):
     """`borders` is [rows, 2, 2]: above and below, left and right."""
 
     borders: np.ndarray
-    fill: tuple[int, ...] = (0,)
+    fill: Any = 0
     mode: Any = "constant"
 
     def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
@@ -123,10 +123,10 @@ class PadStage(Stage):
         return [self._padded(image[None], border, self.fill)[0] for image, border in pairs]
 
     def move(self, mask: np.ndarray, row: int) -> np.ndarray:
-        padded = self._padded(np.atleast_3d(mask)[None], self.borders[row].tolist(), (FILL,))[0]
+        padded = self._padded(np.atleast_3d(mask)[None], self.borders[row].tolist(), FILL)[0]
         return padded if mask.ndim == 3 else padded[..., 0]
 
-    def _padded(self, images: np.ndarray, border: Any, fill: tuple[int, ...]) -> np.ndarray:
+    def _padded(self, images: np.ndarray, border: Any, fill: Any) -> np.ndarray:
         (top, bottom), (left, right) = border
         if not top + bottom + left + right:
             return images
@@ -182,14 +182,19 @@ class Job(Draws):
     """
 
     def __init__(
-        self, rows: Rows, seen: collections.Counter[str], prefix: str, sizes: np.ndarray, form: Form
+        self,
+        rows: Rows,
+        seen: collections.Counter[str],
+        prefix: str,
+        sizes: np.ndarray,
+        spec: ImageSpec,
     ) -> None:
         super().__init__(rows, seen, prefix, rows.positions)
-        self.sizes, self.channels, self.dtype = sizes, form.channels, form.dtype
+        self.sizes, self.channels, self.dtype = sizes, spec.channels, spec.dtype
         self.stages: list[Stage] = []
         self._geometry, self._interpolation = batch.whole(sizes), "bilinear"
-        self._pending = form.dtype == np.uint8
-        self.layout = "HWC" if self._pending else form.layout
+        self._pending = spec.dtype == np.uint8
+        self.layout = "HWC" if self._pending else spec.layout
 
     def crop(self, on: np.ndarray, corners: np.ndarray, sizes: Any) -> None:
         sizes = np.where(on[:, None], sizes, self.sizes)
@@ -221,10 +226,10 @@ class Job(Draws):
     ) -> None:
         """Carries out what has gathered, into new memory."""
         self.dtype, self.layout = np.dtype(dtype), layout
-        form = Form(None, self.channels, self.dtype, layout)
+        spec = ImageSpec(None, self.channels, self.dtype, layout)
         empty = self.rows.work.empty
         self.stages.append(
-            _RenderStage(self._geometry, self.sizes, self._interpolation, levels, form, empty)
+            _RenderStage(self._geometry, self.sizes, self._interpolation, levels, spec, empty)
         )
         self._geometry, self._pending = batch.whole(self.sizes), False
 

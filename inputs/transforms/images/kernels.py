@@ -363,7 +363,7 @@ class KernelStage(Stage):
             table = calls.view(np.float64) if term.dtype.kind == "f" else calls
             np.copyto(table[..., word], term, where=where)
 
-    def warp(self, name: str, where: np.ndarray, matrix: np.ndarray, fill: Sequence[int]) -> None:
+    def warp(self, name: str, where: np.ndarray, matrix: np.ndarray, fill: Any) -> None:
         """`matrix` [..., 2, 3] takes an output's (x, y, 1) to the input's x and y."""
         matrix = matrix.copy()
         matrix[..., 2] += (matrix[..., 0] + matrix[..., 1]) / 2  # the first pixel's centre

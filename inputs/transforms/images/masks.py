@@ -1,8 +1,10 @@
 """Columns that follow an image's geometry, such as a class number for each pixel."""
 
+from __future__ import annotations
+
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +12,7 @@ import numpy as np
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.roles import column_with, stored_layout, with_released_roles
-from towerfeed.inputs.columns.schema import Batch, Column, Role, Schema
+from towerfeed.inputs.columns.schema import Batch, Column, Role
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import SAMPLED_ROWS
 from towerfeed.inputs.transforms.rows import Rows
@@ -42,7 +44,7 @@ class Mask:
         """
 
         def named() -> str:
-            return f"The {self.name!r} of {rows.work.describe(rows.stored[row])}"
+            return f"The {self.name!r} of {rows.describe(row)}"
 
         mask = rows[self.name][row]
         if isinstance(mask, bytes):
@@ -65,13 +67,13 @@ class Mask:
 
 
 def move_masks(
-    masks: Sequence[Mask], rows: Rows, sizes: Mapping[int, Size], moves: Moves, outs: Batch
+    masks: Sequence[Mask], rows: Rows, which: Iterable[int], sizes: Any, moves: Moves, outs: Batch
 ) -> dict[int, Exception]:
-    """Writes the masks of the rows in `sizes` to `outs`. Gives the errors of those that fail."""
+    """Writes the masks of some rows to `outs`, by their images' `sizes`. Gives the rows' errors."""
     errors: dict[int, Exception] = {}
-    for (row, size), mask in itertools.product(sizes.items(), masks):
+    for row, mask in itertools.product(which, masks):
         try:
-            stored = mask.read(rows, row, size)
+            stored = mask.read(rows, row, tuple(sizes[row].tolist()))
         except DataError as error:
             errors.setdefault(row, error)
             continue
@@ -82,69 +84,62 @@ def move_masks(
     return errors
 
 
-def masks_of(setting: Setting, image: str, size: Size | None, moves: bool) -> tuple[Mask, ...]:
-    """A step's masks. If it `moves` pixels, warns of columns that look like masks and are not."""
-    left = [n for n, c in _others(setting, image).items() if _looks_like(c, size)]
-    if moves and left:
-        _warn_of(left, image, setting.target.masks)
+def masks_of(setting: Setting, size: Size | None) -> tuple[Mask, ...]:
+    """A step's masks, for images of this size."""
     return tuple(_mask(setting, name, size) for name in setting.target.masks)
 
 
-class UnnamedMasks:
-    """Columns of which only the values can tell whether they are masks that are left behind."""
+def warn_of_unnamed(setting: Setting, image: str, size: Size | None) -> UnnamedMasks:
+    """For a step that moves pixels: warns of columns that look like masks, and do not follow.
 
-    def __init__(self, setting: Setting, image: str, size: Size | None) -> None:
-        self._image, self._masks = image, setting.target.masks
-        self._names = [
-            name
-            for name, column in _others(setting, image).items()
-            if len(column.shape) in ((0,) if column.is_text else (2, 3))
-            and (size is None or column.is_text or None in column.shape)
-            and not _looks_like(column, size)
-        ]
+    Gives those of which only the values can tell.
+    """
+    # Pairs of digits move their second image themselves.
+    known = {image, column_with(setting.schema, Role.SPARE_IMAGE), *setting.target.masks}
+    unsure, left = UnnamedMasks(image, setting.target.masks, []), []
+    for name, column in with_released_roles(setting.schema).items():
+        if name in known or name in setting.keys:
+            continue
+        has_sides = len(column.shape) in ((0,) if column.is_text else (2, 3))
+        unsized = size is None or column.is_text
+        if column.role is Role.MASK if unsized else has_sides and _has_size(column, size):
+            left.append(name)
+        elif has_sides and (unsized or None in column.shape):
+            unsure.names.append(name)
+    unsure.warn(left)
+    return unsure
+
+
+@dataclasses.dataclass
+class UnnamedMasks:
+    """Columns that may be masks of `image`, though they are not among its `masks`."""
+
+    image: str
+    masks: tuple[str, ...]
+    names: list[str]
 
     def check(self, rows: Rows, sizes: np.ndarray) -> None:
         """Warns of those that have their images' `sizes` in the first rows that come."""
-        names, self._names = self._names, []
-        if not names:
-            return
-        first = list(enumerate(map(tuple, sizes[:SAMPLED_ROWS].tolist())))
-        if left := [n for n in names if all(_has_size(rows[n][row], size) for row, size in first)]:
-            _warn_of(left, self._image, self._masks)
+        names, self.names = self.names, []
+        first = list(enumerate(map(tuple, sizes[:SAMPLED_ROWS].tolist()))) if names else []
+        self.warn([n for n in names if all(_has_size(rows[n][row], size) for row, size in first)])
+
+    def warn(self, left: list[str]) -> None:
+        if left:
+            warn(
+                f"The recipe moves the pixels of {self.image!r} but not those of "
+                f"{', '.join(map(repr, left))}, so they will not line up. To move them together, "
+                f"give Feed recipe=transforms.Compose(steps, masks={[*self.masks, *left]})."
+            )
 
 
-def _has_size(value: Any, size: tuple[int, ...]) -> bool:
+def _has_size(value: np.ndarray | Column | bytes, size: object) -> bool:
     if not isinstance(value, bytes):
         return size in (value.shape[:2], value.shape[-2:])
     try:
         return picture.size(value) == size
     except picture.Unreadable:
         return False
-
-
-def _others(setting: Setting, image: str) -> Schema:
-    # Pairs of digits transform their second image themselves.
-    known = {
-        image,
-        column_with(setting.schema, Role.SPARE_IMAGE),
-        *setting.target.masks,
-        *setting.keys,
-    }
-    return {n: c for n, c in with_released_roles(setting.schema).items() if n not in known}
-
-
-def _warn_of(left: list[str], image: str, masks: tuple[str, ...]) -> None:
-    warn(
-        f"The recipe moves the pixels of {image!r} but not those of {', '.join(map(repr, left))}, "
-        "so they will not line up. To move them together, give Feed "
-        f"recipe=transforms.Compose(steps, masks={[*masks, *left]})."
-    )
-
-
-def _looks_like(column: Column, size: Size | None) -> bool:
-    if size is None or column.is_text:
-        return column.role is Role.MASK
-    return len(column.shape) in (2, 3) and size in (column.shape[:2], column.shape[-2:])
 
 
 def _mask(setting: Setting, name: str, size: Size | None) -> Mask:

@@ -15,10 +15,10 @@ from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import F32, I16, I32, U8, Compiled, Kernel, Value
 from towerfeed.inputs.pictures import levels
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.form import Form, image_of
 from towerfeed.inputs.transforms.images.job import Draws, below
 from towerfeed.inputs.transforms.images.kernels import LANES, floats
-from towerfeed.inputs.transforms.images.masks import Mask, masks_of
+from towerfeed.inputs.transforms.images.masks import Mask, masks_of, warn_of_unnamed
+from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.images.step import ImageStep, spread
 from towerfeed.inputs.transforms.rows import Rows, partner_positions
 from towerfeed.inputs.transforms.transform import Needs, Setting, Transform
@@ -123,7 +123,7 @@ class _Mix(ImageStep):
         return bind_mixing(self, setting)
 
     def _share(self, draws: np.ndarray) -> np.ndarray:
-        """Beta(alpha, alpha) from two uniform draws, through the polar form of Student's t."""
+        """Beta(alpha, alpha) from two uniform draws, through the polar spec of Student's t."""
         inner, cos = draws[:, 0] ** (1 / self.alpha), np.cos(2 * np.pi * draws[:, 1])
         reach = cos * np.sqrt(1 - inner)
         return (0.5 + 0.5 * reach / np.sqrt(inner + reach**2)).clip(0, 1)
@@ -176,14 +176,15 @@ def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
     """For a MixUp or CutMix, or a RandomApply or RandomChoice of those."""
     mixes = [inner for inner in step.walk() if isinstance(inner, _Mix)]
     name, schema = image_of(setting), setting.schema
-    form = Form.of(name, schema[name])
-    if form.size is None or form.dtype.name not in _TYPES:
+    spec = ImageSpec.of(name, schema[name])
+    if spec.size is None or spec.dtype.name not in _TYPES:
         raise ValueError(
             f"Mixing takes images of one size, in one of {tuple(_TYPES)}, but {name!r} has rows of "
             f"{schema[name]}. Put it after RandomResizedCrop and Normalize."
         )
-    cuts = not setting.evaluate and any(isinstance(mix, CutMix) for mix in mixes)
-    masks = masks_of(setting, name, form.size, moves=cuts)
+    if not setting.evaluate and any(isinstance(mix, CutMix) for mix in mixes):
+        warn_of_unnamed(setting, name, spec.size)
+    masks = masks_of(setting, spec.size)
     if masks and any(isinstance(mix, MixUp) for mix in mixes):
         raise ValueError("MixUp cannot blend masks. Use CutMix, or put it outside the Compose.")
     if any(schema[mask.name].is_text for mask in masks):
@@ -193,7 +194,7 @@ def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
     label, classes = _labels(mixes[0], schema)
     seen = step.count_in(setting)
     schema = schema | {label: Column((classes,), np.float32)}
-    return _Mixing(None if setting.evaluate else step, seen, schema, name, form, masks, label)
+    return _Mixing(None if setting.evaluate else step, seen, schema, name, spec, masks, label)
 
 
 def _labels(step: _Mix, schema: Schema) -> tuple[str, int]:
@@ -224,12 +225,12 @@ class _Mixing(Transform):
         seen: collections.Counter[str],
         schema: Schema,
         name: str,
-        form: Form,
+        spec: ImageSpec,
         masks: tuple[Mask, ...],
         label: str,
     ) -> None:
         self._step, self.seen, self.schema, self.name, self._label = step, seen, schema, name, label
-        self.layouts = {name: form.layout} | {mask.name: mask.layout for mask in masks}
+        self.layouts = {name: spec.layout} | {mask.name: mask.layout for mask in masks}
         self.needs = Needs(partners=step is not None)
 
     def __call__(self, rows: Rows) -> Rows:
@@ -242,13 +243,13 @@ class _Mixing(Transform):
             if given.dtype.kind in "iu" and given.max() > 1:
                 row = given.max(1).argmax()
                 raise DataError(
-                    f"The label of {rows.work.describe(rows.stored[row])} holds {given.max()}, but "
+                    f"The label of {rows.describe(row)} holds {given.max()}, but "
                     "a row of integers must be 0s and 1s. For one class number a row, pass "
                     "num_classes. For values to blend as they are, store floats."
                 )
         elif len(wrong := np.flatnonzero((given < 0) | (given >= classes))):
             raise DataError(
-                f"The label of {rows.work.describe(rows.stored[wrong[0]])} is {given[wrong[0]]}, "
+                f"The label of {rows.describe(wrong[0])} is {given[wrong[0]]}, "
                 f"outside 0 to {classes - 1}. Correct it, or raise num_classes."
             )
         else:

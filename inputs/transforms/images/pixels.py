@@ -1,32 +1,40 @@
 """The steps that change pixels without moving them: colour, blur, erasing and Normalize."""
 
+from __future__ import annotations
+
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.base.checks import sides
 from towerfeed.inputs.pictures import batch
 from towerfeed.inputs.pictures.levels import FLOATS, Normalization
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.form import Form
+from towerfeed.inputs.transforms.images.arguments import Numbers, Size
 from towerfeed.inputs.transforms.images.geometry import TRIES, first_fit, tried_sides
 from towerfeed.inputs.transforms.images.job import Job, Stage, below, between
 from towerfeed.inputs.transforms.images.kernels import MAX_RADIUS, KernelStage
+from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.images.step import DeterministicStep, ImageStep
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    import torch
 
 _JITTERS = ("brightness", "contrast", "saturation", "hue")
 _SIGMAS = 5  # Weights further out than this add up to less than a thousandth of a level.
 
 
 class ColourStep(ImageStep):
-    def after(self, form: Form) -> Form:
-        if form.channels not in (1, 3):
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        if spec.channels not in (1, 3):
             raise ValueError(
-                f"{type(self).__name__} takes RGB or grey images, and these have {form.channels} "
+                f"{type(self).__name__} takes RGB or grey images, and these have {spec.channels} "
                 "channels. Drop the step, or the further channels."
             )
-        return super().after(form)
+        return super().after(spec)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,10 +45,10 @@ class ColorJitter(ColourStep):
     `hue` a shift from -x to x, which is at most half a turn.
     """
 
-    brightness: Any = None
-    contrast: Any = None
-    saturation: Any = None
-    hue: Any = None
+    brightness: Numbers | None = None
+    contrast: Numbers | None = None
+    saturation: Numbers | None = None
+    hue: Numbers | None = None
 
     def __post_init__(self) -> None:
         for name in _JITTERS:
@@ -94,8 +102,8 @@ class GaussianBlur(ImageStep):
         sigma: The standard deviation in pixels, or the range of a uniform one.
     """
 
-    kernel_size: Any
-    sigma: Any = (0.1, 2.0)
+    kernel_size: Size
+    sigma: Numbers = (0.1, 2.0)
 
     def __post_init__(self) -> None:
         size, sigma = sides("kernel_size", self.kernel_size), arguments.floats("sigma", self.sigma)
@@ -108,7 +116,7 @@ class GaussianBlur(ImageStep):
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         sigma, stage, terms = between(job.draw(self, 1), self.sigma), KernelStage(job), []
-        for side in self.kernel_size[::-1]:
+        for side in np.flip(self.kernel_size).tolist():
             weights = np.exp(-0.5 * (np.arange(side // 2 + 1) / sigma) ** 2)
             weights = (weights / (2 * weights.sum(1, keepdims=True) - 1)).astype(np.float32)
             stage.held.append(weights)
@@ -133,7 +141,7 @@ class RandomErasing(ImageStep):
     p: float = 0.5
     scale: tuple[float, float] = (0.02, 0.33)
     ratio: tuple[float, float] = (0.3, 3.3)
-    value: Any = 0
+    value: Numbers | str = 0
     inplace: bool = dataclasses.field(default=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -146,15 +154,15 @@ class RandomErasing(ImageStep):
             value="random" if noise else arguments.floats("value, unless 'random',", self.value),
         )
 
-    def after(self, form: Form) -> Form:
+    def after(self, spec: ImageSpec) -> ImageSpec:
         if self.value != "random":
-            form.check_channels("value", self.value)
-        if form.dtype == np.uint8 and not set(self.value) <= set(range(256)):
+            spec.check_channels("value", self.value)
+        if spec.dtype == np.uint8 and not set(np.ravel(self.value).tolist()) <= set(range(256)):
             raise ValueError(
                 f"RandomErasing cannot write {self.value!r} into uint8 images. Put it after "
                 "Normalize, or give whole numbers from 0 to 255."
             )
-        return form
+        return spec
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         draws, sizes = job.draw(self, 2 * TRIES + 4), job.sizes
@@ -192,7 +200,7 @@ class _EraseStage(Stage):
         return images
 
 
-def _type(name: str) -> np.dtype:
+def _type(name: Any) -> np.dtype:
     if name != "bfloat16":
         return np.dtype(name)
     import ml_dtypes  # This can take two seconds.
@@ -207,9 +215,9 @@ class Normalize(DeterministicStep):
     `dtype` is "float32", "float16" or "bfloat16", and `layout` is "HWC" or "CHW".
     """
 
-    mean: Any = 0
-    std: Any = 1
-    dtype: Any = "float32"
+    mean: Numbers = 0
+    std: Numbers = 1
+    dtype: npt.DTypeLike | tf.DType | torch.dtype = "float32"
     layout: str = "HWC"
 
     def __post_init__(self) -> None:
@@ -234,15 +242,15 @@ class Normalize(DeterministicStep):
             raise ValueError(f"layout must be 'HWC' or 'CHW', not {self.layout!r}.")
         arguments.store(self, mean=mean, std=std, dtype=dtype)
 
-    def after(self, form: Form) -> Form:
-        form.check_channels("mean", self.mean)
-        form.check_channels("std", self.std)
-        if form.dtype != np.uint8:
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        spec.check_channels("mean", self.mean)
+        spec.check_channels("std", self.std)
+        if spec.dtype != np.uint8:
             raise ValueError(
-                f"Normalize takes uint8 images, and here they are {form.dtype}. Normalise only "
+                f"Normalize takes uint8 images, and here they are {spec.dtype}. Normalise only "
                 "once. For a source of float32, use towerfeed.Recipe(normalize=None, mean=, std=)."
             )
-        return dataclasses.replace(form, dtype=_type(self.dtype), layout=self.layout)
+        return dataclasses.replace(spec, dtype=_type(self.dtype), layout=self.layout)
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         job.render(Normalization(self.mean, self.std), _type(self.dtype), self.layout)

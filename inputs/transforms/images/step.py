@@ -13,9 +13,9 @@ import numpy as np
 from towerfeed.inputs.columns.roles import column_with
 from towerfeed.inputs.columns.schema import Column, Role, Schema
 from towerfeed.inputs.pictures import batch, picture
-from towerfeed.inputs.transforms.images.form import Form, image_of
 from towerfeed.inputs.transforms.images.job import Job
-from towerfeed.inputs.transforms.images.masks import UnnamedMasks, masks_of, move_masks
+from towerfeed.inputs.transforms.images.masks import masks_of, move_masks, warn_of_unnamed
+from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.rows import Rows, Work
 from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
 
@@ -34,15 +34,15 @@ class ImageStep(Step):
         """The steps that it holds."""
         return ()
 
-    def after(self, form: Form) -> Form:
+    def after(self, spec: ImageSpec) -> ImageSpec:
         """What it makes of such images. Raises ValueError if it cannot take them."""
-        if form.dtype != np.uint8:
+        if spec.dtype != np.uint8:
             raise ValueError(
-                f"{type(self).__name__} takes uint8 images, and here they are {form.dtype}. Put it "
+                f"{type(self).__name__} takes uint8 images, and here they are {spec.dtype}. Put it "
                 "before Normalize or Recipe, which only erasing and mixing may follow. If the "
                 "source holds such images, convert them to uint8."
             )
-        return form
+        return spec
 
     def plan(self, job: Any, on: np.ndarray) -> None:
         """Draws, and tells the Job what to do to the rows where `on` is true."""
@@ -80,10 +80,10 @@ class Series(ImageStep):
     def inner(self) -> Sequence[ImageStep]:
         return self.steps
 
-    def after(self, form: Form) -> Form:
+    def after(self, spec: ImageSpec) -> ImageSpec:
         for step in self.steps:
-            form = step.after(form)
-        return form
+            spec = step.after(spec)
+        return spec
 
     def plan(self, job: Any, on: np.ndarray) -> None:
         for step in self.steps:
@@ -111,22 +111,24 @@ class _Output(NamedTuple):
     name: str
     prefix: str
     step: ImageStep
-    form: Form
+    spec: ImageSpec
     seen: collections.Counter[str]
 
 
-def _output(name: str, prefix: str, step: ImageStep, stored: Form, setting: Setting) -> _Output:
+def _output(
+    name: str, prefix: str, step: ImageStep, stored: ImageSpec, setting: Setting
+) -> _Output:
     start = dataclasses.replace(stored, layout="HWC") if stored.dtype == np.uint8 else stored
     trained, seen = step.after(start), step.count_in(setting)
     step = Series(step.in_evaluation()) if setting.evaluate else step
-    form = step.after(start)
-    if trained.by_chance or form.size != trained.size:
+    spec = step.after(start)
+    if trained.by_chance or spec.size != trained.size:
         raise ValueError(
             f"The size of {name!r} depends on a RandomApply or RandomChoice, which "
             "evaluation skips. Follow it with a step that gives one size, such as "
             "Resize((224, 224)) or CenterCrop(224)."
         )
-    return _Output(name, prefix, step, form, seen)
+    return _Output(name, prefix, step, spec, seen)
 
 
 def spread(
@@ -153,24 +155,24 @@ class ImageTransform(Transform):
     def __init__(
         self, setting: Setting, name: str, steps: dict[str, ImageStep], views: bool
     ) -> None:
-        schema, stored = setting.schema, Form.of(name, setting.schema[name])
+        schema, stored = setting.schema, ImageSpec.of(name, setting.schema[name])
         outputs = [_output(n, f"{n}_" * views, step, stored, setting) for n, step in steps.items()]
-        moves = any(output.form.moved for output in outputs)
-        masks = masks_of(setting, name, stored.size, moves)
-        self._unnamed = UnnamedMasks(setting, name, stored.size) if moves else None
+        moves = any(output.spec.moved for output in outputs)
+        self._unnamed = warn_of_unnamed(setting, name, stored.size) if moves else None
+        masks = masks_of(setting, stored.size)
         self._name, self._stored, self._outputs, self._masks = name, stored, outputs, masks
         self._encoded, self._columns = schema[name].is_text, Schema()
         for output in outputs:
-            self._columns[output.name] = output.form.column
-            self._columns |= {output.prefix + m.name: m.column(output.form.size) for m in masks}
+            self._columns[output.name] = output.spec.column
+            self._columns |= {output.prefix + m.name: m.column(output.spec.size) for m in masks}
         inputs = {name, *(mask.name for mask in masks)}
         if taken := sorted(self._columns.keys() & schema.keys() - inputs):
             raise ValueError(f"There is already a column {taken[0]!r}. Give the view another name.")
         self._gone = tuple(inputs - self._columns.keys())
         self.schema = {n: c for n, c in schema.items() if n not in self._gone} | self._columns
         self._main = column_with(self.schema, Role.IMAGE)  # Its draws are noted without its name.
-        forms = stored, *(output.form for output in outputs)
-        self._pixels = max(math.prod(form.size or [math.inf]) for form in forms)
+        specs = stored, *(output.spec for output in outputs)
+        self._pixels = max(math.prod(spec.size or [math.inf]) for spec in specs)
         self.needs = Needs(all_cores=self._pixels >= _HEAVY_PIXELS)
 
     def __call__(self, rows: Rows) -> Rows:
@@ -199,11 +201,10 @@ class ImageTransform(Transform):
             for output, job in zip(self._outputs, jobs, strict=True):
                 failed = job.run(some, start, stop, outs[output.name]) | failed
             failures.update({start + row: cause for row, cause in failed.items()})
-            if self._masks:
-                sound = {
-                    r: tuple(sizes[r].tolist()) for r in range(start, stop) if r not in failures
-                }
-                errors.update(move_masks(self._masks, rows, sound, moves, outs))
+            sound = (
+                [row for row in range(start, stop) if row not in failures] if self._masks else []
+            )
+            errors.update(move_masks(self._masks, rows, sound, sizes, moves, outs))
 
         one_pass = sum(len(job.stages) for job in jobs) == 1 and not self._masks
         spread(rows.work, run, len(rows), self._pixels, _ONE_PASS_ROWS if one_pass else _RUN_ROWS)
@@ -230,8 +231,7 @@ class ImageTransform(Transform):
 
     def _errors(self, rows: Rows, failures: batch.Failures) -> dict[int, Exception]:
         return {
-            row: picture.Unreadable(rows.work.describe(rows.stored[row]), cause)
-            for row, cause in failures.items()
+            row: picture.Unreadable(rows.describe(row), cause) for row, cause in failures.items()
         }
 
 

@@ -16,6 +16,7 @@ from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
 
 MAX_LENGTH = 2**24
+Filler = float | str | bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,7 @@ class PadSequences(Step):
 
     length: int | None = None
     multiple: int = 8
-    value: Any = 0
+    value: Filler | Mapping[str, Filler] = 0
 
     def __post_init__(self) -> None:
         if self.length is not None:
@@ -123,7 +124,7 @@ class _Padding(Transform):
         if longest > width or len(rows) * width * item > MAX_BATCH_BYTES:
             limit = f"length={width}" if step.length else f"{MAX_BATCH_BYTES >> 30} GiB a step"
             raise DataError(
-                f"{rows.work.describe(rows.stored[lengths.argmax()])} has {lengths.max()} "
+                f"{rows.describe(lengths.argmax())} has {lengths.max()} "
                 f"{name!r}, too many for {limit}. Raise `length`, cut such rows with MapRows, or "
                 "use towerfeed.pack."
             )

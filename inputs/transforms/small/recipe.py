@@ -11,10 +11,9 @@ import numpy as np
 from towerfeed.inputs.base.checks import integer, sides
 from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.schema import Schema
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.form import image_of
-from towerfeed.inputs.transforms.images.masks import FILL, Mask, masks_of, move_masks
+from towerfeed.inputs.transforms.images.masks import FILL, masks_of, move_masks, warn_of_unnamed
+from towerfeed.inputs.transforms.images.spec import image_of
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.small.kernel import Plan, draws, run_plan
 from towerfeed.inputs.transforms.transform import Setting, Step, Transform
@@ -102,21 +101,19 @@ class Recipe(Step):
                 )
         size, kept = (plan.height, plan.width), plan.recipe
         resized = size != (plan.out_height, plan.out_width)
-        moves = resized or kept.flip or kept.shift or (kept.pad and not plan.centred)
-        masks = masks_of(setting, name, size, bool(moves))
-        return RecipeTransform(plan, name, setting.schema, setting.place, masks)
+        if resized or kept.flip or kept.shift or (kept.pad and not plan.centred):
+            warn_of_unnamed(setting, name, size)
+        return RecipeTransform(plan, name, setting)
 
 
 class RecipeTransform(Transform):
     """Runs a Recipe on the column `name`, straight from where its rows lie."""
 
-    def __init__(
-        self, plan: Plan, name: str, schema: Schema, place: int, masks: tuple[Mask, ...]
-    ) -> None:
-        self.plan, self._name, self.schema = plan, name, schema | {name: plan.output}
-        self.schema |= {m.name: m.column((plan.out_height, plan.out_width)) for m in masks}
-        self._masks = masks
-        self._purpose = ("draws", place) if place else ("draws",)
+    def __init__(self, plan: Plan, name: str, setting: Setting) -> None:
+        self.plan, self._name, self.schema = plan, name, setting.schema | {name: plan.output}
+        self._masks = masks_of(setting, (plan.height, plan.width))
+        self.schema |= {m.name: m.column((plan.out_height, plan.out_width)) for m in self._masks}
+        self._purpose = ("draws", setting.place) if setting.place else ("draws",)
 
     def __call__(self, rows: Rows) -> Rows:
         out = rows.work.empty((len(rows), *self.plan.output.shape), np.float32)
@@ -145,8 +142,8 @@ class RecipeTransform(Transform):
 
         columns = {mask.name: self.schema[mask.name] for mask in self._masks}
         moved = {n: rows.work.empty((len(rows), *c.shape), c.dtype) for n, c in columns.items()}
-        sizes = dict.fromkeys(range(len(rows)), (plan.height, plan.width))
-        errors = move_masks(self._masks, rows, sizes, {"": move}, moved)
+        sizes = np.tile((plan.height, plan.width), (len(rows), 1))
+        errors = move_masks(self._masks, rows, range(len(rows)), sizes, {"": move}, moved)
         return rows.replace(moved).without_failed(errors)
 
     def identity(self) -> dict[str, Any]:

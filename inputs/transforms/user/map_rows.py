@@ -93,9 +93,7 @@ def _mapped(fn: Callable[..., Any], schema: Schema, tasks: list[Task]) -> Batch:
 
 
 def _naming(rows: Rows, start: int) -> contextlib.AbstractContextManager[None]:
-    return naming(
-        lambda at: f"On {rows.work.describe(rows.stored[start + at])}, the function of MapRows"
-    )
+    return naming(lambda at: f"On {rows.describe(start + at)}, the function of MapRows")
 
 
 class _Mapping(Transform):

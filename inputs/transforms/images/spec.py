@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sized
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.base.limits import MAX_CHANNELS
 from towerfeed.inputs.columns.roles import image_key, stored_layout
@@ -16,7 +16,7 @@ _UINT8 = np.dtype(np.uint8)
 
 
 @dataclasses.dataclass(frozen=True)
-class Form:
+class ImageSpec:
     """The size, channels, type and layout of a column of images.
 
     Attributes:
@@ -33,7 +33,7 @@ class Form:
     by_chance: bool = False
 
     @classmethod
-    def of(cls, name: str, column: Column) -> Form:
+    def of(cls, name: str, column: Column) -> ImageSpec:
         """As stored. Files are decoded to RGB."""
         if column.is_text and not column.shape:
             return cls(None)
@@ -56,14 +56,14 @@ class Form:
         shape = (self.channels, *sides) if self.layout == "CHW" else (*sides, self.channels)
         return Column(shape, self.dtype, self.layout)
 
-    def resized(self, size: tuple[int, int] | None) -> Form:
+    def resized(self, size: tuple[int, int] | None) -> ImageSpec:
         by_chance = self.by_chance and size is None
         return dataclasses.replace(self, size=size, moved=True, by_chance=by_chance)
 
-    def check_channels(self, name: str, values: Sized) -> None:
-        if len(values) not in (1, self.channels):
+    def check_channels(self, name: str, values: npt.ArrayLike | None) -> None:
+        if (count := np.size(np.asarray(values))) not in (1, self.channels):
             raise ValueError(
-                f"{name} has {len(values)} numbers, and the images have {self.channels} channels. "
+                f"{name} has {count} numbers, and the images have {self.channels} channels. "
                 "Give one number, or one for each channel."
             )
 
