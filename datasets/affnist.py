@@ -9,7 +9,7 @@ MNIST with a border: use dataset="mnist" with pad=6.
 import functools
 import io
 import re
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,12 +18,12 @@ from towerfeed.datasets.conversion import convert
 from towerfeed.datasets.conversion.download import Download
 from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.search import Search, canonical, the_same
-from towerfeed.datasets.formats import affnist_mat
-from towerfeed.inputs.base.errors import MissingDataError
+from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Column
-from towerfeed.inputs.files.raw_files import RawFile
+from towerfeed.inputs.files.raw_files import REPLACE, RawFile
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
 from towerfeed.inputs.sources.source import Keys, Reader, Source
@@ -39,6 +39,9 @@ MIRRORS = ("https://www.cs.toronto.edu/~tijmen/affNIST/32x/transformed/",)
 DOWNLOADS = tuple(Download(split, f"{stem}_batches.zip", None) for split, stem in _STEMS.items())
 _OFFICIAL_BATCHES = 32
 _SCHEMA = {"image": Column((40, 40, 1), np.uint8, "HWC"), "label": Column((), np.int32)}
+_SIDE = 40
+_BORDER = 6
+_MAX_BYTES = 2**32
 
 
 class _Survey(NamedTuple):
@@ -50,10 +53,46 @@ class _Survey(NamedTuple):
     content: int
 
 
-def _read(file: RawFile) -> affnist_mat.Digits:
-    data = io.BytesIO(file.read(affnist_mat.MAX_BYTES)) if file.sequential else None
+class _Digits(NamedTuple):
+    """`kind` is "transformed", "centred" (MNIST with a border) or "original" (28 x 28)."""
+
+    images: np.ndarray
+    labels: np.ndarray
+    kind: str
+
+
+def _parse(stream: IO[bytes], name: str) -> _Digits:
+    """A MATLAB file with one struct, `affNISTdata`, that has one example a column."""
+    loadmat = optional("scipy.io", "affnist").loadmat
+    try:
+        struct = loadmat(stream, variable_names=["affNISTdata"])["affNISTdata"][0, 0]
+        pixels, labels = struct["image"].T, struct["label_int"].ravel()
+        if pixels.shape[1] == 28 * 28:
+            return _Digits(pixels, labels, "original")
+        images = pixels.astype(np.uint8, copy=False).reshape(len(pixels), _SIDE, _SIDE, 1)
+        if pixels.dtype != np.uint8 and not np.array_equal(images.reshape(pixels.shape), pixels):
+            raise ValueError("its pixels are not whole numbers from 0 to 255")
+        if len(labels) != len(images) or not len(images):
+            raise ValueError(f"it has {len(images)} images and {len(labels)} labels")
+        if not np.isin(labels, range(10)).all():
+            raise ValueError("its labels are not all digits")
+    except Exception as error:  # SciPy raises many kinds for a damaged file.
+        raise DataError(
+            f"{name} is not a whole affNIST file ({type(error).__name__}: {error}). {REPLACE}"
+        ) from error
+    inked = images.max(axis=0)
+    inked[_BORDER:-_BORDER, _BORDER:-_BORDER] = 0
+    field = "human_readable_transform"
+    varied = field in struct.dtype.names and np.ptp(struct[field], axis=1).any()
+    return _Digits(
+        images, labels.astype(np.int32), "transformed" if inked.any() or varied else "centred"
+    )
+
+
+def _read(file: RawFile) -> _Digits:
+    data = io.BytesIO(file.read(_MAX_BYTES)) if file.sequential else None
     with file.open() as stream:
-        return affnist_mat.read(data or stream, file.name)
+        return _parse(data or stream, file.name)
 
 
 def _survey(file: RawFile) -> _Survey:

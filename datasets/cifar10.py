@@ -4,22 +4,23 @@ To convert: python -m towerfeed.datasets.cifar10 --data_dir=D [--download]
 """
 
 import functools
+import io
+import pickle
+import pickletools
 import re
+from typing import Any
 
 import numpy as np
 
 from towerfeed.datasets.conversion import convert
 from towerfeed.datasets.conversion.download import Download
-from towerfeed.datasets.discovery.prepared import find_prepared
-from towerfeed.datasets.discovery.search import Search, canonical, the_one
-from towerfeed.datasets.formats import cifar_pickle
-from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.formats.row_file import RowFile, checked_labels
+from towerfeed.datasets.discovery.search import Search, canonical, find_prepared, the_one
+from towerfeed.datasets.formats.row_file import Header, RowFile, checked_labels
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
-from towerfeed.inputs.files.raw_files import RawFile
+from towerfeed.inputs.files.raw_files import REPLACE, RawFile
 from towerfeed.inputs.sources.concat import Concat
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.source import Source, Table
@@ -38,6 +39,7 @@ _BATCHES = {"train": [f"data_batch_{number}" for number in range(1, 6)], "test":
 _OFFICIAL_BATCH_ROWS = 10_000
 _RECORD_BYTES = 1 + 3 * 32 * 32
 _SCHEMA = {"image": Column((3, 32, 32), np.uint8, "CHW"), "label": Column((), np.int32)}
+_MAX_PICKLE_BYTES = 2**31
 
 
 def open_split(data_dir: str, split: str) -> Source:
@@ -70,9 +72,9 @@ def _batch(file: RawFile) -> Source:
     with file.open() as stream:
         pickled = stream.read(1) in (b"\x80", b"(", b"}")  # A binary batch starts with a label.
     if pickled:
-        data = file.read(cifar_pickle.MAX_BYTES)
+        data = file.read(_MAX_PICKLE_BYTES)
         with file.explaining():
-            images, labels = cifar_pickle.read_batch(data, file.name)
+            images, labels = _unpickled(data, file.name)
         return Table(
             {"image": images, "label": checked_labels(labels, 10, file)}, _SCHEMA, file.name
         )
@@ -89,6 +91,76 @@ def _unpack(file: RawFile, batch: Batch) -> Batch:
     records = batch["record"]
     labels = checked_labels(records[:, 0], 10, file)
     return {"image": records[:, 1:].reshape(-1, 3, 32, 32), "label": labels}
+
+
+class _Inert:
+    """Remembers how the pickle would have built an object."""
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments, self.state = arguments, ()
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+_ALLOWED = {
+    ("numpy", "ndarray"),
+    ("numpy", "dtype"),
+    ("numpy.core.multiarray", "_reconstruct"),
+    ("numpy.core.numeric", "_frombuffer"),  # These two appear once Python 3 has saved it again.
+    ("_codecs", "encode"),
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    """Runs nothing that a pickle names, so not even NumPy is called with a file's arguments."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module.replace("._core.", ".core."), name) not in _ALLOWED:
+            raise pickle.UnpicklingError(f"it names {module}.{name}, which was not run")
+        return lambda *arguments: _Inert(*arguments)
+
+
+def _plain(value: Any) -> Any:
+    """Bytes for anything that Python 2 called a str."""
+    if isinstance(value, _Inert):
+        value = value.arguments[0]
+    return value.encode("latin1") if isinstance(value, str) else value
+
+
+def _array(value: Any) -> np.ndarray:
+    if not isinstance(value, _Inert):
+        return np.array([item if type(item) is int else None for item in value])
+    if value.state:
+        _, shape, dtype, fortran, data = value.state
+    else:
+        data, dtype, shape, order = value.arguments
+        fortran = order == "F"
+    code = _plain(dtype.state[1]) + _plain(dtype.arguments[0])
+    if code not in (b"|u1", b"<i4", b"<i8"):
+        raise ValueError("an array is not of bytes or integers")
+    return np.frombuffer(_plain(data), code.decode()).reshape(shape, order="F" if fortran else "C")
+
+
+def _unpickled(data: bytes, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """uint8 images [n, 3, 32, 32] and integer labels [n]."""
+    try:
+        # The C unpickler allocates whatever a length or a memo index claims, so look first.
+        for code, argument, _ in pickletools.genops(data):
+            if code.name.endswith(("PUT", "FRAME")) and int(argument or 0) > len(data):
+                raise ValueError("it claims more than it holds")
+        loaded = _Unpickler(io.BytesIO(data), encoding="bytes").load()
+        batch = {_plain(key): value for key, value in loaded.items()}
+        images, labels = _array(batch[b"data"]), _array(batch[b"labels"])
+        if images.dtype != np.uint8 or images.shape[1:] != (3072,) or labels.dtype.kind not in "iu":
+            raise ValueError("its rows are not 3072 bytes with integer labels")
+        if labels.shape != images.shape[:1]:
+            raise ValueError(f"it has {len(images)} images but {len(labels)} labels")
+    except Exception as error:  # Unpickling bad bytes can raise almost anything.
+        raise DataError(
+            f"{name} is not a whole CIFAR-10 batch ({type(error).__name__}: {error}). {REPLACE}"
+        ) from error
+    return images.reshape(-1, 3, 32, 32), labels
 
 
 def _from_tfds(batch: Batch) -> Batch:

@@ -12,8 +12,7 @@ import numpy as np
 from towerfeed.datasets.conversion import convert
 from towerfeed.datasets.conversion.download import Download
 from towerfeed.datasets.discovery import records_2017
-from towerfeed.datasets.discovery.prepared import find_prepared
-from towerfeed.datasets.discovery.search import Search, canonical, the_one
+from towerfeed.datasets.discovery.search import Search, canonical, find_prepared, the_one
 from towerfeed.datasets.formats import idx, npy
 from towerfeed.datasets.formats.row_file import header_of, image_rows, label_rows
 from towerfeed.inputs.base.errors import DataError

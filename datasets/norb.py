@@ -4,21 +4,28 @@ To convert: python -m towerfeed.datasets.norb --data_dir=D [--download]
 """
 
 import dataclasses
+import struct
+from typing import IO
 
 import numpy as np
 
 from towerfeed.datasets.conversion import convert
 from towerfeed.datasets.conversion.download import Download
 from towerfeed.datasets.discovery import records_2017
-from towerfeed.datasets.discovery.prepared import find_prepared
-from towerfeed.datasets.discovery.search import Search, the_one
-from towerfeed.datasets.formats import norb_matrix
-from towerfeed.datasets.formats.row_file import RowFile, header_of, image_rows, label_rows
+from towerfeed.datasets.discovery.search import Search, find_prepared, the_one
+from towerfeed.datasets.formats.row_file import (
+    Header,
+    RowFile,
+    header_of,
+    image_rows,
+    label_rows,
+    read_exactly,
+)
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
-from towerfeed.inputs.files.raw_files import RawFile
+from towerfeed.inputs.files.raw_files import REPLACE, RawFile
 from towerfeed.inputs.sources.derived import Beside, Mapped
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.small.recipe import Recipe
@@ -44,6 +51,13 @@ _SCHEMA = {
     "label": Column((), np.int32),
     "meta": Column((4,), np.int32),
 }
+_TYPES = {
+    0x1E3D4C51: "<f4",
+    0x1E3D4C53: "<f8",
+    0x1E3D4C54: "<i4",
+    0x1E3D4C55: "u1",
+    0x1E3D4C56: "<i2",
+}
 
 
 def open_split(data_dir: str, split: str) -> Source:
@@ -64,8 +78,19 @@ def open_split(data_dir: str, split: str) -> Source:
     return the_one(sources)
 
 
+def _read_header(stream: IO[bytes], name: str) -> Header:
+    """The matrices are named .mat, but are not MATLAB files."""
+    start = read_exactly(stream, 8, name)
+    magic, rank = struct.unpack("<II", start)
+    if magic not in _TYPES or not 1 <= rank <= 8:
+        raise DataError(f"{name} is not a NORB matrix: it starts with {start.hex(' ')}. {REPLACE}")
+    stored = max(3, rank)  # At least three sizes are written, whatever the rank.
+    sizes = struct.unpack(f"<{stored}I", read_exactly(stream, 4 * stored, name))
+    return Header(sizes[:rank], np.dtype(_TYPES[magic]), 8 + 4 * stored)
+
+
 def _matrix(file: RawFile, key: str) -> Source:
-    header, column = header_of(file, norb_matrix.read_header), _SCHEMA[key]
+    header, column = header_of(file, _read_header), _SCHEMA[key]
     if key == "label":
         return label_rows(file, header, 5)
     if (header.shape[1:], header.dtype) != (column.shape, column.dtype):

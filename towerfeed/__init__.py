@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from towerfeed import flags as flags
     from towerfeed import transforms as transforms
     from towerfeed.datasets.discovery.any_path import from_path
-    from towerfeed.datasets.formats.nnef_files import from_nnef, write_nnef
+    from towerfeed.datasets.formats.nnef import from_nnef, write_nnef
     from towerfeed.datasets.images.caffe import from_lmdb
     from towerfeed.datasets.images.images import from_images
     from towerfeed.datasets.shards.tfds import from_tfds
@@ -101,10 +101,10 @@ _LAZY = {
     "from_images": "datasets.images.images",
     "from_libsvm": "datasets.tables.libsvm",
     "from_lmdb": "datasets.images.caffe",
-    "from_nnef": "datasets.formats.nnef_files",
+    "from_nnef": "datasets.formats.nnef",
     "from_tfds": "datasets.shards.tfds",
     "from_tokens": "datasets.text.token_windows",
-    "write_nnef": "datasets.formats.nnef_files",
+    "write_nnef": "datasets.formats.nnef",
 }
 
 for _name in ("mnist", "norb", "cifar10", "affnist"):

@@ -4,14 +4,13 @@ import functools
 import math
 import os
 import re
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from towerfeed.datasets.discovery.search import Search, canonical, the_one
-from towerfeed.datasets.formats.header import Header
-from towerfeed.datasets.formats.row_file import RowFile, checked_labels
+from towerfeed.datasets.formats.row_file import Header, RowFile, checked_labels
 from towerfeed.datasets.shards.protos import example_features
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.options import Options
@@ -65,8 +64,8 @@ def open_file(file: RawFile, num_classes: int) -> Source:
     return Mapped(file.name, schema, decode, framed)
 
 
-def _payload(record: np.ndarray) -> bytes:
-    return record[tfrecord.HEADER : -4].tobytes()
+def _features(record: np.ndarray) -> dict[bytes, Any]:
+    return example_features(record[tfrecord.HEADER : -4].tobytes())
 
 
 def _foreign(file: RawFile, error: Exception) -> DataError:
@@ -78,7 +77,7 @@ def _foreign(file: RawFile, error: Exception) -> DataError:
 
 def _layout(file: RawFile, record: np.ndarray) -> tuple[dict[bytes, str], Schema]:
     try:
-        features = example_features(_payload(record))
+        features = _features(record)
         sizes = [features[key].integers.value[0] for key in (b"height", b"width", b"depth")]
         keys = _PAIR_KEYS if b"merged_raw" in features else _KEYS
         if min(sizes) < 1 or math.prod(sizes) != len(features[next(iter(keys))].bytes.value[0]):
@@ -102,7 +101,7 @@ def _decode(
 
     batch = {}
     try:
-        rows = [example_features(_payload(record)) for record in framed["record"]]
+        rows = [_features(record) for record in framed["record"]]
         for key, name in keys.items():
             shape = schema[name].shape
             if "image" in name:

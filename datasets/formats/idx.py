@@ -5,8 +5,9 @@ from typing import IO
 
 import numpy as np
 
-from towerfeed.datasets.formats.header import REPLACE, Header, read_exactly
+from towerfeed.datasets.formats.row_file import Header, read_exactly
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.files.raw_files import REPLACE
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 

@@ -5,8 +5,9 @@ from typing import IO
 
 from numpy.lib import format as npy
 
-from towerfeed.datasets.formats.header import REPLACE, Header
+from towerfeed.datasets.formats.row_file import Header
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.files.raw_files import REPLACE
 
 
 def read_header(stream: IO[bytes], name: str) -> Header:

@@ -1,24 +1,43 @@
-"""Files of equally long rows, read in place."""
+"""Files that are a header and then equally long rows, read in place."""
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
-from towerfeed.datasets.formats.header import Header
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES, MAX_ROWS
 from towerfeed.inputs.columns.batches import pick
 from towerfeed.inputs.columns.schema import Batch, Column
-from towerfeed.inputs.files.raw_files import RawFile, drain
+from towerfeed.inputs.files.raw_files import REPLACE, RawFile, drain
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import Keys, Read, Source
+
+
+class Header(NamedTuple):
+    """A C-order array that starts at byte `offset`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    offset: int
+
+    @property
+    def file_size(self) -> int:
+        return self.offset + math.prod(self.shape) * self.dtype.itemsize
+
+
+def read_exactly(stream: IO[bytes], size: int, name: str) -> bytes:
+    data = stream.read(size)
+    if len(data) < size:
+        raise DataError(f"{name} is cut short (an interrupted download or copy?). {REPLACE}")
+    return data
 
 
 class RowFile(Source):

@@ -1,9 +1,11 @@
-"""Indexing tar shards, and fetching their samples."""
+"""Indexing and fetching tar shards' samples: members whose names agree up to the first dot."""
 
 import array
 import contextlib
 import gzip
 import io
+import re
+import tarfile
 import zlib
 from collections.abc import Container, Iterator, Sequence
 from typing import IO, Any
@@ -11,25 +13,123 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from towerfeed.datasets.shards import tar_samples
 from towerfeed.datasets.shards.shards import CHUNK_BYTES, Wanted
 from towerfeed.datasets.shards.spans import Spans, merged, narrow
-from towerfeed.datasets.shards.tar_samples import BLOCK, BadTar
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.files import signatures
 from towerfeed.inputs.files.files import File, read_joined, read_ranges
 from towerfeed.inputs.files.index_cache import Index
 
+BLOCK = tarfile.BLOCKSIZE
+_METADATA = re.compile(r"__[^/]*__($|/)")
+_NEW_NAME = re.compile(rb"(\d+) (\w[\w.]*)=")
+_REGULAR, _EXTENDED = b"0\x007", b"xXL"
 KEY = "__key__"
 MAX_FIELDS = 1024
 Sample = dict[str, bytes]
+
+
+class _BadTar(DataError):
+    """Its text says what is wrong with the archive. The caller names the file."""
+
+
+def _key_and_field(name: str) -> tuple[str, str] | None:
+    """("a/22.0/1", "1.png") for a/22.0/1.1.png. None for a hidden name, or one with no dot."""
+    dot = name.find(".", start := name.rfind("/") + 1)
+    if dot <= start or dot == len(name) - 1 or (name[0] == "_" and _METADATA.match(name)):
+        return None
+    return name[:dot], name[dot + 1 :].lower()
+
+
+def _members(stream: IO[bytes]) -> Iterator[tuple[str, str, int, int, int]]:
+    """(key, field, start, end, size) of each member of an archive, which is checked to its end.
+
+    `start` and `end` are offsets that take in a member's headers and padding.
+    """
+    try:
+        with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
+            while info := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]
+                if not (named := _key_and_field(info.name)) or info.isdir():
+                    continue
+                if not info.isreg() or info.issparse():
+                    raise _BadTar(
+                        f"holds {info.name} as a link or sparse file (tar's options --dereference "
+                        "and --hard-dereference store the data itself)"
+                    )
+                yield *named, info.offset, archive.offset, info.size
+            end = archive.offset
+    except DataError:
+        raise
+    except (tarfile.TarError, ValueError) as error:
+        raise _BadTar(f"is cut short, damaged or not a tar archive ({error})") from error
+    # tarfile takes a cut or damaged header for the end.
+    stream.seek(end)
+    zeros = 0
+    while rest := stream.read(2**16):
+        if rest.strip(b"\0"):
+            cause = "goes on after its end (joined archives?)" if zeros or not rest[0] else ""
+            raise _BadTar(cause or f"has a cut or damaged header at byte {end}")
+        zeros += len(rest)
+    if zeros < BLOCK:
+        raise _BadTar(f"is cut short: it ends at byte {end + zeros} with no end mark")
+
+
+def _extended(data: bytes) -> dict[bytes, bytes]:
+    """The "<length> <name>=<value>\\n" lines of a PAX header."""
+    found, at = {}, 0
+    while (line := _NEW_NAME.match(data, at)) and (length := int(line[1])):
+        found[line[2]] = data[line.end() : at + length - 1]
+        at += length
+    return found
+
+
+def _contents(stream: IO[bytes], fields: Container[str]) -> Iterator[tuple[str, str, bytes | None]]:
+    """(key, field, bytes) for each member of a part of an archive that `_members` has checked.
+
+    The bytes are None unless the field is among `fields`. This reads only names and sizes, since
+    tarfile would take longer over a small sample's headers than the rest of a feed does.
+    """
+    notes: dict[bytes, bytes] = {}
+    try:
+        while (head := stream.read(BLOCK)) and head[0]:
+            kind, digits = head[156], head[124:136]
+            if digits[0] & 128:
+                size = int.from_bytes(digits[1:])
+            else:
+                size = int(digits.strip(b" \0") or b"0", 8)
+            if kind in _EXTENDED:
+                data = stream.read(size + -size % BLOCK)[:size]
+                if kind == ord("L"):
+                    notes[b"path"] = data.rstrip(b"\0")
+                elif b"path=" in data or b"size=" in data:
+                    notes |= _extended(data)
+                continue
+            name = head[:100].partition(b"\0")[0]
+            if head[345]:
+                name = head[345:500].partition(b"\0")[0] + b"/" + name
+            if notes and kind != ord("K"):
+                name, size, notes = notes.get(b"path", name), int(notes.get(b"size", size)), {}
+            size *= kind not in b"123456"  # Links, devices and folders have no data.
+            named = kind in _REGULAR and _key_and_field(name.decode(errors="surrogateescape"))
+            content = stream.read(size) if named and named[1] in fields else None
+            stream.seek(-size % BLOCK + (size if content is None else 0), 1)
+            if content is not None and len(content) != size:
+                raise _BadTar("is cut short")
+            if named:
+                yield *named, content
+    except DataError:
+        raise
+    except (ValueError, IndexError, OverflowError) as error:
+        raise _BadTar("has a damaged header") from error
 
 
 @contextlib.contextmanager
 def _named(file: File) -> Iterator[None]:
     try:
         yield
-    except BadTar as error:
+    except _BadTar as error:
         raise signatures.unreadable(file, str(error), "tar") from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise signatures.unreadable(file, f"is cut short or damaged ({error})", "tar") from None
@@ -48,22 +148,20 @@ def index_tar(file: File) -> Index:
     fields: dict[str, int] = {}
     table = array.array("q")
     with _named(file):
-        for member in tar_samples.members(_stream(file, packed)) if file.size else ():
+        for key, field, *place in _members(_stream(file, packed)) if file.size else ():
             check_cancelled()
-            row, field = keys.setdefault(member.key, len(keys)), member.field
-            table.extend([row, fields.setdefault(field, len(fields))])
-            table.extend([member.start, member.end, member.size])
+            row, kind = keys.setdefault(key, len(keys)), fields.setdefault(field, len(fields))
+            table.extend([row, kind, *place])
             if len(fields) > MAX_FIELDS:
-                raise BadTar(
+                raise _BadTar(
                     f"has over {MAX_FIELDS} fields, such as {field!r} (a name's first dot ends "
                     "its key)"
                 )
-        members = np.frombuffer(table, np.int64).reshape(-1, 5)
-        rows, kinds, starts, ends, sizes = members.T
+        rows, kinds, starts, ends, sizes = np.frombuffer(table, np.int64).reshape(-1, 5).T
         names, cells = list(keys), np.sort(rows * MAX_FIELDS + kinds)
         if len(twice := cells[1:][cells[1:] == cells[:-1]]):
             row, kind = divmod(twice[0], MAX_FIELDS)
-            raise BadTar(f"holds {names[row]}.{list(fields)[kind]} twice")
+            raise _BadTar(f"holds {names[row]}.{list(fields)[kind]} twice")
     found = {}
     for field, kind in fields.items():
         lacking = np.setdiff1d(np.arange(len(keys)), rows[kinds == kind])
@@ -95,7 +193,7 @@ def index_tar(file: File) -> Index:
 def _grouped(stream: IO[bytes], fields: Container[str]) -> Iterator[Sample]:
     """The samples of a stream in which each one's members are neighbours."""
     last, sample = None, {}
-    for key, field, content in tar_samples.contents(stream, fields):
+    for key, field, content in _contents(stream, fields):
         if key != last:
             if last is not None:
                 yield sample
@@ -136,7 +234,7 @@ class MemberFetcher:
                 if "offsets" in index.arrays:
                     found = [s for stream in streams for s in _grouped(stream, self._fields)]
                     if len(found) != len(held):
-                        raise BadTar("is damaged, or not the file that was indexed")
+                        raise _BadTar("is damaged, or not the file that was indexed")
                     if len(held) > len(rows):
                         found = [found[at] for at in held.searchsorted(rows).tolist()]
                 elif index.arrays:
@@ -167,13 +265,13 @@ class MemberFetcher:
         numbers: dict[str, int] = {}
         samples: dict[int, Sample] = {row: {} for row in rows.tolist()}
         for stream in streams:
-            for key, field, content in tar_samples.contents(stream, self._fields):
+            for key, field, content in _contents(stream, self._fields):
                 check_cancelled()
                 if (sample := samples.get(numbers.setdefault(key, len(numbers)))) is not None:
                     sample[KEY] = key.encode(errors="surrogateescape")
                     sample |= {} if content is None else {field: content}
         if len(numbers) <= rows[-1]:
-            raise BadTar("is damaged, or not the file that was indexed")
+            raise _BadTar("is damaged, or not the file that was indexed")
         return list(samples.values())
 
     def _unpacked(self, shard: int, rows: np.ndarray) -> list[Sample]:
@@ -183,7 +281,7 @@ class MemberFetcher:
         for row in range(self._row, rows[-1] + 1):
             check_cancelled()
             if (sample := next(self._later, None)) is None:
-                raise BadTar("is damaged, or not the file that was indexed")
+                raise _BadTar("is damaged, or not the file that was indexed")
             if row in wanted:
                 samples.append(sample)
         self._shard, self._row = shard, rows[-1] + 1

@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import glob
+import io
 import os
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from towerfeed.datasets.shards import tfds_examples
 from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
@@ -25,8 +26,90 @@ from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
+_GREYS, _COLOURS = ("1", "L", "LA"), ("P", "RGB", "RGBA")
+_MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _REMEDY = "Prepare the data set again."
 _switching = threading.Lock()
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A nested dict's leaves, named "outer/inner"."""
+    leaves: dict[str, Any] = {}
+    for key, value in sorted(tree.items()):
+        nested = isinstance(value, Mapping)
+        leaves |= _flat(value, f"{prefix}{key}/") if nested else {prefix + key: value}
+    return leaves
+
+
+def _parser(features: Any, names: Collection[str]) -> Callable[[bytes], dict[str, Any]]:
+    """A function from a record to its flat features, of which only `names` are decoded.
+
+    TFDS's own NumPy decoder takes an image's stored values for pixels, even a palette's indices.
+    """
+    decoders = _decoders(features, names, "")
+    return lambda record: _flat(features.deserialize_example_np(record, decoders=decoders))
+
+
+def _decoders(feature: Any, names: Collection[str], prefix: str) -> Any:
+    import tensorflow_datasets as tfds
+
+    kinds = tfds.features
+    if isinstance(feature, kinds.FeaturesDict):
+        return {key: _decoders(inner, names, f"{prefix}{key}/") for key, inner in feature.items()}
+    if isinstance(feature, kinds.Sequence) and not isinstance(feature, kinds.Dataset):
+        return _decoders(feature.feature, names, prefix)
+    if not any(f"{name}/".startswith(prefix) for name in names):
+        return _Decoder(None)
+    if isinstance(feature, kinds.Image):
+        return _Decoder(functools.partial(_image, tuple(feature.shape), np.dtype(feature.np_dtype)))
+    return None
+
+
+class _Decoder:
+    """What TFDS takes in `decoders`. It applies `decode` to each value, or gives None."""
+
+    def __init__(self, decode: Callable[[bytes], np.ndarray] | None) -> None:
+        self._decode = decode
+
+    def setup(self, *, feature: Any) -> None:
+        pass
+
+    def decode_example_np(self, stored: Any) -> Any:
+        if self._decode is None:
+            return None
+        if isinstance(stored, bytes):
+            return self._decode(stored)
+        return [self.decode_example_np(item) for item in stored]
+
+    decode_batch_example_np = decode_ragged_example_np = decode_example_np
+
+
+def _image(shape: tuple[int, ...], dtype: np.dtype, data: bytes) -> np.ndarray:
+    if dtype == np.float32:  # A float's four bytes are stored as RGBA.
+        return _image((*shape[:-1], 4), np.dtype(np.uint8), data).view(np.float32)
+    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "BMP", "GIF", "WEBP")) as stored:
+        if (stored.height, stored.width) != shape[-3:-1]:
+            raise ValueError(f"an image of {list(shape)} is {stored.height} x {stored.width}")
+        channels = shape[-1]
+        known = _GREYS + _COLOURS if channels > 2 else _GREYS
+        if dtype == np.uint8 and len(shape) == 3 and stored.mode in known:
+            whole = stored.convert("RGBA") if stored.mode == "P" else stored
+            return np.asarray(whole.convert(_MODES[channels])).reshape(shape)
+    # 16 bits, CMYK, colour to grey and animations, as TFDS's own pipeline gives them.
+    return _tensorflows_decoder(channels, dtype)(data).reshape(shape)
+
+
+@functools.cache
+def _tensorflows_decoder(channels: int, dtype: np.dtype) -> Callable[[bytes], np.ndarray]:
+    """In a graph of its own, so that it runs whether or not the program is eager."""
+    import tensorflow as tf
+
+    with tf.Graph().as_default():
+        data = tf.compat.v1.placeholder(tf.string, ())
+        pixels = tf.io.decode_image(data, channels, tf.as_dtype(dtype))
+        config = tf.compat.v1.ConfigProto(device_count={"GPU": 0}, inter_op_parallelism_threads=-1)
+        session = tf.compat.v1.Session(config=config)
+    return lambda encoded: session.run(pixels, {data: encoded})
 
 
 @contextlib.contextmanager
@@ -88,7 +171,7 @@ def _schema(folder: str, tensors: Mapping[str, Any], stored: Mapping[str, str]) 
     return schema
 
 
-class _Shards(PartedSource):
+class _TfdsSplit(PartedSource):
     def __init__(
         self, folder: str, split: str, keys: Sequence[str] | Mapping[str, str] | None
     ) -> None:
@@ -96,7 +179,7 @@ class _Shards(PartedSource):
         self._folder, self._files = folder, _files(folder, info, split)
         self._features, self._lengths = info.features, list(info.splits[split].shard_lengths)
         self._offsets: dict[int, np.ndarray] = {}
-        tensors = tfds_examples.flat(info.features.get_tensor_info())
+        tensors = _flat(info.features.get_tensor_info())
         listed = tensors if keys is None else keys
         self._stored = dict(keys) if isinstance(keys, Mapping) else {key: key for key in listed}
         schema, size = self._measured(_schema(folder, tensors, self._stored))
@@ -134,7 +217,7 @@ class _Shards(PartedSource):
         file = self._files[part]
         if part not in self._offsets:
             self._offsets[part] = _offsets(file, self._lengths[part])
-        parse = tfds_examples.parser(self._features, [self._stored[name] for name in names])
+        parse = _parser(self._features, [self._stored[name] for name in names])
         with file.open() as stream:
             for row in rows.tolist():
                 check_cancelled()
@@ -195,5 +278,5 @@ def from_tfds(
                 f"{folder} holds both {found[0]} and {found[1]}. Pass the folder of one."
             )
         if found:
-            return _Shards(os.path.dirname(found[0]), split, keys)
+            return _TfdsSplit(os.path.dirname(found[0]), split, keys)
     raise MissingDataError(f"{folder} has no dataset_info.json. Pass a folder that TFDS prepared.")

@@ -14,7 +14,7 @@ from towerfeed.inputs.catalog.registry import MAX_CLASSES, Dataset, SplitNotFoun
 from towerfeed.inputs.columns.roles import column_with, image_key
 from towerfeed.inputs.columns.schema import Role, describe
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.records.reader import open_table
+from towerfeed.inputs.records.record_table import open_table
 from towerfeed.inputs.sources.concat import Concat
 from towerfeed.inputs.sources.derived import Renamed
 from towerfeed.inputs.sources.outside import as_source

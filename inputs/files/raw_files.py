@@ -21,12 +21,7 @@ from towerfeed.inputs.files.files import File
 
 REPLACE = "Replace it with a fresh copy."
 MAX_DEFLATE_RATIO = 1032
-_UNPACKERS: dict[str, Callable[[IO[bytes]], Any]] = {
-    "gzip": gzip.open,
-    "bzip2": lambda stream: io.BufferedReader(_Streams(bz2.BZ2Decompressor, stream)),
-    "xz": lambda stream: io.BufferedReader(_Streams(lzma.LZMADecompressor, stream)),
-    "zlib": lambda stream: io.BufferedReader(_Zlib(stream)),
-}
+_UNPACKERS = {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor, "zlib": zlib.decompressobj}
 
 
 @dataclasses.dataclass(eq=False)
@@ -113,7 +108,7 @@ class RawFile:
             raise DataError(f"{self.name} {signatures.NOT_DATA[kind]}")
         if kind == "zlib" and not signatures.is_zlib_of_records(head):
             return None  # Text may start with the same two bytes.
-        return kind if kind in _UNPACKERS else None
+        return kind if kind in ("gzip", *_UNPACKERS) else None
 
     @property
     def sequential(self) -> bool:
@@ -125,11 +120,10 @@ class RawFile:
         """The decompressed bytes."""
         compression = self.compression
         with self.explaining(), self._stored() as stream:
-            if compression is None:
-                yield stream
-                return
-            with _UNPACKERS[compression](stream) as plain:
-                yield plain
+            if compression in _UNPACKERS:
+                yield io.BufferedReader(_Streams(_UNPACKERS[compression], stream))
+            else:
+                yield gzip.open(stream) if compression else stream  # type: ignore[misc]  # noqa: SIM115
 
     @property
     def most_bytes(self) -> int:
@@ -157,11 +151,7 @@ class RawFile:
     @property
     def unpacked_path(self) -> str:
         """Where the file is, or would be if its archive were unpacked in place."""
-        return (
-            self.path
-            if self.member is None
-            else os.path.join(os.path.dirname(self.path), self.member)
-        )
+        return os.path.join(os.path.dirname(self.path), self.member) if self.member else self.path
 
 
 @contextlib.contextmanager
@@ -201,8 +191,11 @@ class _Streams(io.RawIOBase):
     def _packed(self) -> bytes | None:
         """What the unpacker is to be given next, or None at the end."""
         if not self._unpacker.eof:
-            packed = self._stream.read(2**16) if self._unpacker.needs_input else b""
-            if not packed and self._unpacker.needs_input:
+            # zlib leaves unused input to its caller. Its checksum is last, so some is left for as
+            # long as output is.
+            packed = getattr(self._unpacker, "unconsumed_tail", b"")
+            needed = getattr(self._unpacker, "needs_input", not packed)
+            if needed and not (packed := self._stream.read(2**16)):
                 raise EOFError
             return packed
         packed = self._unpacker.unused_data
@@ -229,18 +222,3 @@ class _Streams(io.RawIOBase):
         while self._position < offset and self.read(min(2**20, offset - self._position)):
             pass
         return self._position
-
-
-class _Zlib(_Streams):
-    """One zlib stream, whose unpacker leaves it to the caller to keep what it has not used."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        super().__init__(zlib.decompressobj, stream)
-
-    def _packed(self) -> bytes | None:
-        if self._unpacker.eof:
-            return None
-        # Its checksum comes last, so input is left for as long as output is.
-        if not (packed := self._unpacker.unconsumed_tail or self._stream.read(2**16)):
-            raise EOFError
-        return packed

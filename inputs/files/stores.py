@@ -75,7 +75,7 @@ def is_hidden(name: str) -> bool:
 class Store(Protocol):
     """One kind of path. What is not there raises FileNotFoundError."""
 
-    creates_whole = False  # Whether a file appears only once all of it is written.
+    creates_whole: bool = False  # Whether a file appears only once all of it is written.
 
     def version(self, path: str) -> Version | None:
         """None for a folder."""

@@ -107,7 +107,7 @@ def _checksum(k: Kernel, feature: str | None, address: Value, size: Value) -> Va
 
 
 @once
-def _kernel(feature: str | None) -> Compiled:
+def _kernel(feature: str | None, check_payloads: bool) -> Compiled:
     def body(k: Kernel, data: Value, size: Value, most: Value, starts: Value, state: Value) -> None:
         at, count = k.variable(), k.variable()
         with k.loop_while(lambda: (at.get() + HEADER <= size) & (count.get() < most)):
@@ -117,8 +117,9 @@ def _kernel(feature: str | None) -> Compiled:
             k.leave_if(wrong | (length < 0) | (length > MAX_RECORD_BYTES), 1)
             k.store(state + 8, length + OVERHEAD)
             k.leave_if(at.get() + length + OVERHEAD > size)
-            given = k.load(head + HEADER + length, I32)
-            k.leave_if(_checksum(k, feature, head + HEADER, length).differs(given), 2)
+            if check_payloads:
+                given = k.load(head + HEADER + length, I32)
+                k.leave_if(_checksum(k, feature, head + HEADER, length).differs(given), 2)
             at.set(at.get() + length + OVERHEAD)
             count.set(count.get() + 1)
             k.store(starts + count.get() * 8, at.get())
@@ -128,12 +129,14 @@ def _kernel(feature: str | None) -> Compiled:
     return Compiled(body, 5)
 
 
-def split(data: np.ndarray, most: int | None = None) -> tuple[Payloads, int, int]:
+def split(
+    data: np.ndarray, most: int | None = None, check_payloads: bool = True
+) -> tuple[Payloads, int, int]:
     """The whole records that start `data`, their bytes, and the least that the next one needs."""
     most = len(data) // OVERHEAD + 1 if most is None else most
     bounds, state = np.empty(most + 1, np.int64), np.array([0, HEADER], np.int64)
     bounds[0] = 0
-    fault = _kernel(_FEATURE).call(data, len(data), most, bounds, state)
+    fault = _kernel(_FEATURE, check_payloads).call(data, len(data), most, bounds, state)
     count, needed = state.tolist()
     if fault:
         raise BadRecord(count, _FAULTS[fault])

@@ -6,29 +6,160 @@ fixed place in its record, so a block decodes as strided views of its bytes, wit
 
 import dataclasses
 import functools
+import itertools
 import math
-import struct
+from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.columns.gather import gather_runs
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
-from towerfeed.inputs.files import tfrecord
-from towerfeed.inputs.records import fields, tails
+from towerfeed.inputs.columns.text import objects
+from towerfeed.inputs.files import bulk, tfrecord
 from towerfeed.inputs.sources.source import Keys
 
+_BYTES, _FLOATS, _INTEGERS = 1, 2, 3  # tf.train.Feature's fields
+_PADDED = 5  # bytes in the varint of a length that differs between records
+_WORTH_A_KERNEL = 2**13  # bytes a row
 _MAX_LISTED_INTEGERS = 16  # Longer rows are raw bytes: a padded varint takes ten.
 _SHIFTS = np.arange(0, 64, 7, dtype=np.uint64)
 _WEIGHTS = np.uint64(1) << _SHIFTS
 _CONTINUES = np.array([128] * 9 + [0], np.uint8)
-_LENGTH = struct.Struct("<I")
-_example_head = functools.lru_cache(4096)(lambda size: fields.field(1, size, fields.PADDED))
+_LENGTH_WEIGHTS = 128 ** np.arange(_PADDED)
+_item_head = functools.lru_cache(4096)(lambda size: _field(1, size))
+_example_head = functools.lru_cache(4096)(lambda size: _field(1, size, _PADDED))
+
+
+def _varint(number: int, width: int = 0) -> bytes:
+    width = width or max(1, -(-number.bit_length() // 7))
+    return bytes((number >> 7 * i) & 127 | 128 * (i < width - 1) for i in range(width))
+
+
+def _field(number: int, size: int, width: int = 0) -> bytes:
+    """What comes before a field of `size` bytes."""
+    return bytes([number << 3 | 2]) + _varint(size, width)
+
+
+def _list_head(key: str, kind: int, size: int, width: int = 0) -> bytes:
+    """What comes before a feature's list, whose fields take `size` bytes."""
+    head = _field(kind, size, width)
+    head = _field(1, len(key.encode())) + key.encode() + _field(2, len(head) + size, width) + head
+    return _field(1, len(head) + size, width) + head
+
+
+def _entry_head(key: str, kind: int, size: int, width: int = 0) -> bytes:
+    """What comes before the `size` bytes of a feature's one value, or of its packed numbers."""
+    head = _field(1, size, width)
+    return _list_head(key, kind, len(head) + size, width) + head
+
+
+def _runs_at(raw: np.ndarray, starts: np.ndarray, size: int) -> np.ndarray:
+    """A copy of `size` bytes from each start, as rows."""
+    return np.ndarray((len(raw) - size + 1, size), np.uint8, raw, 0, (1, 1))[starts]
+
+
+class _Varying:
+    """A feature whose size differs between records, and which follows their fixed part.
+
+    Its head has one length in all records, and ends with the content's size.
+    """
+
+    def __init__(self, key: str, column: Column, kind: int = _BYTES) -> None:
+        self.key, self.column, self._kind = key, column, kind
+        self._head_bytes = len(self._head(0))
+
+    def _head(self, size: int) -> bytes:
+        return _entry_head(self.key, self._kind, size, _PADDED)
+
+    def _contents(self, values: Any) -> list[bytes]:
+        raise NotImplementedError
+
+    def decode(self, raw: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Any:
+        """The column, given where each row's content lies. Raises ValueError or IndexError."""
+        raise NotImplementedError
+
+    def encode(self, values: Any) -> tuple[list[bytes], list[bytes]]:
+        """Each row's head, and its content."""
+        contents = self._contents(values)
+        heads = {size: self._head(size) for size in set(map(len, contents))}
+        return [heads[len(content)] for content in contents], contents
+
+    def find(self, raw: np.ndarray, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where the contents start and stop, given where their heads start."""
+        starts = heads + self._head_bytes
+        sizes = (_runs_at(raw, starts - _PADDED, _PADDED) & 127) @ _LENGTH_WEIGHTS
+        return starts, starts + sizes
+
+
+class _Bytes(_Varying):
+    """One bytes value a row."""
+
+    def _contents(self, values: Any) -> list[bytes]:
+        return values.tolist()
+
+    def decode(self, raw: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        if len(raw) > _WORTH_A_KERNEL * len(starts):
+            return objects(bulk.cut(raw, starts.tolist(), stops.tolist()))
+        data, spans = raw.data, zip(starts.tolist(), stops.tolist(), strict=True)
+        return objects([data[start:stop].tobytes() for start, stop in spans])
+
+
+class _Numbers(_Varying):
+    """A ragged row's numbers as they lie in memory, which is also how protobuf packs floats."""
+
+    def _contents(self, values: Any) -> list[bytes]:
+        numbers = values.values.astype(self.column.dtype, copy=False)
+        return [row.tobytes() for row in Ragged(numbers, values.offsets)]
+
+    def decode(self, raw: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Ragged:
+        item, dtype, sizes = self.column.shape[1:], self.column.dtype, stops - starts
+        lengths, rest = np.divmod(sizes, math.prod(item) * dtype.itemsize)
+        if rest.any():
+            raise ValueError("a row ends inside a number")
+        values = gather_runs(raw, starts, sizes).view(dtype).reshape(-1, *item)
+        return Ragged.from_lengths(lengths, values)
+
+
+class _BytesList(_Varying):
+    """A list of bytes values a row."""
+
+    def _head(self, size: int) -> bytes:
+        return _list_head(self.key, _BYTES, size, _PADDED)
+
+    def _contents(self, values: Any) -> list[bytes]:
+        rows = (row.ravel().tolist() for row in values)
+        return [b"".join([_item_head(len(item)) + item for item in row]) for row in rows]
+
+    def decode(self, raw: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Any:
+        spans = zip(starts.tolist(), stops.tolist(), strict=True)
+        rows = [_items(raw[start:stop].tobytes()) for start, stop in spans]
+        values = objects(list(itertools.chain.from_iterable(rows)))
+        shape = self.column.shape[self.column.ragged :]
+        lengths, rest = np.divmod(list(map(len, rows)), math.prod(shape))
+        if rest.any() or not (self.column.ragged or (lengths == 1).all()):
+            raise ValueError("a row has another number of values")
+        values = values.reshape(-1, *shape)
+        return Ragged.from_lengths(lengths, values) if self.column.ragged else values
+
+
+def _items(data: bytes) -> list[bytes]:
+    items, at = [], 0
+    while at < len(data):
+        size, at, shift = data[at + 1], at + 2, 7
+        while size >> shift and shift < 7 * _PADDED:  # The last byte's high bit was set.
+            size, at, shift = size ^ 1 << shift | data[at] << shift, at + 1, shift + 7
+        items.append(data[at : at + size])
+        at += size
+    if at > len(data):
+        raise ValueError("a value passes its list's end")
+    return items
 
 
 @dataclasses.dataclass(frozen=True)
-class _Slot:
+class _Fixed:
     """Where a dense column lies in a record."""
 
     name: str
@@ -68,25 +199,23 @@ class Codec:
         self.varying = [n for n, c in schema.items() if not c.nbytes or (c.is_text and version > 1)]
         dense = {name: column for name, column in schema.items() if name not in self.varying}
         dense |= {f"{name}/length": Column((), np.int64) for name in self._sparse}
-        keys, self._slots = {name: name for name in dense}, []
+        keys, self._fixed_features = {name: name for name in dense}, []
         fixed = bytearray(tfrecord.HEADER) + _example_head(0)
         for key, size in self._image_sizes().items():
-            keys["image"], value = "image_raw", fields.varint(size)
-            fixed += fields.entry_head(key, fields.INTEGERS, len(value)) + value
+            keys["image"], value = "image_raw", _varint(size)
+            fixed += _entry_head(key, _INTEGERS, len(value)) + value
         for name, column in dense.items():
             items = math.prod(column.shape)
             listed = column.dtype.kind in "biu" and items <= _MAX_LISTED_INTEGERS
             listed = listed and keys[name] != "image_raw"
-            kind = fields.FLOATS if column.dtype == np.float32 else fields.BYTES
+            kind = _FLOATS if column.dtype == np.float32 else _BYTES
             size = 10 * items if listed else column.nbytes
-            fixed += fields.entry_head(keys[name], fields.INTEGERS if listed else kind, size)
-            self._slots.append(_Slot(name, column, listed, len(fixed), len(fixed) + size))
+            fixed += _entry_head(keys[name], _INTEGERS if listed else kind, size)
+            self._fixed_features.append(_Fixed(name, column, listed, len(fixed), len(fixed) + size))
             fixed += bytes(size)
         self._fixed, self.fixed_bytes = np.frombuffer(fixed, np.uint8), len(fixed)
         self.record_bytes = None if self.varying else len(fixed) + 4
-        self._tails: list[tuple[str, tails.Tail]] = []
-        for name in self.varying:
-            self._tails += [(name, tail) for tail in _tails(name, schema[name])]
+        self._features = [(n, f) for n in self.varying for f in _varying_features(n, schema[n])]
         added = [f"{n}/{part}" for n in self._sparse for part in ("length", "indices", "values")]
         if clash := set(added) & set(schema):
             raise ValueError(f"Records need the key {clash.pop()!r} themselves. Rename the column.")
@@ -111,12 +240,12 @@ class Codec:
             batch[f"{name}/values"] = Ragged(rows.values, rows.starts)
         records = np.empty((count, self.fixed_bytes), np.uint8)
         records[:] = self._fixed
-        for slot in self._slots:
-            slot.write(records, batch[slot.name])
+        for fixed in self._fixed_features:
+            fixed.write(records, batch[fixed.name])
         start = tfrecord.HEADER + len(_example_head(0))
         parts = [[record.tobytes() for record in records[:, start:]]]
-        for _, tail in self._tails:
-            parts += tail.encode(batch[tail.key])
+        for _, feature in self._features:
+            parts += feature.encode(batch[feature.key])
         bodies = map(b"".join, zip(*parts, strict=True))
         return [tfrecord.frame(_example_head(len(body)) + body) for body in bodies]
 
@@ -132,30 +261,27 @@ class Codec:
         raw = np.frombuffer(data, np.uint8)
         if self.record_bytes:
             return self.decode_fixed(raw.reshape(count, self.record_bytes))
-        bounds, at, last = [0], 0, len(raw) - tfrecord.OVERHEAD
-        while at <= last:
-            at += _LENGTH.unpack_from(data, at)[0] + tfrecord.OVERHEAD
-            bounds.append(at)
-        if len(bounds) != count + 1 or at != len(raw):
+        payloads, used, _ = tfrecord.split(raw, count, check_payloads=False)
+        if len(payloads.starts) != count or used != len(raw):
             raise ValueError("another number of records")
-        return self.decode_at(raw, np.array(bounds), keys)
+        return self.decode_at(raw, np.append(payloads.starts - tfrecord.HEADER, used), keys)
 
     def decode_fixed(self, records: np.ndarray) -> Batch:
         """The columns that are not `varying`, from rows of at least `fixed_bytes`."""
-        return {slot.name: slot.read(records) for slot in self._slots if slot.name in self._schema}
+        return {f.name: f.read(records) for f in self._fixed_features if f.name in self._schema}
 
     def decode_at(self, raw: np.ndarray, bounds: np.ndarray, keys: Keys = None) -> Batch:
         """As `decode`, given where each record starts and the last one ends. It keeps no view."""
-        batch = self.decode_fixed(tails.windows(raw, bounds[:-1], self.fixed_bytes))
+        batch = self.decode_fixed(_runs_at(raw, bounds[:-1], self.fixed_bytes))
         at, spans = bounds[:-1] + self.fixed_bytes, []
-        for _, tail in self._tails:
-            starts, at = tail.find(raw, at)
+        for _, feature in self._features:
+            starts, at = feature.find(raw, at)
             spans.append((starts, at))
         if (at + 4 != bounds[1:]).any():
             raise ValueError("the features do not fill the records")
-        for (name, tail), span in zip(self._tails, spans, strict=True):
+        for (name, feature), span in zip(self._features, spans, strict=True):
             if keys is None or name in keys:
-                batch[tail.key] = tail.decode(raw, *span)
+                batch[feature.key] = feature.decode(raw, *span)
         for name, column in self._sparse.items():
             if keys is None or name in keys:
                 indices, values = batch.pop(f"{name}/indices"), batch.pop(f"{name}/values")
@@ -167,8 +293,10 @@ class Codec:
         return {name: batch[name] for name in self._schema if name in batch}
 
 
-def _tails(name: str, column: Column) -> list[tails.Tail]:
-    if not column.sparse:
-        return [tails.tail_of(name, column)]
-    parts = {"indices": np.int64, "values": column.dtype}
-    return [tails.Numbers(f"{name}/{p}", Column((None,), dtype)) for p, dtype in parts.items()]
+def _varying_features(name: str, column: Column) -> list[_Varying]:
+    if column.sparse:
+        parts = {"indices": np.int64, "values": column.dtype}
+        return [_Numbers(f"{name}/{p}", Column((None,), dtype)) for p, dtype in parts.items()]
+    if column.is_text:
+        return [(_BytesList if column.shape else _Bytes)(name, column)]
+    return [_Numbers(name, column, _FLOATS if column.dtype == np.float32 else _BYTES)]

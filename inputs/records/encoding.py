@@ -15,9 +15,10 @@ from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.batches import declared, kind_of, pick
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.columns.text import lengths
-from towerfeed.inputs.records import manifest, singly
+from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.records.photos import Shrinking
+from towerfeed.inputs.records.record_table import index_of
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, has_fixed_size
 from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of, schema_parts
@@ -174,7 +175,7 @@ class Format2(Encoding):
         block = Encoded(len(records), b"".join(records), offset == 0)
         self._hash.update(block.data)
         if self._index is not None:
-            self._index += singly.index_of(records, offset, self._codec.fixed_bytes)
+            self._index += index_of(records, offset, self._codec.fixed_bytes)
             small = self._content_bytes < done * SINGLE_ROW_BYTES // 16
             self._index = None if small and len(self._index) > _FREE_INDEX_BYTES else self._index
         return block if self.compression else self._stored(block)

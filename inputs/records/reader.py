@@ -1,31 +1,16 @@
 """Opens the record store."""
 
 import contextlib
-import glob
 import os
 import re
 
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.files import files, signatures, storage
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.records.blockwise import Blockwise
-from towerfeed.inputs.records.singly import Singly
-from towerfeed.inputs.records.stored import Stored
+from towerfeed.inputs.records.record_table import open_table
 from towerfeed.inputs.sources.source import Source
 
 _LOOKED_AT = 16  # files of a folder that holds no records, to say what it does hold
-
-
-def table_of(folder: str, table: str, entry: manifest.Entry) -> Stored:
-    """A table, none of whose files has been looked at."""
-    return (Singly if entry.index else Blockwise)(folder, table, entry)
-
-
-def open_table(folder: str, table: str, entry: manifest.Entry) -> Stored:
-    records = table_of(folder, table, entry)
-    if not storage.is_url(folder):  # Remotely that would be one request a shard.
-        records.check_sizes()
-    return records
 
 
 def is_ours(path: str) -> bool:
@@ -37,10 +22,8 @@ def _foreign(path: str) -> str | None:
     """What a file holds and which call reads it; for a folder or glob, of one of its files."""
     candidates = [path]
     with contextlib.suppress(DataError, OSError):
-        if storage.is_url(path):
-            candidates += storage.store_of(path).glob(path.rstrip("/") + "/*")
-        else:
-            candidates += sorted(glob.glob(glob.escape(path) + "/*") or glob.glob(path))
+        store = storage.store_of(path)
+        candidates += sorted(store.glob(path.rstrip("/") + "/*") or store.glob(path))
     for name in candidates[:_LOOKED_AT]:
         with contextlib.suppress(DataError, OSError):
             file = None if is_ours(name) else files.find(name)

@@ -19,8 +19,7 @@ from towerfeed.inputs.files import storage
 from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.pictures import batch
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.records.singly import Singly
-from towerfeed.inputs.records.stored import Stored
+from towerfeed.inputs.records.record_table import IndexedTable, RecordTable
 from towerfeed.inputs.sources.source import Source
 
 _LISTED_CLASSES = 20
@@ -28,7 +27,7 @@ _LISTED_CLASSES = 20
 
 def run_on(flags: FlagValues, sources: target.Sources) -> int:
     for title, source in sources.items():
-        if isinstance(source, Stored):
+        if isinstance(source, RecordTable):
             source.check_sizes()
         access = source.access
         units = "" if access.units is None else f" ({len(access.units) - 1} of them)"
@@ -53,7 +52,7 @@ def _classes(source: Source) -> str:
     integers = {name: c for name, c in columns.items() if c.dtype.kind in "iu" and not c.shape}
     if not (key := column_with(integers, Role.LABEL)):
         return ""
-    if not (isinstance(source, (Images, Singly)) or source.access.fits):
+    if not (isinstance(source, (Images, IndexedTable)) or source.access.fits):
         return ", ".join(names[:_LISTED_CLASSES]) + ", ..." * (len(names) > _LISTED_CLASSES)
     labels, counts = np.unique(source.read_columns([key])[key], return_counts=True)
     found = dict.fromkeys(range(len(names)), 0) | dict(zip(labels.tolist(), counts, strict=True))

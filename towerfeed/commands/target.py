@@ -15,7 +15,7 @@ from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.pictures.picture import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.records.reader import table_of
+from towerfeed.inputs.records.record_table import table_of
 from towerfeed.inputs.sources.source import Source
 
 Path = str | list[str]

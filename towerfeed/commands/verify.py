@@ -24,8 +24,7 @@ from towerfeed.inputs.files import paths, signatures, storage
 from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.records import manifest
-from towerfeed.inputs.records.reader import table_of
-from towerfeed.inputs.records.stored import Stored
+from towerfeed.inputs.records.record_table import RecordTable, table_of
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Read, Source
@@ -99,7 +98,7 @@ def _faults(source: Source) -> list[str]:
 
 
 def _problems(source: Source) -> list[str]:
-    if not isinstance(source, Stored):
+    if not isinstance(source, RecordTable):
         return _faults(source)
     return source.problems() or (_faults(source) if target.sampled_pictures(source) else [])
 
