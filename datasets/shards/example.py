@@ -57,9 +57,9 @@ class Survey:
     total: int
     size: int
 
-    @classmethod
-    def absent(cls) -> Survey:
-        return cls({}, (0, 0), (_NONE, 0), _NONE, 0, 0)
+    @property
+    def is_even(self) -> bool:
+        return self.widths[0] >= self.widths[1]
 
     def joined(self, later: Survey, offset: int) -> Survey:
         """With that of other records, whose numbers start at `offset`."""
@@ -70,14 +70,16 @@ class Survey:
         return Survey(kinds, counts, widths, fewest, total, self.size + later.size)
 
 
+ABSENT = Survey({}, (0, 0), (_NONE, 0), _NONE, 0, 0)
+
+
 def join_surveys(
     earlier: dict[Key, Survey], later: dict[Key, Survey], offset: int
 ) -> dict[Key, Survey]:
     """The surveys of `offset` records and of at least one more."""
     if not offset:
         return later
-    absent = Survey.absent()
-    return {k: earlier.get(k, absent).joined(later.get(k, absent), offset) for k in earlier | later}
+    return {k: earlier.get(k, ABSENT).joined(later.get(k, ABSENT), offset) for k in earlier | later}
 
 
 def _run(kernel: kernels.Compiled, *arguments: int | np.ndarray) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from towerfeed.datasets.shards.selection import Misfit, Selection
+from towerfeed.datasets.shards.selection import Selection
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import join, pick
@@ -16,6 +16,7 @@ from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.files import index_cache, paths
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
+from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts

@@ -12,7 +12,7 @@ from towerfeed.datasets.shards import example
 from towerfeed.datasets.shards.example import DTYPES, MAX_FEATURES, Key, Parser, Survey, Values
 from towerfeed.datasets.shards.example_kernels import BYTES, FLOATS, INTEGERS
 from towerfeed.datasets.shards.record_files import RecordFetcher, index_records, surveys_in
-from towerfeed.datasets.shards.selection import Misfit, Names, Selection, convert, fill_empty
+from towerfeed.datasets.shards.selection import Names, Selection, convert, fill_empty
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.shards.spans import Spans
 from towerfeed.inputs.base.errors import DataError
@@ -24,6 +24,7 @@ from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import indexes
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.files.tfrecord import BadRecord, Payloads
+from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 
@@ -60,10 +61,6 @@ class _Feature:
         return convert(convert(rows, stored), self.column)
 
 
-def _is_even(survey: Survey) -> bool:
-    return survey.widths[0] >= survey.widths[1]
-
-
 def _stored_names(surveys: dict[Key, Survey]) -> dict[str, tuple[Key, bool]]:
     """Each column that the records offer, with its key and whether it counts a list's steps."""
     names = {key.name: (key, False) for key in sorted(surveys) if not key.is_list}
@@ -73,7 +70,7 @@ def _stored_names(surveys: dict[Key, Survey]) -> dict[str, tuple[Key, bool]]:
             name = f"sequence/{name}"
         names[name] = key, False
     for name, (key, _) in list(names.items()):
-        if key.is_list and not _is_even(surveys[key]):
+        if key.is_list and not surveys[key].is_even:
             while (name := f"{name}/lengths") in names:
                 pass
             names[name] = key, True
@@ -90,23 +87,23 @@ def _shape(key: Key, survey: Survey, filler: np.ndarray | None) -> tuple[int | N
     is_fixed = fewest == most > 0
     if not key.is_list:
         return (None,) if not is_fixed else () if most == 1 else (most,)
-    if not _is_even(survey) or not survey.total:
+    if not survey.is_even or not survey.total:
         return (None,)
     width = survey.widths[1]
     return (most // width if is_fixed else None, *[width] * (width > 1))
 
 
-def _kind(key: Key, survey: Survey, found: Found) -> int | None:
-    if len(survey.kinds) < 2:
-        return next(iter(survey.kinds), None)
+def _stored_kind(key: Key, found: Found) -> int | None:
     places: dict[int, str] = {}
     for path, surveys in found:
-        for kind, record in surveys.get(key, Survey.absent()).kinds.items():
+        for kind, record in surveys.get(key, example.ABSENT).kinds.items():
             places.setdefault(kind, f"{example.KIND_NAMES[kind]} in record {record} of {path}")
-    raise DataError(
-        f"The records disagree: {key.name!r} holds {', but '.join(places.values())}. Read the "
-        "files apart, or leave that feature out of keys."
-    )
+    if len(places) > 1:
+        raise DataError(
+            f"The records disagree: {key.name!r} holds {', but '.join(places.values())}. Read the "
+            "files apart, or leave that feature out of keys."
+        )
+    return next(iter(places), None)
 
 
 def _kind_for(name: str, selection: Selection) -> int:
@@ -120,7 +117,7 @@ def _kind_for(name: str, selection: Selection) -> int:
 def _feature(
     name: str, key: Key, of_steps: bool, survey: Survey, selection: Selection, found: Found
 ) -> _Feature:
-    kind = _kind(key, survey, found) or _kind_for(name, selection)
+    kind = _stored_kind(key, found) or _kind_for(name, selection)
     if of_steps:
         stored = Column((None,), np.int64)
         return _Feature(key, kind, stored, selection.column(name, stored), of_steps=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.shards.selection import Misfit, Names, Selection, convert
+from towerfeed.datasets.shards.selection import Names, Selection, convert
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.shards.spans import Spans, group_starts
 from towerfeed.datasets.shards.tar_files import BLOCK, KEY, MemberFetcher, Sample, index_tar
@@ -17,6 +17,7 @@ from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index, indexes
 from towerfeed.inputs.files.paths import Paths, describe, expand
+from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 

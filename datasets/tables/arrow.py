@@ -23,6 +23,7 @@ from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import describe, expand
+from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 
 _MAPPED_UNIT_BYTES = 2**25  # Part of a mapped batch costs no more than its own size.
@@ -137,7 +138,7 @@ def from_arrow(
     data: Any,
     keys: Names = None,
     *,
-    schema: Mapping[str, Any] | None = None,
+    schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
 ) -> Source:
     """Arrow data, in place. The other arguments, and the columns, are as in `from_parquet`.

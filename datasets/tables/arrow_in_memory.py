@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.shards.selection import Misfit
 from towerfeed.datasets.tables.arrow_leaves import Statistics, class_names, leaves_of, pa, take
 from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves, select
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import join, pick
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of

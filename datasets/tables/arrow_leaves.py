@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerfeed.datasets.shards.selection import Misfit
 from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 pa: Any = optional("pyarrow", "arrow")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerfeed.datasets.shards.selection import Misfit, Names, Selection, convert
+from towerfeed.datasets.shards.selection import Names, Selection, convert
 from towerfeed.datasets.tables.arrow_leaves import (
     Leaf,
     Statistics,
@@ -22,6 +22,7 @@ from towerfeed.datasets.tables.arrow_leaves import (
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.rows.failures import Misfit
 
 _UNKNOWN = (None, 0)  # No schema gives this shape.
 

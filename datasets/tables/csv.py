@@ -23,6 +23,7 @@ from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.lines import line_error
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.files.signatures import kind_of, unreadable
+from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
 
@@ -200,7 +201,7 @@ def from_csv(
     paths: Paths,
     keys: Names = None,
     *,
-    schema: Mapping[str, Any] | None = None,
+    schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,

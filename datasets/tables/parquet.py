@@ -21,6 +21,7 @@ from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.files.signatures import unreadable
+from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
 
@@ -223,7 +224,7 @@ def from_parquet(
     paths: Paths,
     keys: Names = None,
     *,
-    schema: Mapping[str, Any] | None = None,
+    schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
 ) -> Source:
     """The rows of Parquet files. A row group is read whole, but only its columns in `keys`.

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.shards.selection import Misfit
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.tables.arrow_leaves import Leaf, class_names, pa, take
 from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves
@@ -23,6 +22,7 @@ from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index, indexes
 from towerfeed.inputs.files.signatures import unreadable
+from towerfeed.inputs.rows.failures import Misfit
 
 Batches = Callable[[int, int, dict[str, Leaf]], Iterator[Any]]
 

@@ -21,7 +21,6 @@ from towerfeed.inputs.base.threads import check_cancelled
 
 MAX_WORKERS = 1024
 _POLL_SECONDS = 0.05
-_leases = threading.local()
 _SENDABLE = "Define its functions and classes at the top level of a file, or pass processes=0."
 
 
@@ -132,7 +131,7 @@ class ProcessPool:
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
         for _ in range(count):
             self._idle.put(None)
-        self._lock, self._threads = threading.RLock(), 0
+        self._lock, self._threads, self._local = threading.RLock(), 0, threading.local()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ProcessPool, (self._function, self._count, self._name)
@@ -155,12 +154,11 @@ class ProcessPool:
         return result
 
     def _lease(self) -> None:
-        held = vars(_leases)
-        if str(id(self)) not in held:
+        if not hasattr(self._local, "lease"):
             with self._lock:
                 self._threads += 1
-            held[str(id(self))] = _Lease()
-            weakref.finalize(held[str(id(self))], self._release).atexit = False
+            self._local.lease = _Lease()
+            weakref.finalize(self._local.lease, self._release).atexit = False
 
     def _release(self) -> None:
         with self._lock:

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 
-from towerfeed.datasets.shards.selection import Misfit, Selection, convert, fill_empty
+from towerfeed.datasets.shards.selection import Selection, convert, fill_empty
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.rows.failures import Misfit
 
 STORED = ["label", "image", "mask"]
 
