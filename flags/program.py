@@ -18,7 +18,21 @@ from towerfeed.inputs.base.messages import warn
 
 def run(main: Callable[[], int | None], usage: str, argv: Sequence[str] | None = None) -> NoReturn:
     """Parses the flags, calls `main` and exits with its result."""
-    argv = list(sys.argv if argv is None else argv)
+
+    def without_words(words: list[str]) -> int | None:
+        if words:
+            raise ValueError(
+                f"Unexpected argument {words[0]!r}. Write flags as --name=value; see --help."
+            )
+        return main()
+
+    run_with_words(without_words, usage, sys.argv if argv is None else argv)
+
+
+def run_with_words(
+    main: Callable[[list[str]], int | None], usage: str, argv: Sequence[str]
+) -> NoReturn:
+    """As `run`, and `main` gets the arguments that are not flags."""
     if {"-h", "-help", "--help"} & set(argv):
         modules = flags.FLAGS.flags_by_module_dict().items()
         own = [f for module, defined in modules if not module.startswith("absl") for f in defined]
@@ -33,11 +47,7 @@ def run(main: Callable[[], int | None], usage: str, argv: Sequence[str] | None =
     # That CUDA's libraries are missing is a warning, which level 1 keeps.
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1" if _expects_gpus() else "3")
     try:
-        if extra := flags.FLAGS(argv)[1:]:
-            raise ValueError(
-                f"Unexpected argument {extra[0]!r}. Write flags as --name=value; see --help."
-            )
-        sys.exit(main())
+        sys.exit(main(flags.FLAGS(list(argv))[1:]))
     except flags.Error as error:
         sys.exit(f"error: {str(error).rstrip('.')}. See --help.")
     except (ValueError, OSError, ImportError) as error:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from towerfeed.inputs import state as states
 from towerfeed.inputs.adapters.numpy import open_steps
-from towerfeed.inputs.adapters.outlet import MapFunction, Monitor, Outlet
-from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.adapters.resolved import MapFunction, Monitor, ResolvedFeed
+from towerfeed.inputs.base.checks import integer, optional
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.runtime.planning import FeedOptions, plan
 from towerfeed.inputs.runtime.schedule import Slices
@@ -114,15 +114,15 @@ class Feed:
         span = self._schedule.order.span
         return -(-(span.padded if span else self._epoch_length) // self.batch_size)
 
-    def _outlet(self, start_step: int = 0) -> Outlet:
+    def _resolve(self, start_step: int = 0) -> ResolvedFeed:
         if self._restored and start_step:
             raise ValueError(
                 f"This feed was restored, so its step 0 is already the next unseen example. "
                 f"Drop start_step={start_step}."
             )
-        return self._outlet_after(start_step)
+        return self._resolve_after(start_step)
 
-    def _outlet_after(self, steps: int, name: str = "start_step") -> Outlet:
+    def _resolve_after(self, steps: int, name: str = "start_step") -> ResolvedFeed:
         schedule = self._schedule.after(steps, name)
         maps = tuple(
             fn for fn, training_only in self._maps if not (training_only and self.evaluate)
@@ -136,7 +136,7 @@ class Feed:
                 "the number of feed.map functions": len(maps),
             }
 
-        return Outlet(schedule, maps, self._monitor, self._quick, self._drawn, describe)
+        return ResolvedFeed(schedule, maps, self._monitor, self._quick, self._drawn, describe)
 
     def _changed(self, **attributes: Any) -> Feed:
         feed = copy.copy(self)
@@ -170,28 +170,29 @@ class Feed:
         self, start_step: int = 0, shard: tuple[int, int] | None = None
     ) -> Iterator[dict[str, Any]]:
         """Dicts of writable arrays. With `shard=(rank, world)`, only that slice of each step."""
-        return open_steps(self._outlet(start_step), Slices.of_rank(shard))
+        return open_steps(self._resolve(start_step), Slices.of_rank(shard))
 
     def torch(self, device: Any = None, shard: tuple[int, int] | None = None) -> Any:
         """A loader of dicts of tensors, in place of a DataLoader and its DistributedSampler."""
-        from towerfeed.inputs.adapters.torch import Loader
+        from towerfeed.inputs.adapters.torch.loader import Loader
 
         return Loader(self, device, shard)
 
     def jax(self, sharding: Any = None, start_step: int = 0) -> Iterator[dict[str, Any]]:
         """Dicts of global jax.Arrays, split along axis 0. Every process must make this call."""
+        optional("jax", "jax")
         from towerfeed.inputs.adapters.jax import global_steps
 
-        return global_steps(self._outlet(start_step), sharding)
+        return global_steps(self._resolve(start_step), sharding)
 
     def dataset(self, start_step: int = 0) -> tf.data.Dataset:
         """Dicts of whole steps: endless for training, one pass for evaluation."""
         import tensorflow as tf
 
-        from towerfeed.inputs.adapters.tensorflow import dataset, stepping
+        from towerfeed.inputs.adapters.tensorflow import dataset
 
-        pipeline = dataset.Pipeline(self._outlet(start_step))
-        return stepping.Batches(pipeline) if tf.executing_eagerly() else pipeline.dataset()
+        pipeline = dataset.Pipeline(self._resolve(start_step))
+        return dataset.Batches(pipeline) if tf.executing_eagerly() else pipeline.dataset()
 
     def towers(self, start_step: int = 0) -> Iterator[list[dict[str, Any]]]:
         """For each step, a list of one dict a tower, on the towers' devices. Eager mode only."""
@@ -204,13 +205,13 @@ class Feed:
                 "feed.towers() is a Python iterator. Call it outside tf.function and pass each "
                 "step in; in a tf.compat.v1 graph, use get_features."
             )
-        return towers.eager_towers(self._outlet(start_step), towers.tower_devices(self.num_gpus))
+        return towers.eager_towers(self._resolve(start_step), towers.tower_devices(self.num_gpus))
 
     def distribute(self, strategy: tf.distribute.Strategy, start_step: int = 0) -> Any:
         """A distributed dataset: replica i gets slice i. Every worker must make this call."""
         from towerfeed.inputs.adapters.tensorflow.distribute import distribute
 
-        return distribute(self._outlet(start_step), strategy)
+        return distribute(self._resolve(start_step), strategy)
 
     def keras(
         self,
@@ -231,7 +232,7 @@ class Feed:
         """
         from towerfeed.inputs.adapters.tensorflow.keras import keras_batches
 
-        return keras_batches(self._outlet(start_step), x, y, weight, transpose, self.num_gpus)
+        return keras_batches(self._resolve(start_step), x, y, weight, transpose, self.num_gpus)
 
     def state(self, steps_done: int) -> dict[str, Any]:
         """A small JSON dict for `restore`, after `steps_done` steps from this feed's step 0."""
@@ -256,7 +257,7 @@ class Feed:
         """A Matplotlib figure of a step's images, with their masks if they have any."""
         from towerfeed.inputs.inspect.figure import draw
 
-        return draw(self._outlet_after(step, "step"), self.num_gpus, f"step {step}")
+        return draw(self._resolve_after(step, "step"), self.num_gpus, f"step {step}")
 
     def stats(self) -> dict[str, Any]:
         """`steps` taken from the latest iterator, and its consumer's `waiting_share`."""

@@ -32,18 +32,6 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_float("seconds", 3, "bench, check: how long to measure.", 0.01, **own)
 
 
-def split(values: flags.FlagValues, arguments: list[str]) -> tuple[list[str], list[str]]:
-    """The command and its paths, and the flags with their values."""
-    words, others, is_value = list[str](), list[str](), False
-    for at, word in enumerate(arguments):
-        if word == "--" and not is_value:
-            return words + arguments[at + 1 :], others
-        is_flag, name = word.startswith("-") and not is_value, word.lstrip("-")
-        (others if is_flag or is_value else words).append(word)
-        is_value = is_flag and name in values and not values[name].boolean
-    return words, others
-
-
 def run(values: flags.FlagValues, words: list[str]) -> int | None:
     if not words or words[0] not in _COMMANDS:
         unexpected = f"Unexpected argument {words[0]!r}. " if words else ""
@@ -64,8 +52,8 @@ def run(values: flags.FlagValues, words: list[str]) -> int | None:
 
 def main() -> None:
     define_flags(flags.FLAGS)
-    words, others = split(flags.FLAGS, sys.argv[1:] or ["--help"])
-    program.run(lambda: run(flags.FLAGS, words), __doc__, [sys.argv[0], *others])
+    argv = sys.argv if sys.argv[1:] else [*sys.argv, "--help"]
+    program.run_with_words(lambda words: run(flags.FLAGS, words), __doc__, argv)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
 """Checks that workers, or a feed and a saved state, have the same stream."""
 
+import json
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from towerfeed.inputs.base.cores import from_environment, torch_world
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.runtime.schedule import Slices
+
+_DESCRIPTION_BYTES = 4096
 
 
 def differences(one: Mapping[str, Any], two: Mapping[str, Any], here: str, there: str) -> str:
@@ -22,8 +27,14 @@ def differences(one: Mapping[str, Any], two: Mapping[str, Any], here: str, there
     )
 
 
+def exchange(mine: Mapping[str, Any], gather: Callable[[np.ndarray], Any]) -> list[dict[str, Any]]:
+    """Every worker's description. `gather` stacks an array of one shape from each of them."""
+    rows = gather(np.frombuffer(json.dumps(mine).encode().ljust(_DESCRIPTION_BYTES), np.uint8))
+    return [json.loads(row.tobytes()) for row in np.asarray(rows, np.uint8)]
+
+
 def check(descriptions: Sequence[Mapping[str, Any]], noun: str = "worker") -> None:
-    """Raises unless every worker's `Outlet.describe()` is the same."""
+    """Raises unless every worker's `ResolvedFeed.describe()` is the same."""
     if any(description["seed"] is None for description in descriptions):
         raise ValueError(
             f"With seed=None each {noun} would draw its own seed. Pass one seed on every {noun}."

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from towerfeed.inputs.adapters.agreement import check_drawn_seed
-from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.adapters.steps import Resources, Steps
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.runtime.meter import Meter
@@ -21,23 +21,25 @@ def cut_steps(call: Batch, rows: int, aliases: Mapping[str, str]) -> Iterator[Ba
 
 
 def array_steps(
-    outlet: Outlet, resources: Resources, slices: Slices = WHOLE
+    feed: ResolvedFeed, resources: Resources, slices: Slices = WHOLE
 ) -> tuple[Iterator[Batch], dict[str, int]]:
     """The given slices of each step, joined; and the width of each sparse column."""
-    if outlet.seed_drawn:
+    if feed.seed_drawn:
         check_drawn_seed(slices)
-    if outlet.maps:
-        from towerfeed.inputs.adapters.tensorflow.stepping import mapped_arrays
+    if feed.maps:
+        from towerfeed.inputs.adapters.tensorflow.dataset import mapped_arrays
 
-        return mapped_arrays(outlet, resources, slices)
-    outlet.monitor.note_slices(slices)
-    schedule, aliases = outlet.schedule, outlet.schedule.chain.aliases
+        return mapped_arrays(feed, resources, slices)
+    feed.monitor.note_slices(slices)
+    schedule, aliases = feed.schedule, feed.schedule.chain.aliases
     producer = resources.add(Producer(schedule, slices, resources.meter))
     calls = (cut_steps(call, producer.rows, aliases) for call in iter(producer.take, None))
     widths = {name: column.shape[0] for name, column in schedule.schema.items() if column.sparse}
     return itertools.chain.from_iterable(calls), widths
 
 
-def open_steps(outlet: Outlet, slices: Slices = WHOLE, meter: Meter | None = None) -> Steps[Batch]:
+def open_steps(
+    feed: ResolvedFeed, slices: Slices = WHOLE, meter: Meter | None = None
+) -> Steps[Batch]:
     """What `feed.numpy()` returns. With a `meter` of its own, it is left out of `feed.stats()`."""
-    return Steps(outlet, lambda outlet, resources: array_steps(outlet, resources, slices)[0], meter)
+    return Steps(feed, lambda feed, resources: array_steps(feed, resources, slices)[0], meter)

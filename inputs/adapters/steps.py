@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
 from typing import Any, Generic, TypeVar
 
-from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.runtime.meter import Meter
 
@@ -48,7 +48,7 @@ class Resources:
 
 
 class Steps(Iterator[T], Generic[T]):
-    """The steps of `start(outlet, resources)`, an iterator that need bear no exception or fork.
+    """The steps of `start(feed, resources)`, an iterator that need bear no exception or fork.
 
     Threads may share it; each step goes to one of them. An error in the data is final. After any
     other exception, such as Ctrl-C, and in a forked child, it starts again at the first step that
@@ -57,17 +57,17 @@ class Steps(Iterator[T], Generic[T]):
 
     def __init__(
         self,
-        outlet: Outlet,
-        start: Callable[[Outlet, Resources], Iterator[T]],
+        feed: ResolvedFeed,
+        start: Callable[[ResolvedFeed, Resources], Iterator[T]],
         meter: Meter | None = None,
     ) -> None:
-        self._outlet, self._start = outlet, start
-        self._meter = meter or outlet.monitor.new_meter()
+        self._feed, self._start = feed, start
+        self._meter = meter or feed.monitor.new_meter()
         self._resources = Resources(self._meter)
         self._lock, self._process, self._taken = threading.Lock(), os.getpid(), 0
         self._error: BaseException | type[StopIteration] | None = None
         weakref.finalize(self, self._resources.close).atexit = False
-        self._steps: Iterator[T] | None = start(outlet, self._resources)
+        self._steps: Iterator[T] | None = start(feed, self._resources)
 
     def __next__(self) -> T:
         if self._process != os.getpid():
@@ -92,14 +92,12 @@ class Steps(Iterator[T], Generic[T]):
         self._resources.close()
         if self._error is not None:
             raise self._error
-        outlet = dataclasses.replace(
-            self._outlet, schedule=self._outlet.schedule.after(self._taken)
-        )
-        self._steps = steps = self._start(outlet, self._resources)
+        feed = dataclasses.replace(self._feed, schedule=self._feed.schedule.after(self._taken))
+        self._steps = steps = self._start(feed, self._resources)
         return steps
 
     def _after_fork(self) -> None:
-        if self._outlet.maps:
+        if self._feed.maps:
             raise RuntimeError(FORKED)
         self._steps, self._lock, self._process = None, threading.Lock(), os.getpid()
 

@@ -73,7 +73,7 @@ def get_features(
     features = Features()
     features.feed = feed
     if not tf.executing_eagerly():
-        features += towers.graph_towers(feed._outlet(start_step), towers.tower_devices(num_gpus))
+        features += towers.graph_towers(feed._resolve(start_step), towers.tower_devices(num_gpus))
         return features
     features += next(feed.towers(start_step), [])
     if not features:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.adapters.numpy import open_steps
-from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.columns.batches import pick
 from towerfeed.inputs.columns.schema import describe
@@ -24,15 +24,15 @@ _LETTERS_AN_INCH = 16
 _TEXT = {"parse_math": False, "usetex": False}
 
 
-def draw(outlet: Outlet, num_gpus: int, title: str) -> Any:
-    """A Matplotlib figure of the outlet's first step: a line for each tower and image column.
+def draw(feed: ResolvedFeed, num_gpus: int, title: str) -> Any:
+    """A Matplotlib figure of the feed's first step: a line for each tower and image column.
 
     Raises:
         ValueError: The step has no images, or is past an evaluation's end.
     """
-    figures, schedule = optional("matplotlib.figure", "show"), outlet.schedule
+    figures, schedule = optional("matplotlib.figure", "show"), feed.schedule
     check_step(schedule)
-    with contextlib.closing(open_steps(outlet, meter=Meter())) as steps:
+    with contextlib.closing(open_steps(feed, meter=Meter())) as steps:
         batch = next(steps)
     towers = max(1, num_gpus)
     rows = schedule.batch_size // towers

@@ -42,9 +42,9 @@ class Checkpoint:
             raise ValueError(f"checkpoint_dir must be a folder, and {self._folder} is a file.")
         self.path = os.path.join(self._folder, "checkpoint.npz")
         self.feed, self.step = feed, 0
-        self._required, self._objects = values.sort_out(variables)
+        self._required, self._objects = values.slots_and_objects(variables)
         # A file may lack all of the optional ones, as those of an earlier `fit` do.
-        self._slots = self._required + values.sort_out(_optional)[0]
+        self._slots = self._required + values.slots_and_objects(_optional)[0]
         if os.path.exists(self.path):
             about, arrays = self._read()
             try:

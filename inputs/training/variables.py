@@ -42,7 +42,7 @@ class Slot:
             value.assign(array)
 
 
-def sort_out(variables: Any) -> tuple[list[Slot], list[Any]]:
+def slots_and_objects(variables: Any) -> tuple[list[Slot], list[Any]]:
     """The slots in `variables`, and the objects that load a state of their own.
 
     Raises:

@@ -5,8 +5,8 @@ import jax
 import pytest
 
 from tests import tensors  # noqa: F401  It sets up TensorFlow's devices.
-from towerfeed.commands import check, check_views
-from towerfeed.inputs.adapters.torch.cursor import Cursor
+from towerfeed.commands import check
+from towerfeed.inputs.adapters.torch.loader import Cursor
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -15,7 +15,7 @@ FLAGS = types.SimpleNamespace(seconds=0.01)
 
 @pytest.mark.parametrize(("name", "devices"), [("torch", 1), ("jax", 8), ("tensorflow", 1)])
 def test_each_framework_passes_on_all_its_devices(name, devices):
-    report = check.examine(check_views.VIEWS[name](), FLAGS.seconds)
+    report = check.examine(check.VIEWS[name](), FLAGS.seconds)
     assert not report.fault and len(report.devices.split(",")) == devices
     assert report.steps >= 12 and report.rate > 0 and 0 < report.waiting_share < 1
 
@@ -66,6 +66,8 @@ def test_a_faulty_loader_fails_the_command(monkeypatch, capsys, fault, message):
 
     monkeypatch.setattr(Cursor, "take", faulty)
     monkeypatch.setattr(check, "_installed", lambda name: name == "torch")
-    monkeypatch.setattr(check, "_apart", lambda n, s: check.examine(check_views.VIEWS[n](), s))
+    monkeypatch.setattr(
+        check, "_examine_in_subprocess", lambda n, s: check.examine(check.VIEWS[n](), s)
+    )
     assert check.run(FLAGS) == 1
     assert f"FAILED on cpu: {message}" in capsys.readouterr().out

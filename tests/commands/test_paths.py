@@ -35,8 +35,7 @@ def run(capsys, tmp_path, monkeypatch):
 
     def run(line, code=0):
         command.define_flags(values := flags.FlagValues())
-        words, others = command.split(values, shlex.split(line))
-        assert values(["towerfeed", *others]) == ["towerfeed"]
+        words = values(["towerfeed", *shlex.split(line)])[1:]
         assert (command.run(values, words) or 0) == code
         return capsys.readouterr().out
 

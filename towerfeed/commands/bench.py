@@ -56,11 +56,12 @@ def run_on(flags: FlagValues, sources: target.Sources) -> int:
     start = time.perf_counter()
     feed = target.feed_of(flags, source, recipe)
     # With a meter of its own, the feed does not complain that this loop only waits for it.
-    unread = [open_steps(feed._outlet(), meter=Meter())]
+    unread = [open_steps(feed._resolve(), meter=Meter())]
     next(unread[0])
     print(f"first batch     {time.perf_counter() - start:.2f} s, after opening the path")
     rate = _steps_a_second(
-        lambda: unread.pop() if unread else open_steps(feed._outlet(), meter=Meter()), flags.seconds
+        lambda: unread.pop() if unread else open_steps(feed._resolve(), meter=Meter()),
+        flags.seconds,
     )
     # An evaluation's padding costs nothing, and is not counted.
     rows = rate * (feed.num_examples / feed.steps_per_epoch if feed.evaluate else feed.batch_size)

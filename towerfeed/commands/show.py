@@ -19,13 +19,13 @@ def _kind(flags: FlagValues) -> str:
 
 
 def _write(flags: FlagValues, kind: str, feed: Feed, title: str) -> int:
-    outlet, output = feed._outlet_after(flags.step, "--step"), storage.normalise(flags.output)
-    if outlet.schedule.steps == 0:
+    resolved, output = feed._resolve_after(flags.step, "--step"), storage.normalise(flags.output)
+    if resolved.schedule.steps == 0:
         raise ValueError(
             f"--step={flags.step} is past this evaluation's {feed.steps_per_epoch} steps."
         )
     seed = "" if feed.evaluate else f"seed {feed.seed}, "
-    figure = draw(outlet, feed.num_gpus, f"{title}, {seed}step {flags.step}")
+    figure = draw(resolved, feed.num_gpus, f"{title}, {seed}step {flags.step}")
     with storage.write_atomically(output) as file:
         figure.savefig(file, format=kind, dpi=110)
     print(f"Wrote {output}")

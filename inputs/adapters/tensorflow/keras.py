@@ -1,15 +1,23 @@
-"""A feed as the tuples that Keras takes."""
+"""A feed as the tuples that Keras takes.
 
+They have no padding rows. Keras divides a loss by the rows in its batch and does not weight plain
+metrics, so a padding row would distort both, whatever its weight.
+"""
+
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import tensorflow as tf
 
-from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
-from towerfeed.inputs.adapters.tensorflow.keras_rows import evaluation_rows, training_rows
-from towerfeed.inputs.adapters.tensorflow.keras_traces import TracedBySize, is_none
-from towerfeed.inputs.adapters.tensorflow.keras_weights import Weighted, sample_weights
+from towerfeed.inputs.adapters.tensorflow.keras_datasets import (
+    TracedBySize,
+    Weighted,
+    is_none,
+    sample_weights,
+)
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.roles import stored_layout
@@ -20,12 +28,12 @@ CANNOT_TAKE = "Keras cannot take"
 
 
 def keras_batches(
-    outlet: Outlet, x: Any, y: Any, weight: Any, transpose: bool | None, num_gpus: int
+    feed: ResolvedFeed, x: Any, y: Any, weight: Any, transpose: bool | None, num_gpus: int
 ) -> tf.data.Dataset:
     """(x, y, sample_weight) with images channels last, and without padding rows."""
     if transpose not in (None, True, False):
         raise ValueError(f"transpose must be True, False or None, not {transpose!r}.")
-    schedule, steps = outlet.schedule, Pipeline(outlet).dataset()
+    schedule, steps = feed.schedule, Pipeline(feed).dataset()
     specs = steps.element_spec
     x, y, weight = _keys("x", x, specs), _keys("y", y, specs), _keys("weight", weight, specs)
     if tf.nest.is_nested(weight) and _outline(weight) != _outline(y):
@@ -34,7 +42,7 @@ def keras_batches(
     planar = set() if transpose is False else _planar(schedule, shown, transpose is None)
     _check_kinds(shown)
     replicas = max(num_gpus, tf.distribute.get_strategy().num_replicas_in_sync)
-    ones = weight is None and not outlet.maps and (schedule.evaluate or not schedule.mask_errors)
+    ones = weight is None and not feed.maps and (schedule.evaluate or not schedule.mask_errors)
 
     def convert(batch: Tensors) -> tuple[Any, ...]:
         def value(name: str | None) -> Any:
@@ -51,9 +59,9 @@ def keras_batches(
         needed = {*tf.nest.flatten((x, y, weight)), "index", "mask"}
         steps = steps.map(as_written(lambda batch: {k: batch[k] for k in batch if k in needed}))
     if schedule.evaluate:
-        steps = evaluation_rows(steps, schedule, replicas)
+        steps = _evaluation_rows(steps, schedule, replicas)
     else:
-        steps = training_rows(steps, schedule, replicas)
+        steps = _training_rows(steps, schedule, replicas)
     batches = steps.map(as_written(convert)).prefetch(2)
     if not tf.executing_eagerly():
         return batches
@@ -129,3 +137,85 @@ def remedy_for_replicas(spec: Any) -> str | None:
     if isinstance(spec, tf.SparseTensorSpec):
         return "Use towerfeed.fit, or apply tf.sparse.to_dense in feed.map."
     return "Use towerfeed.fit, or cast it in feed.map." if spec.dtype == tf.bool else None
+
+
+def _training_rows(steps: tf.data.Dataset, schedule: Schedule, replicas: int) -> tf.data.Dataset:
+    """One batch a step, without masked rows, but for those that give all replicas equal shares."""
+
+    def cut(batch: Tensors) -> Tensors:
+        real = _is_unmasked(batch)
+        count = tf.math.count_nonzero(real)
+        wanted = tf.minimum(tf.maximum(-(-count // replicas), 1) * replicas, schedule.batch_size)
+        spare = tf.cumsum(tf.cast(~real, tf.int64)) <= wanted - count
+        scale = tf.cast(wanted / tf.maximum(count, 1), batch["mask"].dtype)
+        batch = batch | {"mask": batch["mask"] * scale}
+        for name, value in batch.items():  # Keras refuses padding's label, -1, even at weight 0.
+            if isinstance(value, tf.Tensor) and value.dtype.is_integer and value.shape.rank == 1:
+                batch[name] = tf.where(real, value, tf.zeros_like(value))
+        return _kept(batch, real | spare)
+
+    return steps.map(as_written(cut)) if schedule.mask_errors else steps
+
+
+def _evaluation_rows(steps: tf.data.Dataset, schedule: Schedule, replicas: int) -> tf.data.Dataset:
+    """Each real row once, or all equally often."""
+
+    def cut(batch: Tensors) -> Tensors:
+        real = batch["index"] >= 0  # `feed.map` may have put weights of its own in `mask`.
+        return _kept(batch, real & _is_unmasked(batch) if schedule.mask_errors else real)
+
+    assert schedule.order.span is not None
+    rows, size = max(0, schedule.order.span.rows - schedule.position), schedule.batch_size
+    batches = steps.take(-(-rows // size)).map(as_written(cut))
+    if schedule.mask_errors:
+        batches = _refilled(batches, size)
+        batches = batches.filter(as_written(lambda batch: tf.size(batch["index"]) > 0))
+    else:
+        batches = batches.apply(tf.data.experimental.assert_cardinality(-(-rows // size)))
+    if rows < size and (copies := replicas // math.gcd(rows, replicas)) > 1:
+        warn(
+            f"Keras needs a first batch that {replicas} replicas divide, so it gets these {rows} "
+            f"rows {copies} times. Means, such as loss and accuracy, are exact; sums are not."
+        )
+        batches = batches.map(as_written(lambda batch: _repeated(batch, copies)))
+    return batches
+
+
+def _refilled(batches: tf.data.Dataset, size: int) -> tf.data.Dataset:
+    specs = batches.element_spec.values()
+    dense = [spec for spec in specs if isinstance(spec, tf.TensorSpec)]
+    if not all(spec.shape[1:].is_fully_defined() for spec in dense):
+        return batches  # Steps that were each padded to their own longest row cannot be joined.
+    return batches.rebatch(size) if len(dense) == len(specs) else batches.unbatch().batch(size)
+
+
+def _is_unmasked(batch: Tensors) -> tf.Tensor:
+    mask = tf.cast(batch["mask"], tf.bool)
+    return tf.reduce_any(mask, list(range(1, mask.shape.rank)))
+
+
+def _kept(batch: Tensors, keep: tf.Tensor) -> Tensors:
+    rows, whole = tf.where(keep)[:, 0], tf.reduce_all(keep)
+
+    def pick(value: Any) -> Any:
+        if isinstance(value, tf.RaggedTensor):
+            return tf.gather(value, rows)
+        if not isinstance(value, tf.SparseTensor):
+            return tf.cond(whole, lambda: value, lambda: tf.gather(value, rows))
+        entries = tf.gather(keep, value.indices[:, 0])
+        indices, values = (tf.boolean_mask(p, entries) for p in (value.indices, value.values))
+        places = tf.gather(tf.cumsum(tf.cast(keep, tf.int64)) - 1, indices[:, :1])
+        sides = [value.shape[i] or value.dense_shape[i] for i in range(1, value.shape.rank)]
+        shape = tf.stack([tf.size(rows, tf.int64), *sides])
+        return tf.SparseTensor(tf.concat([places, indices[:, 1:]], 1), values, shape)
+
+    return {name: pick(value) for name, value in batch.items()}
+
+
+def _repeated(batch: Tensors, copies: int) -> Tensors:
+    def repeat(value: Any) -> Any:
+        if isinstance(value, tf.SparseTensor):
+            return tf.sparse.concat(0, [value] * copies)
+        return tf.concat([value] * copies, 0)
+
+    return {name: repeat(value) for name, value in batch.items()}

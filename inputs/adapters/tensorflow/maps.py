@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from towerfeed.inputs.adapters.outlet import MapFunction
+from towerfeed.inputs.adapters.resolved import MapFunction
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import cores

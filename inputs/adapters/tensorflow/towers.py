@@ -2,22 +2,21 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from towerfeed.inputs.adapters.numpy import array_steps
-from towerfeed.inputs.adapters.outlet import Outlet
+from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.adapters.steps import Resources, Steps, ahead
 from towerfeed.inputs.adapters.tensorflow import private
-from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
-from towerfeed.inputs.adapters.tensorflow.stepping import mapped_steps
+from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline, mapped_steps
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, flat_arrays, from_flat, split_rows
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import Threads
-from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.runtime.producer import Producer
 
 _HOST = "/device:CPU:0"
@@ -59,11 +58,11 @@ def _is_cpu(device: str) -> bool:
     return "CPU" in device.upper()
 
 
-def graph_towers(outlet: Outlet, devices: list[str]) -> list[Tensors]:
+def graph_towers(feed: ResolvedFeed, devices: list[str]) -> list[Tensors]:
     """Tower dicts in the current tf.compat.v1 graph, which advance together on every run."""
-    chain = outlet.schedule.chain
+    chain = feed.schedule.chain
     with tf.device(_HOST), tf.name_scope("towerfeed"):
-        step = tf.compat.v1.data.make_one_shot_iterator(Pipeline(outlet).dataset()).get_next()
+        step = tf.compat.v1.data.make_one_shot_iterator(Pipeline(feed).dataset()).get_next()
         own = {name: value for name, value in step.items() if name not in chain.aliases}
         towers = list(map(_placed, split_rows(own, len(devices)), devices))
     return [
@@ -71,23 +70,23 @@ def graph_towers(outlet: Outlet, devices: list[str]) -> list[Tensors]:
     ]
 
 
-def eager_towers(outlet: Outlet, devices: list[str]) -> Steps[list[Tensors]]:
+def eager_towers(feed: ResolvedFeed, devices: list[str]) -> Steps[list[Tensors]]:
     """One list of tower dicts a step."""
-    even = all(column.even for column in outlet.schedule.schema.values())
-    quick = even and not outlet.maps and all(map(_is_cpu, devices))
-    return Steps(outlet, functools.partial(_shared_towers if quick else _any_towers, devices))
+    even = all(column.even for column in feed.schedule.schema.values())
+    quick = even and not feed.maps and all(map(_is_cpu, devices))
+    return Steps(feed, functools.partial(_shared_towers if quick else _any_towers, devices))
 
 
 def _shared_towers(
-    devices: list[str], outlet: Outlet, resources: Resources
+    devices: list[str], feed: ResolvedFeed, resources: Resources
 ) -> Iterator[list[Tensors]]:
     """Towers on CPUs, which share a call's buffers.
 
     A step has dozens of tensors. Making each from an array would cost more than the batch does,
     so one op cuts a column for all the towers of a call.
     """
-    producer = resources.add(Producer(outlet.schedule, meter=resources.meter))
-    aliases, constants = outlet.schedule.chain.aliases, outlet.schedule.chain.constants
+    producer = resources.add(Producer(feed.schedule, meter=resources.meter))
+    aliases, constants = feed.schedule.chain.aliases, feed.schedule.chain.constants
 
     def cut(call: Batch) -> Iterator[list[Tensors]]:
         count, move = len(call["mask"]) // producer.rows * len(devices), private.on_device
@@ -107,20 +106,20 @@ def _shared_towers(
 
 
 def _any_towers(
-    devices: list[str], outlet: Outlet, resources: Resources
+    devices: list[str], feed: ResolvedFeed, resources: Resources
 ) -> Iterator[list[Tensors]]:
     """Towers of any columns. GPUs get theirs ahead, and all at once, each from its own thread."""
-    tower, numbers = _Cutter(outlet, devices), range(len(devices))
+    tower, numbers = _tower(feed, devices), range(len(devices))
 
     def split(step: Tensors) -> tuple[Tensors, ...]:
         with tf.device(_HOST):
             return split_rows(step, len(devices))
 
     steps: Iterator[Any]
-    if outlet.maps:
-        steps = map(split, mapped_steps(outlet, resources))
+    if feed.maps:
+        steps = map(split, mapped_steps(feed, resources))
     else:
-        steps = array_steps(outlet, resources)[0]
+        steps = array_steps(feed, resources)[0]
     if all(map(_is_cpu, devices)):
         return map(lambda step: [tower(step, n) for n in numbers], steps)
     copiers = [resources.add(Threads(1, f"copier-{n}")) for n in numbers]
@@ -128,43 +127,29 @@ def _any_towers(
     return map(lambda copies: [copy.result() for copy in copies], ahead(started, resources))
 
 
-class _Cutter:
-    """Makes one tower's dict, on its device, from a step of arrays or of `split_rows`."""
+def _tower(feed: ResolvedFeed, devices: list[str]) -> Callable[[Any, int], Tensors]:
+    """What makes a tower's dict, on its device, from a step of arrays or of `split_rows`."""
+    schema, chain, shares = feed.schedule.schema, feed.schedule.chain, list(map(_is_cpu, devices))
+    rows, aliases = feed.schedule.batch_size // len(devices), {} if feed.maps else chain.aliases
 
-    def __init__(self, outlet: Outlet, devices: list[str]) -> None:
-        schedule, self._mapped = outlet.schedule, bool(outlet.maps)
-        self._schema, self._constants = schedule.schema, schedule.chain.constants
-        self._aliases = {} if outlet.maps else schedule.chain.aliases
-        rows = schedule.batch_size // len(devices)
-        self._places = [
-            (slice(n * rows, (n + 1) * rows), device, _is_cpu(device))
-            for n, device in enumerate(devices)
-        ]
+    def tensor(values: Any, column: Column, cpu: str) -> Any:
+        if isinstance(values, np.ndarray):
+            return private.shared_tensor(values, cpu)
+        flat = (private.shared_tensor(array, cpu) for array in flat_arrays(values))
+        with tf.device(cpu):
+            return from_flat(flat, column, len(values))
 
-    def __call__(self, step: Any, number: int) -> Tensors:
-        rows, device, shares = self._places[number]
-        if self._mapped:
-            tower = _placed(step[number], device)
-        elif shares:
-            tower = self._tensors(step, rows, device)
+    def make(step: Any, number: int) -> Tensors:
+        if feed.maps:
+            tower = _placed(step[number], devices[number])
         else:
-            tower = _placed(self._tensors(step, rows, _HOST), device)
-        for alias, name in self._aliases.items():
-            tower[alias] = tower[name]
-        tower.update(self._constants)
-        return tower
+            own = slice(number * rows, (number + 1) * rows)
+            cpu = devices[number] if shares[number] else _HOST
+            tower = {name: tensor(step[name][own], column, cpu) for name, column in schema.items()}
+            tower = tower if shares[number] else _placed(tower, devices[number])
+        return tower | {alias: tower[name] for alias, name in aliases.items()} | chain.constants
 
-    def _tensors(self, step: dict[str, Any], rows: slice, cpu: str) -> Tensors:
-        tower = {}
-        for name, column in self._schema.items():
-            values = step[name][rows]
-            if isinstance(values, np.ndarray):
-                tower[name] = private.shared_tensor(values, cpu)
-            else:
-                flat = (private.shared_tensor(array, cpu) for array in flat_arrays(values))
-                with tf.device(cpu):
-                    tower[name] = from_flat(flat, column, len(values))
-        return tower
+    return make
 
 
 def _placed(tower: Tensors, device: str) -> Tensors:

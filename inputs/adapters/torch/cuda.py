@@ -29,7 +29,7 @@ class Sent(NamedTuple):
 
 
 @dataclasses.dataclass
-class _Stage:
+class _PinnedBuffers:
     """Pinned bytes for each array of one step, and the event behind their latest copies."""
 
     buffers: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
@@ -65,21 +65,21 @@ class Copier:
 
     def __init__(self, device: torch.device, widths: Mapping[str, int]) -> None:
         self._device, self._widths, self._stream = device, widths, _copy_stream(device)
-        self._stages = itertools.cycle([_Stage() for _ in range(STEPS_AHEAD)])
+        self._buffers = itertools.cycle([_PinnedBuffers() for _ in range(STEPS_AHEAD)])
 
     def send(self, step: Batch) -> Sent:
-        stage, flat = next(self._stages), list[torch.Tensor]()
+        pinned, flat = next(self._buffers), list[torch.Tensor]()
 
         def place(array: np.ndarray) -> torch.Tensor:
-            flat.append(_start_copy(stage.fill(len(flat), array), self._device))
+            flat.append(_start_copy(pinned.fill(len(flat), array), self._device))
             return flat[-1]
 
         torch.cuda.set_device(self._device)  # A new thread is on GPU 0, and would take its memory.
-        if stage.copied is not None:
-            stage.copied.synchronize()
+        if pinned.copied is not None:
+            pinned.copied.synchronize()
         with torch.cuda.stream(self._stream):
             tensors = to_tensors(step, self._widths, place)
-        stage.copied = copied = torch.cuda.Event(blocking=True)  # Waiting for it takes no core.
+        pinned.copied = copied = torch.cuda.Event(blocking=True)  # Waiting for it takes no core.
         copied.record(self._stream)
         return Sent(tensors, flat, copied)
 

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import threading
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from towerfeed.inputs.adapters.torch import ranks
-from towerfeed.inputs.adapters.torch.cursor import Cursor, FeedLike
-from towerfeed.inputs.adapters.torch.tensors import Tensors
-from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.adapters.resolved import Monitor, ResolvedFeed
+from towerfeed.inputs.adapters.steps import Steps
+from towerfeed.inputs.base.checks import integer, optional
 from towerfeed.inputs.runtime.schedule import Slices
+
+if TYPE_CHECKING:
+    from towerfeed.inputs.adapters.torch.tensors import Tensors
+    from towerfeed.inputs.feed import Feed
 
 
 class Loader:
@@ -31,20 +34,23 @@ class Loader:
     drop_last = False
     num_workers = 0
 
-    def __init__(self, feed: FeedLike, device: Any = None, shard: Any = None) -> None:
-        outlet = feed._outlet_after(0)
-        self.dataset, self._evaluate = outlet.schedule.source, outlet.schedule.evaluate
-        self.device, self._shard = _checked(device), None
-        self._rows, self._length = outlet.schedule.batch_size, feed.steps_per_epoch
-        if outlet.schedule.steps is not None:
-            self._length = outlet.schedule.steps  # fewer, if it was restored
+    def __init__(self, feed: Feed, device: Any = None, shard: Any = None) -> None:
+        optional("torch", "torch")
+        from towerfeed.inputs.adapters.torch import devices
+
+        resolved = feed._resolve_after(0)
+        self.dataset, self._evaluate = resolved.schedule.source, resolved.schedule.evaluate
+        self.device, self._shard = devices.checked(device), None
+        self._rows, self._length = resolved.schedule.batch_size, feed.steps_per_epoch
+        if resolved.schedule.steps is not None:
+            self._length = resolved.schedule.steps  # fewer, if it was restored
         if shard is not None:
             slices = Slices.of_rank(shard)
             slices.places(self._rows)
             self._shard = slices.mine[0], slices.count
-        self._feed, self._monitor = feed, outlet.monitor
+        self._feed, self._monitor = feed, resolved.monitor
         self._cursor = Cursor(feed, self._monitor)
-        self._first = outlet.schedule.position // self._rows
+        self._first = resolved.schedule.position // self._rows
         self._compared: tuple[int, int] | None = None
         self._named_epoch: int | None = None
 
@@ -63,7 +69,9 @@ class Loader:
     @property
     def shard(self) -> tuple[int, int]:
         """(rank, world)."""
-        return self._shard or ranks.own_shard()
+        from towerfeed.inputs.adapters.torch import devices
+
+        return self._shard or devices.own_shard()
 
     @property
     def batch_size(self) -> int:
@@ -120,23 +128,63 @@ class Loader:
         """Stops reading ahead, as dropping the loader does. A later `for` goes on from here."""
         self._cursor.close()
 
-    def _move_to(self, feed: FeedLike, taken: int = 0) -> None:
+    def _move_to(self, feed: Feed, taken: int = 0) -> None:
         self._cursor.close()
         self._cursor = Cursor(feed, self._monitor, taken)
-        self._first = feed._outlet_after(0).schedule.position // self._rows
+        self._first = feed._resolve_after(0).schedule.position // self._rows
 
     def _open(self, cursor: Cursor) -> None:
-        shard, device = self.shard, self.device
-        if device.type == "cuda" and device.index is None:
-            device = torch.device("cuda", torch.cuda.current_device())
+        """Starts reading, unless `cursor` is already doing so for this shard and device."""
+        from towerfeed.inputs.adapters.torch import devices
+
+        place = shard, device = self.shard, devices.numbered(self.device)
         # Comparing comes first: a rank that left on an error of its own would hang the others.
         if self._compared != shard:
-            ranks.compare(cursor.outlet(), shard, device)
+            devices.compare_ranks(cursor.resolved(), shard, device)
             self._compared = shard
-        cursor.open(shard, device)
+        if cursor.place != place:
+            cursor.close()
+            cursor.steps = Steps(cursor.resolved(), functools.partial(devices.tensor_steps, *place))
+            cursor.place = place
 
 
-class _Epoch(Iterator[Tensors]):
+class Cursor:
+    """A place in a feed. Since `taken` is all its state, it can be closed and opened at any time.
+
+    Attributes:
+        taken: Steps handed out, from the feed's step 0.
+        lock: To be held while taking a step.
+        steps, place: While it is open, the steps that follow, and their shard and device.
+    """
+
+    def __init__(self, feed: Feed, monitor: Monitor, taken: int = 0) -> None:
+        self.feed, self.monitor, self.taken, self.lock = feed, monitor, taken, threading.RLock()
+        self.steps: Steps[Tensors] | None = None
+        self.place: object = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cursor, (self.feed, self.monitor, self.taken)
+
+    def resolved(self) -> ResolvedFeed:
+        return dataclasses.replace(self.feed._resolve_after(self.taken), monitor=self.monitor)
+
+    def take(self) -> Tensors:
+        assert self.steps is not None
+        try:
+            step = next(self.steps)
+            self.taken += 1
+            return step
+        except KeyboardInterrupt:  # It may have come between taking a step and counting it.
+            self.close()
+            raise
+
+    def close(self) -> None:
+        steps, self.steps, self.place = self.steps, None, None
+        if steps is not None:
+            steps.close()
+
+
+class _Epoch(Iterator["Tensors"]):
     """It finds its end at its first step, since trainers make it before they restore the loader."""
 
     def __init__(self, loader: Loader) -> None:
@@ -157,12 +205,12 @@ class _Epoch(Iterator[Tensors]):
             if self._ended or cursor.taken >= self._end:
                 self._ended = True
                 raise StopIteration
-            if not cursor.is_open:
+            if cursor.place is None:
                 loader._open(cursor)
             return cursor.take()
 
 
-class _Evaluation(Iterator[Tensors]):
+class _Evaluation(Iterator["Tensors"]):
     """A pass of its own. The loader only follows its count, so dropping it stops its threads."""
 
     def __init__(self, loader: Loader) -> None:
@@ -176,7 +224,7 @@ class _Evaluation(Iterator[Tensors]):
         with cursor.lock:
             if cursor.taken == len(loader):
                 raise StopIteration
-            if not cursor.is_open:
+            if cursor.place is None:
                 loader._open(cursor)
                 loader._move_to(loader._feed)
             step = cursor.take()
@@ -206,20 +254,3 @@ class Sampler:
 
     def set_epoch(self, epoch: int) -> None:
         self.loader.set_epoch(epoch)
-
-
-def _checked(device: Any) -> torch.device:
-    try:
-        # torch.device(0) needs an accelerator, and would not say so as clearly.
-        found = torch.device(f"cuda:{device}" if type(device) is int else device or "cpu")
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(
-            f"device must be a torch.device, or a name such as 'cuda:0', not {device!r}. A rank's "
-            "slice is given as shard=(rank, world)."
-        ) from error
-    if found.type == "cuda" and (found.index or 0) >= (count := torch.cuda.device_count()):
-        raise ValueError(
-            f"device is {found}, but PyTorch sees {count} GPUs. Check CUDA_VISIBLE_DEVICES and "
-            "that this PyTorch was built for CUDA, or leave `device` out."
-        )
-    return found

@@ -9,7 +9,7 @@ import pytest
 
 from tests import support, tensors, warm  # noqa: F401  Towers need logical devices.
 from tests.inputs.adapters.feeds import numbers
-from towerfeed.inputs.adapters.jax import steps as jax_steps
+from towerfeed.inputs.adapters import jax as jax_steps
 from towerfeed.inputs.adapters.tensorflow import towers
 
 VIEWS = {

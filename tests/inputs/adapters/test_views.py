@@ -22,7 +22,7 @@ from tests.inputs.adapters.feeds import ThreadWatch, numbers, of_every_kind, pic
 from tests.support import assert_same, python
 from towerfeed import Feed
 from towerfeed import transforms as T
-from towerfeed.inputs.adapters.jax import steps as jax_steps
+from towerfeed.inputs.adapters import jax as jax_steps
 
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -15,7 +15,7 @@ from tests.contract import rows_of
 from tests.inputs.adapters.feeds import numbers, of_every_kind, pictures
 from tests.support import assert_same, cluster
 from towerfeed import Feed
-from towerfeed.inputs.adapters.jax import arrays, steps
+from towerfeed.inputs.adapters import jax as adapter
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -67,7 +67,7 @@ def test_a_jitted_function_is_compiled_once_and_may_use_up_its_batch():
 
 @pytest.mark.parametrize("on_a_thread", [False, True])
 def test_a_transfer_guard_lets_the_feed_through_and_stays_on(monkeypatch, on_a_thread):
-    monkeypatch.setattr(steps, "_copies", lambda _: on_a_thread)
+    monkeypatch.setattr(adapter, "_copies", lambda _: on_a_thread)
     jax.config.update("jax_transfer_guard", "disallow")
     try:
         batches = list(itertools.islice(numbers().jax(), 3))
@@ -81,7 +81,7 @@ def test_a_transfer_guard_lets_the_feed_through_and_stays_on(monkeypatch, on_a_t
 @pytest.mark.parametrize("on_a_thread", [False, True])
 @pytest.mark.parametrize(("given", "spec"), [(None, P("data")), (P("model"), P("model"))])
 def test_under_set_mesh_batches_lie_on_that_mesh(monkeypatch, given, spec, on_a_thread):
-    monkeypatch.setattr(steps, "_copies", lambda _: on_a_thread)
+    monkeypatch.setattr(adapter, "_copies", lambda _: on_a_thread)
     mesh = jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[4:])
     with jax.set_mesh(mesh):
         for batch, right in itertools.islice(zip(numbers().jax(given), numbers(), strict=True), 3):
@@ -90,8 +90,8 @@ def test_under_set_mesh_batches_lie_on_that_mesh(monkeypatch, given, spec, on_a_
 
 
 def test_the_public_calls_alone_give_the_same(monkeypatch):
-    assert arrays._batched_put, "JAX has moved it, which makes feed.jax slower."
-    monkeypatch.setattr(arrays, "_batched_put", None)
+    assert adapter._batched_put, "JAX has moved it, which makes feed.jax slower."
+    monkeypatch.setattr(adapter, "_batched_put", None)
     assert rows_of(numbers().jax(grid("data")), 3) == rows_of(numbers(), 3)
 
 
@@ -155,7 +155,7 @@ def test_without_x64_rounding_gets_one_warning():
 @pytest.mark.parametrize("on_a_thread", [False, True])
 @pytest.mark.parametrize(("dtype", "value"), [("i8", 2**62 + 1), ("f8", 0.1)])
 def test_with_x64_every_bit_arrives(monkeypatch, dtype, value, on_a_thread):
-    monkeypatch.setattr(steps, "_copies", lambda _: on_a_thread)
+    monkeypatch.setattr(adapter, "_copies", lambda _: on_a_thread)
     feed = column([value] * 3, dtype)
     with jax.enable_x64(True):
         for batch, right in zip(feed.jax(), feed, strict=True):

@@ -134,7 +134,9 @@ def test_kernels_read_the_right_bytes_however_late_they_run(gpu, lag):
 @pytest.mark.parametrize("safeguard", ["record_stream", "wait_event", "synchronize"])
 def test_the_stand_in_notices_each_safeguard_left_out(gpu, monkeypatch, safeguard):
     if safeguard == "synchronize":
-        monkeypatch.setattr(cuda._Stage, "copied", property(lambda _: None, lambda *_: None))
+        monkeypatch.setattr(
+            cuda._PinnedBuffers, "copied", property(lambda _: None, lambda *_: None)
+        )
     else:
         owner = torch.Tensor if safeguard == "record_stream" else Stream
         monkeypatch.setattr(owner, safeguard, lambda *_: None)

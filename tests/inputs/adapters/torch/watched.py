@@ -9,7 +9,7 @@ import runpy
 import signal
 import sys
 
-from towerfeed.inputs.adapters.torch.cursor import Cursor
+from towerfeed.inputs.adapters.torch.loader import Cursor
 
 notes, last = sys.argv[1], int(sys.argv[2])
 del sys.argv[1:3]

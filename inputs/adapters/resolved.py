@@ -42,7 +42,7 @@ class Monitor:
 
 
 @dataclasses.dataclass(frozen=True)
-class Outlet:
+class ResolvedFeed:
     """A feed from some step on.
 
     Attributes:
