@@ -78,3 +78,17 @@ def drawn(make):
         return {"feed": seen, "draws": [row["draws"] for row in feed.explain(0)[:3]]}
 
     return case
+
+
+def restored(make):
+    """Only a state, which holds a hash of the units and of the recipe. No rows are read."""
+
+    def case(files, recorded):
+        feed = make(files)
+        state = feed.state(3)
+        return {
+            "state": state,
+            "again": feed.restore(recorded["state"] if recorded else state).state(0),
+        }
+
+    return case

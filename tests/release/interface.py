@@ -19,6 +19,8 @@ _OF_MODULES = {
         for name in _DATA_SETS
     },
 }
+# The engine's own members of public classes, which no doc or example names.
+_INTERNAL = {"Recipe.bind", "Column.padding", "Column.even", "Column.is_text", "Column.ragged"}
 _REQUIRED = "required"
 _POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
@@ -29,7 +31,8 @@ def public_names():
     for name in towerfeed.__all__:
         names.append(f"towerfeed:{name}")
         if inspect.isclass(value := getattr(towerfeed, name)):
-            names += [f"towerfeed:{name}.{member}" for member in vars(value) if member[0] != "_"]
+            members = [f"{name}.{member}" for member in vars(value) if member[0] != "_"]
+            names += [f"towerfeed:{member}" for member in members if member not in _INTERNAL]
     steps = getattr(towerfeed, "transforms", None)
     for name in steps.__all__ if steps else ():
         value = getattr(steps, name)

@@ -1,6 +1,7 @@
 """The options and steps that release 09bda0f added: {name: function of the files' folder}."""
 
 import numpy as np
+from PIL import Image
 
 import towerfeed
 from tests.release.cases import feed_of
@@ -28,6 +29,23 @@ def _inverted(row, rng):
     return row | {"image": 255 - row["image"]}
 
 
+def _late(row, rng):
+    """The last of the rows that are sampled widens `x`, and the next one would widen `y`."""
+    return {"x": 0.5 if row["index"] == 7 else 1, "y": 1 if row["index"] == 8 else np.int8(1)}
+
+
+def _loaded(make, split, **options):
+    def load(files):
+        towerfeed.register("added", lambda *_: make(files))
+        return towerfeed.load("added", split, batch_size=8, seed=3, **options)
+
+    return load
+
+
+def _odd(columns):
+    return columns["label"] % 2 == 1
+
+
 def _both(table):
     """Each in training, and in evaluation."""
     return {
@@ -37,6 +55,7 @@ def _both(table):
     }
 
 
+_LABELLED = sources.SMALL["tfrecord, labelled images"]
 _BY_LENGTH = {"group_by_length": "tokens"}
 OPTIONS = {
     **_both({f"lanes of {name}": (make, {"lanes": 4}) for name, make in WAYS.items()}),
@@ -91,6 +110,11 @@ OPTIONS = {
             ),
         }
     ),
+    "mapped rows, typed by a sample": feed_of(_sentences(), recipe=T.MapRows(_late)),
+    "loaded units, in lanes": _loaded(_LABELLED, "train", lanes=2),
+    "loaded units, where": _loaded(_LABELLED, "train", where=_odd),
+    "loaded rows, validate": _loaded(sources.SMALL["dataset of pictures"], "test", validate=True),
+    "loaded mixture, where": _loaded(sources.mixed(_LABELLED), "train", where=_odd),
     "for_evaluation": lambda _: towerfeed.Feed(
         sentences(), 8, seed=1, recipe=T.PadSequences(), balance="label", **_BY_LENGTH
     ).for_evaluation(sentences(50), eval_shard="1/2"),
@@ -149,13 +173,19 @@ _OF_OTHERS = {
     "arrays": (lambda _: pictures(), [T.RandomCrop(6, 2), _FLIP, _NORMALIZE]),
     "planar arrays": (lambda _: pictures(shape=(3, 6, 8)), [T.Resize((5, 5)), _FLIP]),
     "grey arrays": (lambda _: pictures(shape=(6, 8)), [T.RandomCrop(5), T.ColorJitter(0.5, 0.5)]),
+    "MixUp of rows of floats": (
+        sources.SMALL["images, listed with numbers"],
+        [_CROP, _NORMALIZE, T.MixUp(labels_getter="label")],
+    ),
+    "16-bit masks": (sources.SMALL["images, with 16-bit masks"], T.Compose(_MOVES, masks=_MASKS)),
+    "every operation": (photos, [_CROP, T.RandAugment(12), T.TrivialAugmentWide(5, "bicubic")]),
     "Decode": (lambda files: towerfeed.subset(photos(files), [0, 2, 2]), T.Decode()),
     "tar": (opened("webdataset", "tar_photos"), T.Compose([T.RandomCrop(12)], key="jpg")),
     "tfrecord": (opened("tfrecords", "tfrecord_photos", {"image": "image/encoded"}), _CROP),
     "shrunken records": (opened("records", "records", "shrunk"), T.Compose(_MOVES, masks=_MASKS)),
     "dataset": (
         lambda _: towerfeed.from_dataset(
-            sources.Items(13, lambda n: sources._picture(n, 3)), ["image", None, "label"]
+            sources.Items(13, lambda n: sources.picture(n, 3)), ["image", None, "label"]
         ),
         T.RandomCrop(8),
     ),
@@ -175,3 +205,25 @@ PHOTOS = {
     ),
     **_both({"on_error": (opened("images", "broken"), _BROKEN)}),
 }
+
+# A state holds each argument that is not at its default, by its name and in its normal form.
+_ARGUMENTS = {
+    "Resize": T.Resize([20], Image.BICUBIC, 40, None),
+    "CenterCrop": T.CenterCrop([9]),
+    "RandomResizedCrop": T.RandomResizedCrop(
+        [9, 9], [0.2, 1], [1, 2], T.InterpolationMode.BICUBIC, None
+    ),
+    "RandomCrop": T.RandomCrop((9, 8), (1, 2, 3, 4), True, (1, 2, 3), "edge"),
+    "ColorJitter": T.ColorJitter((0.5, 1), 0, (1, 2), (-0.1, 0.2)),
+    "GaussianBlur": T.GaussianBlur(3, 1),
+    "RandAugment": T.RandAugment(1, 2, 3, Image.BICUBIC, 7),
+    "TrivialAugmentWide": T.TrivialAugmentWide(9, "bilinear", 7),
+    "RandomErasing": T.RandomErasing(1, [0.1, 0.2], [1, 2], 5, True),
+    "RandomChoice": T.RandomChoice((_FLIP, T.RandomApply((_FLIP,), 1)), np.array([0.5, 0.5])),
+    "Compose": T.Compose([T.Compose([_FLIP]), Recipe(flip=True)]),
+    "Normalize": T.Normalize(0.5, [0.25], np.float16, "CHW"),
+    "MapRows": T.MapRows(_inverted, 2, True, {"label": "int64"}),
+    "CutMix": T.CutMix(2, 5, "label"),
+    "Views": T.Views(b=[], a=_FLIP),
+}
+DESCRIBED = {name: feed_of(photos, recipe=[_CROP, step]) for name, step in _ARGUMENTS.items()}

@@ -41,6 +41,8 @@ def images(root):
     for n in range(12):
         save(root / f"photos/{'abc'[n % 3]}/{n}.jpg", photo(n))
         save(root / f"masks/{'abc'[n % 3]}/{n}.png", mask(n))
+        classes = np.asarray(Image.open(io.BytesIO(mask(n))), np.uint16)
+        save(root / f"wide_masks/{n}.png", builders.png(classes * 300))
     turned = Image.Exif()
     turned[0x112] = 6
     kinds = {
@@ -72,9 +74,9 @@ def _example(n):
     return example(features | {"tokens": list(range(n % 5)), "image/label": n % 3})
 
 
-def _array_record(path, records, group):
+def _array_record(path, records, group, *options):
     path.parent.mkdir(exist_ok=True)
-    writer = ArrayRecordWriter(str(path), f"group_size:{group}")
+    writer = ArrayRecordWriter(str(path), ",".join([f"group_size:{group}", *options]))
     for record in records:
         writer.write(record)
     writer.close()
@@ -104,6 +106,8 @@ def tfrecords(root):
         save(root / f"tfrecord_{name}/1.tfrecord", framed(rows[count // 3 :]))
         if name != "spans":
             _array_record(root / f"arrayrecord_{name}/a", rows, 1 if name == "rows" else 50)
+        if name == "units":
+            _array_record(root / "arrayrecord_groups/a", rows, 50, "uncompressed")
     _array_record(root / "arrayrecord/a.array_record", small, 8)
     rows = (example({"image/encoded": photo(n), "image/class/label": n % 3}) for n in range(12))
     save(root / "tfrecord_photos/a.tfrecord", framed(rows))
@@ -166,6 +170,11 @@ def tables(root):
     write_arrow(path("arrow_file/a.feather"), table(37), new=pa.ipc.new_file, compression="lz4")
 
 
+def lmdb(root):
+    builders.database(root / "lmdb", (builders.datum(noise(str(n), 1, 2, 2), n) for n in range(9)))
+    (root / "lmdb/lock.mdb").unlink()
+
+
 def hugging_face(root, scratch):
     datasets = table_files.hugging_face(scratch)
     kinds = {"image": datasets.Image(), "label": datasets.ClassLabel(names=["ant", "bee", "cat"])}
@@ -194,6 +203,7 @@ def csvs(root):
     write("csv/b.csv.gz", rows(range(20, 37)), "\r\n")
     prices = (f"{n}.200;{n},5;{n};{n}" for n in range(1, 14))
     write("csv_semicolons/a.csv", ["\ufeffPrices", "", "count;price;price;", *prices])
+    write("csv_text/a.txt", rows(range(9)))
     write("csv_tabs/a.tsv", ["text\tlabel", *(f'a "{n}\t{n % 2}' for n in range(13))])
     write("csv_bare/a.csv", (f"w{n}|{n},{n:03}" for n in range(1, 14)))
     write("csv_units/a.csv", ["id,text", *(f"{n % 97},{'w' * (n % 200)}" for n in range(3000))])
@@ -241,7 +251,19 @@ def token_files(root):
     save(root / "megatron/a.bin", np.concatenate(sentences).astype("<u2").tobytes())
 
 
+def large(root):
+    """Files for the sizes of units that only much data reaches."""
+    save(root / "large/a.tar", tar((f"{n}.bin", bytes(100_000)) for n in range(30)))
+    save(root / "large/a.tfrecord", framed([example({"data": bytes(5000)})] * 60))
+    write_arrow(root / "large/a.arrow", pa.table({"x": np.zeros(2**22 + 9, np.int64)}), 2**23)
+    column = pa.chunked_array([np.zeros(2**20, np.int64)] * 33)
+    write_parquet(root / "large/a.parquet", pa.table({"x": column, "y": column}), 2**26)
+    with h5py.File(root / "large/a.h5", "w") as file:  # Chunks that were never written are zeros.
+        for name, count, chunk in (("some", 2**18, 3), ("most", 2**22, 3), ("cut", 2**24, 2**20)):
+            file.create_dataset(f"{name}/x", (count, 1000), np.uint8, chunks=(chunk, 1000))
+
+
 def write(root, scratch):
-    for make in (images, tfrecords, tars, tables, csvs, stores, token_files):
+    for make in (images, lmdb, tfrecords, tars, tables, csvs, stores, token_files, large):
         make(root)
     hugging_face(root, scratch)

@@ -1,5 +1,10 @@
 """Every kind of source that release 09bda0f added: {name: function of the files' folder}."""
 
+import os
+import tempfile
+from functools import partial
+from pathlib import Path
+
 import h5py
 import numpy as np
 import pyarrow as pa
@@ -75,13 +80,18 @@ def item(n):
     return {"id": n, "x": [n / 2, 1], "text": "\xe9" * (n * n % 89), "tokens": [n] * (1 + n % 4)}
 
 
-def _picture(n, sizes=1):
+def picture(n, sizes=1):
     return Image.fromarray(noise(f"item {n}", 10 + n % sizes, 12, 3)), None, n % 3
 
 
 def _lines(chunk):
     for n in range(6):
         yield {"tokens": np.arange(1, 2 + (chunk + n) % 5, dtype=np.int32)}
+
+
+def _late(chunk):
+    """Only the last of the rows that are sampled shows that lengths vary."""
+    return ({"tokens": np.arange(2 + (n >= 15))} for n in range(20))
 
 
 def lines():
@@ -133,7 +143,7 @@ REENCODED = {"shrunk": (scenes, {"max_side": 40, "quality": 80})}
 
 # The folders in which `towerfeed index` stored an index, and how each is opened.
 _TFRECORDS = [f"tfrecord{k}" for k in ("", "_gzip", "_lists", "_units", "_spans", "_rows")]
-_TFRECORDS += [f"arrayrecord{kind}" for kind in ("", "_units", "_rows")]
+_TFRECORDS += [f"arrayrecord{kind}" for kind in ("", "_units", "_rows", "_groups")]
 _TABLES = ("", "_types", "_large", "_units", "_tokens")
 INDEXED = {
     **{name: opened("tfrecords", name) for name in _TFRECORDS},
@@ -159,6 +169,12 @@ SMALL = {
         "tfrecord/train-{2,0}",
         {"label": "image/label", "raw": "raw", "x": "x"},
         schema={"label": "int32", "raw": ((2, 3), "uint16"), "x": ((None, 1), "float64")},
+    ),
+    "tfrecord, labelled images": opened(
+        "tfrecords",
+        "tfrecord",
+        {"image": "raw", "label": "image/label"},
+        schema={"image": ((6, 2, 1), "uint8")},
     ),
     "tar, keys": opened("webdataset", "tar/train-{000..001}.tar", {"name": "__key__", "y": "cls"}),
     "parquet, keys and schema": opened("parquet", "parquet/*", ["x", "id"], schema={"id": "uint8"}),
@@ -214,7 +230,7 @@ SMALL = {
         Items(21, item), threads=2, schema={"x": ((None,), "float32")}
     ),
     "dataset of pictures": lambda _: towerfeed.from_dataset(
-        Items(13, _picture), ["image", None, "label"]
+        Items(13, picture), ["image", None, "label"]
     ),
     **{
         f"path, {name}": opened("path", name)
@@ -245,7 +261,7 @@ def _subset(make, choose):
     return lambda files: subset(source := make(files), choose(np.arange(len(source))))
 
 
-def _mixed(make):
+def mixed(make):
     def mixture(files):
         large, small = split(make(files), 0.3)
         return mix([Part(large, 3, constants={"w": 1.0}), Part(small, 2, False, 0.8, {"w": 0.5})])
@@ -270,7 +286,7 @@ for _name, _make in WAYS.items():
         SMALL[f"split of {_name}"] = lambda f, make=_make: split(make(f), 0.3)[0]
         SMALL[f"subset of {_name}, in another order"] = _subset(_make, lambda n: n[::-2].repeat(2))
         SMALL[f"concat of {_name}"] = _twice(_make)
-        SMALL[f"mixture of {_name}"] = _mixed(_make)
+        SMALL[f"mixture of {_name}"] = mixed(_make)
 
 SMALL |= {
     "concat, widened": lambda _: concat([numbers(9, "a", np.int8), numbers(12, "b", np.uint16)]),
@@ -282,12 +298,36 @@ SMALL |= {
     "mixture of packs": lambda f: mix(
         [Part(pack(flat_tokens(f), 16), 3), Part(pack(corpus(f), 16), 1, False)]
     ),
+    "generator, ragged from its 16th row": lambda _: towerfeed.from_generator(_late, range(2), 20),
+    "images, with 16-bit masks": lambda f: towerfeed.from_images(
+        f / "photos", masks=f / "wide_masks"
+    ),
+    **{f"path, {name}": opened("path", name) for name in ("one_table", "lmdb", "csv_text")},
+    "concat of units, widened": lambda f: concat(
+        [towerfeed.from_parquet(f / "parquet", ["id"], schema={"id": t}) for t in ("i1", "i4")]
+    ),
+    "subset of packed units": _subset(SMALL["pack of tfrecords"], lambda n: n % 4 > 0),
+    "pack of equal lengths": lambda _: pack(numbers(50), 5),
+    "pack of equal lengths in units": lambda f: pack(
+        towerfeed.from_tfrecords(f / "tfrecord", ["x"]), 5
+    ),
+    **{
+        f"pack of {name}": lambda f, name=name: pack(SMALL[name](f), 9)
+        for name in (
+            "records, units",
+            "records, rows",
+            "arrow, a table",
+            "dataset",
+            "own, in blocks",
+        )
+    },
     "concat of mixtures": _twice(WAYS["a mixture"]),
 }
 
 # Several units or blocks each, so that `shuffle_bytes` and `lanes` make several windows.
 _LONG = [name for name in SMALL if name.endswith("units") and "of" not in name]
 _LONG += ["tfrecord_spans", "tfrecord_gzip", "csv_wide", "parquet_large", "hdf5, contiguous"]
+_LONG += ["arrayrecord_groups", "subset of packed units"]
 _LONG += ["hdf5, varying", "token file", "pack of units", "pack of a token file", "tar_rows"]
 _LONG += ["mixture of packs", "mixture of rows and units", "concat of rows and units"]
 WINDOWED = {
@@ -298,5 +338,43 @@ WINDOWED = {
     "chunks": lambda _: lines(),
     "subset of long units": _subset(units, lambda n: n % 5 > 1),
     "concat of long blocks": _twice(lambda _: numbers(6000)),
-    "mixture of long units": _mixed(units),
+    "mixture of long units": mixed(units),
+}
+
+
+def _linked(call, name, count, *others):
+    """`count` shards, which take the room of one."""
+
+    def make(files):
+        folder = Path(tempfile.mkdtemp(dir=files.parent))
+        for number in range(count):
+            os.link(files / "large" / name, folder / f"{number:03}{name}")
+        return call([folder, *(files / other for other in others)])
+
+    return make
+
+
+def _long_csv(files):
+    path = Path(tempfile.mkdtemp(dir=files.parent)) / "long.csv"
+    path.write_bytes(b"id,text\n" + (b"1," + b"w" * 997 + b"\n") * 20_000)
+    return towerfeed.from_csv(path)
+
+
+def _large_hdf5(name):
+    return lambda f: towerfeed.from_arrays(h5py.File(f / "large/a.h5")[name], lazy=True)
+
+
+# So large that their units are no longer of the least size, or are cut.
+LARGE = {
+    "tfrecords of 90 MB": _linked(towerfeed.from_tfrecords, "a.tfrecord", 300),
+    # With a gzip shard among them, large rows are not read singly.
+    "tars of 1.2 GB": _linked(
+        partial(towerfeed.from_webdataset, keys=["bin"]), "a.tar", 400, "tar_gzip"
+    ),
+    "csv of 20 MB": _long_csv,
+    "a batch of over 32 MiB": opened("arrow", "large/a.arrow"),
+    "a row group of over 512 MiB": opened("parquet", "large/a.parquet"),
+    "hdf5 of 260 MB": _large_hdf5("some"),
+    "hdf5 of 4 GB": _large_hdf5("most"),
+    "a chunk of over 512 MiB": _large_hdf5("cut"),
 }

@@ -19,11 +19,11 @@ from tests.release.recordings import noise
 from towerfeed import Feed
 
 
-def _first(steps, count=3):
+def first(steps, count=3):
     return list(itertools.islice(steps, count))
 
 
-def _towers(steps):
+def by_tower(steps):
     return [observe.columns(tower) for tower in zip(*steps, strict=True)]
 
 
@@ -34,19 +34,19 @@ def _digits(files, split="train", **options):
 
 def _distributed(feed):
     strategy = tensors.mirrored(2)
-    return _towers(map(strategy.experimental_local_results, _first(feed.distribute(strategy, 1))))
+    return by_tower(map(strategy.experimental_local_results, first(feed.distribute(strategy, 1))))
 
 
 def _mapped(**options):
-    def first(batch, seeds):
+    def seeded(batch, seeds):
         return batch | {"seeds": seeds, "seen": batch["label"] + 1}
 
-    feed = Feed(sources.pictures(), 8, **options).map(first).map(lambda b, s: b | {"second": s})
-    return [observe.columns(_first(feed.dataset(start), 4)) for start in (0, 2)]
+    feed = Feed(sources.pictures(), 8, **options).map(seeded).map(lambda b, s: b | {"second": s})
+    return [observe.columns(first(feed.dataset(start), 4)) for start in (0, 2)]
 
 
-def _keras(feed, *arguments, **options):
-    batches = _first(feed.keras(*arguments, **options))
+def for_keras(feed, *arguments, **options):
+    batches = first(feed.keras(*arguments, **options))
     leaves = zip(*map(tf.nest.flatten, batches), strict=True)
     return {
         "structure": repr(tf.nest.map_structure(lambda _: 0, batches[0])),
@@ -115,9 +115,9 @@ def _saved_place(folder):
     return [about["step"], about["feed"]]
 
 
-def _resumed_loop(files):
+def resumed_loop(saved):
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(files.recording / "checkpoints/loop/checkpoint.npz", folder)
+        shutil.copy(saved / "checkpoint.npz", folder)
         variables, feed = (
             _loop_variables(),
             Feed(sources.pictures(), 5, 0, 1, recipe=feeds.EVERY_STEP),
@@ -132,52 +132,52 @@ def _resumed_loop(files):
         }
 
 
-def _resumed_fit(files, name):
+def resumed_fit(saved):
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(files.recording / "checkpoints" / name / "checkpoint.npz", folder)
-        model, _ = _fit(name, folder, 1)  # That epoch is done, so this only restores.
+        shutil.copy(saved / "checkpoint.npz", folder)
+        model, _ = _fit(saved.name, folder, 1)  # That epoch is done, so this only restores.
         variables = [v.numpy().tolist() for v in [*model.weights, *model.optimizer.variables]]
-        _, history = _fit(name, folder, 2)
+        _, history = _fit(saved.name, folder, 2)
         return {"variables": variables, "epochs": len(history["loss"]), "at": _saved_place(folder)}
 
 
 def _dataset(name, **options):
-    return lambda f: observe.columns(
-        _first(Feed(sources.SMALL[name](f), 8, **options).dataset(), 6)
-    )
+    return lambda f: observe.columns(first(Feed(sources.SMALL[name](f), 8, **options).dataset(), 6))
 
 
 VIEWS = {
     "dataset of text": _dataset("arrays, text", evaluate=True),
     "dataset of every type": _dataset("arrays, every type", seed=1),
     "dataset of sparse rows": _dataset("multilabel", evaluate=True),
-    "towers": lambda f: _towers(_first(_digits(f).towers(5))),
-    "towers, evaluated": lambda f: _towers(_digits(f, "test").towers()),
-    "towers of sparse rows": lambda f: _towers(_first(Feed(sources.libsvm(f), 8, 4, 1).towers())),
+    "towers": lambda f: by_tower(first(_digits(f).towers(5))),
+    "towers, evaluated": lambda f: by_tower(_digits(f, "test").towers()),
+    "towers of sparse rows": lambda f: by_tower(first(Feed(sources.libsvm(f), 8, 4, 1).towers())),
     "distribute": lambda f: _distributed(_digits(f)),
     "map": lambda _: _mapped(seed=9),
     "map, evaluated": lambda _: _mapped(evaluate=True),
-    "keras": lambda f: _keras(_digits(f), start_step=5),
-    "keras, evaluated": lambda f: _keras(_digits(f, "test")),
-    "keras, planar": lambda f: _keras(towerfeed.load("cifar10", "train", f.cifar10, seed=1)),
-    "keras, nested": lambda f: _keras(
+    "keras": lambda f: for_keras(_digits(f), start_step=5),
+    "keras, evaluated": lambda f: for_keras(_digits(f, "test")),
+    "keras, planar": lambda f: for_keras(towerfeed.load("cifar10", "train", f.cifar10, seed=1)),
+    "keras, nested": lambda f: for_keras(
         _digits(f), ("images", "recons_label"), {"class": "labels", "id": "index"}
     ),
-    "keras, guessed layout": lambda _: _keras(
+    "keras, guessed layout": lambda _: for_keras(
         Feed(sources.pictures(shape=(3, 6, 8)), 8, seed=1), "image", "label"
     ),
-    "keras, sparse": lambda f: _keras(
+    "keras, sparse": lambda f: for_keras(
         Feed(sources.libsvm(f), 16, evaluate=True), "features", "label"
     ),
-    "get_features": lambda f: _towers(
+    "get_features": lambda f: by_tower(
         [towerfeed.get_features("train", 9, 2, f.mnist, 1, "mnist", True, False, 1, True, 1, 2)]
     ),
-    "get_features, pairs": lambda f: _towers(
+    "get_features, pairs": lambda f: by_tower(
         [towerfeed.get_features("test", 8, 2, f.mnist, 2, "mnist", eval_shard="1/3", start_step=7)]
     ),
     "get_features, in a graph": _in_graph,
     "flags": _from_flags,
-    "checkpoint of a loop": _resumed_loop,
-    "checkpoint of fit": lambda f: _resumed_fit(f, "fit"),
-    "checkpoint of fit, with seeds and EMA": lambda f: _resumed_fit(f, "fit_with_seeds_and_ema"),
+    "checkpoint of a loop": lambda f: resumed_loop(f.recording / "checkpoints/loop"),
+    "checkpoint of fit": lambda f: resumed_fit(f.recording / "checkpoints/fit"),
+    "checkpoint of fit, with seeds and EMA": lambda f: resumed_fit(
+        f.recording / "checkpoints/fit_with_seeds_and_ema"
+    ),
 }
