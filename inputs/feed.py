@@ -136,7 +136,8 @@ class Feed:
                 "the number of feed.map functions": len(maps),
             }
 
-        return ResolvedFeed(schedule, maps, self._monitor, self._quick, self._drawn, describe)
+        recipe, monitor = self._options.recipe, self._monitor
+        return ResolvedFeed(schedule, recipe, maps, monitor, self._quick, self._drawn, describe)
 
     def _changed(self, **attributes: Any) -> Feed:
         feed = copy.copy(self)

@@ -1,12 +1,15 @@
 """All that an adapter needs of a feed."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from towerfeed.inputs.adapters.advice import advice
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.schedule import Schedule, Slices
+from towerfeed.inputs.transforms.transform import Step
 
 MapFunction = Callable[[dict[str, Any], Any], dict[str, Any]]
 
@@ -20,13 +23,14 @@ class Monitor:
     def __reduce__(self) -> tuple[Any, ...]:
         return Monitor, (self._needs_lanes,)
 
-    def new_meter(self) -> Meter:
+    def new_meter(self, advise: Callable[[str | None], str]) -> Meter:
         complained = self._complained
 
-        def complain(message: str) -> None:
+        def complain(share: float, cause: str | None) -> None:
             if not complained[0]:
                 complained[0] = True
-                log.warning("%s", message)
+                text = "The program has spent %.0f%% of its time waiting for this feed, %s"
+                log.warning(text, 100 * share, advise(cause))
 
         self.meter = Meter(complain)
         return self.meter
@@ -53,8 +57,14 @@ class ResolvedFeed:
     """
 
     schedule: Schedule
+    recipe: Sequence[Step]
     maps: tuple[MapFunction, ...]
     monitor: Monitor
     quick: bool
     seed_drawn: bool
     describe: Callable[[], dict[str, Any]]
+
+    def new_meter(self) -> Meter:
+        """One for a new iterator, which `feed.stats()` then reads."""
+        advise = functools.partial(advice, self.schedule, self.recipe, bool(self.maps))
+        return self.monitor.new_meter(advise)

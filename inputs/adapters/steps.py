@@ -62,7 +62,7 @@ class Steps(Iterator[T], Generic[T]):
         meter: Meter | None = None,
     ) -> None:
         self._feed, self._start = feed, start
-        self._meter = meter or feed.monitor.new_meter()
+        self._meter = meter or feed.new_meter()
         self._resources = Resources(self._meter)
         self._lock, self._process, self._taken = threading.Lock(), os.getpid(), 0
         self._error: BaseException | type[StopIteration] | None = None

@@ -7,24 +7,21 @@ from typing import Any
 _SHARE = 0.2
 _LEAST_SECONDS = 1  # of waiting, before that is worth a word
 
-_HELP = {
-    "reading": "Faster or local storage would help, as would records from write_records, and "
-    "`lanes` if several workers each read all the data.",
-    "transforming": "More cores would help, as would a lighter recipe, MapRows(processes=) for "
-    "Python code, and write_records(max_side=, quality=) for photos.",
-}
-
 
 class Meter:
     """The wait for the first step is start-up, and does not count.
+
+    Args:
+        complain: Is called once the consumer has waited too much, with the share of its time and
+            the cause: a key of `busy`, or None if the calls account for little of the wait.
 
     Attributes:
         steps: Steps handed out.
         busy: Seconds that the Producer's calls have spent, by cause.
     """
 
-    def __init__(self, complain: Callable[[str], None] | None = None) -> None:
-        self.steps, self.busy = 0, dict.fromkeys(_HELP, 0.0)
+    def __init__(self, complain: Callable[[float, str | None], None] | None = None) -> None:
+        self.steps, self.busy = 0, {"reading": 0.0, "transforming": 0.0}
         self._complain, self._waited = complain, 0.0
         self._start: float | None = None
         self._latest = 0.0
@@ -39,10 +36,8 @@ class Meter:
             if self._complain and self._waited > _LEAST_SECONDS and self.waiting_share > _SHARE:
                 complain, self._complain = self._complain, None
                 cause = max(self.busy, key=self.busy.__getitem__)
-                complain(
-                    f"The program has spent {self.waiting_share:.0%} of its time waiting for "
-                    f"this feed, mostly for {cause}. {_HELP[cause]}"
-                )
+                explained = sum(self.busy.values()) > self._waited / 2
+                complain(self.waiting_share, cause if explained else None)
 
     @property
     def waiting_share(self) -> float:

@@ -56,7 +56,7 @@ class Pipeline:
         )
 
     def _open(self) -> tuple[Producer, Meter]:
-        meter = self.feed.monitor.new_meter()
+        meter = self.feed.new_meter()
         return self.producer(meter), meter
 
     def dataset(self, opener: bridge.Opener | None = None) -> tf.data.Dataset:
@@ -167,7 +167,7 @@ class Batches(private.WrappedDataset):
     def __iter__(self) -> Any:
         if not tf.executing_eagerly():
             return super().__iter__()
-        return StepIterator(self._pipeline, self._pipeline.feed.monitor.new_meter())
+        return StepIterator(self._pipeline, self._pipeline.feed.new_meter())
 
 
 def mapped_steps(feed: ResolvedFeed, resources: Resources) -> StepIterator:

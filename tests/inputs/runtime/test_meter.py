@@ -43,12 +43,12 @@ def test_a_consumer_that_waits_over_a_fifth_of_its_time_is_told_once(
     assert caplog.text.count("25% of its time waiting") == complaints
 
 
-@pytest.mark.parametrize(("cause", "help_"), [("reading", "storage"), ("transforming", "cores")])
-def test_the_complaint_names_the_cause_and_what_would_help(clock, cause, help_):
+@pytest.mark.parametrize(("cause", "busy"), [("reading", 5), ("transforming", 5), (None, 0.1)])
+def test_the_complaint_names_the_cause_if_the_calls_were_busy_enough(clock, cause, busy):
     said = []
-    watch = meter.Meter(said.append)
-    watch.busy[cause] = 5
+    watch = meter.Meter(lambda *complaint: said.append(complaint))
+    watch.busy[cause or "reading"] = busy
     for _ in range(4):
         clock.now += 1
         watch.count(1)
-    assert len(said) == 1 and f"for {cause}" in said[0] and help_ in said[0]
+    assert said == [(1, cause)]
