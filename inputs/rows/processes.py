@@ -12,6 +12,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from multiprocessing.context import SpawnProcess
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from towerfeed.inputs.base.threads import check_cancelled
 MAX_WORKERS = 1024
 _POLL_SECONDS = 0.05
 _SENDABLE = "Define its functions and classes at the top level of a file, or pass processes=0."
+_pools: "weakref.WeakSet[ProcessPool]" = weakref.WeakSet()
 
 
 class _Lease:
@@ -38,7 +40,9 @@ def pickled(function: object, name: str) -> bytes:
 
 def _serve(connection: Any, name: str) -> None:
     def leave_with_parent() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        parent: Any = multiprocessing.parent_process()
+        while parent.is_alive() and os.getppid() == parent.pid:  # A fork keeps its pipe open.
+            parent.join(1)
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
@@ -87,13 +91,35 @@ def _portable(error: BaseException | None) -> BaseException | None:
     return copy
 
 
+class _Process(SpawnProcess):
+    """It is spawned, since a fork of a process that has threads may deadlock.
+
+    Python joins it at exit, also in a fork of its parent. It is no daemon, or Python would first
+    send it SIGTERM, which users' code may catch, and which a fork has no right to send.
+    """
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(target=_serve, args=arguments, daemon=False)
+        self._owner = os.getpid()
+
+    def join(self, timeout: float | None = None) -> None:
+        """It never ends by itself, so with no `timeout` it is killed."""
+        if self._owner == os.getpid():
+            if timeout is None:
+                self.kill()
+            super().join(timeout)
+
+
 class _Worker:
     def __init__(self, function: object, name: str) -> None:
+        if multiprocessing.current_process().daemon:
+            raise ValueError(
+                "Python lets no daemon, such as a DataLoader's worker, start processes. Iterate "
+                "over the feed in the main process, or pass processes=0."
+            )
         self._unsent = pickled(function, name)
-        # A fork of a process that has threads may deadlock.
-        context = multiprocessing.get_context("spawn")
-        self._connection, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, name), daemon=True)
+        self._connection, theirs = multiprocessing.Pipe()
+        self._process = _Process(theirs, name)
         with theirs:
             self._process.start()
 
@@ -118,18 +144,21 @@ class _Worker:
             ) from None
 
     def stop(self) -> None:
-        self._process.kill()
         self._process.join()
         self._connection.close()
 
 
 class ProcessPool:
-    """Up to `count` processes, started as they are needed. It pickles without them."""
+    """Up to `count` processes, started as they are needed. Pickles and forks have their own."""
 
     def __init__(self, function: Callable[..., Any], count: int, name: str) -> None:
         self._function, self._count, self._name = function, count, name
+        self._reset()
+        _pools.add(self)
+
+    def _reset(self) -> None:
         self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
-        for _ in range(count):
+        for _ in range(self._count):
             self._idle.put(None)
         self._lock, self._threads, self._local = threading.RLock(), 0, threading.local()
 
@@ -158,12 +187,22 @@ class ProcessPool:
             with self._lock:
                 self._threads += 1
             self._local.lease = _Lease()
-            weakref.finalize(self._local.lease, self._release).atexit = False
+            weakref.finalize(self._local.lease, self._release, os.getpid()).atexit = False
 
-    def _release(self) -> None:
+    def _release(self, owner: int) -> None:
+        if owner != os.getpid():  # A fork drops the leases of its parent's threads.
+            return
         with self._lock:
             self._threads -= 1
             for worker in [] if self._threads else [self._idle.get() for _ in range(self._count)]:
                 if worker:
                     worker.stop()
                 self._idle.put(None)
+
+
+def _after_fork() -> None:
+    for pool in _pools:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -7,7 +7,6 @@ import itertools
 import pickle
 import random
 import reprlib
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -16,7 +15,7 @@ import numpy as np
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
-from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.batches import kind_of
 from towerfeed.inputs.columns.ragged import offsets_of
@@ -34,7 +33,7 @@ MAX_CHUNK_BYTES = 2**32
 _SAMPLED_ROWS = 16
 _REMEDY = "Yield rows that are all like the first, or declare them with schema=."
 
-_serial_lock = threading.RLock()  # One for all sources, since what they share may be global.
+_serial_lock = Lock()  # One for all sources, since what they share may be global.
 
 Chunk = TypeVar("Chunk")
 Generate = Callable[[Chunk], Iterable[Mapping[str, object]]]
