@@ -24,7 +24,7 @@ _BLOCK, _BLOCK_HEADER, _CHUNK_HEADER = 2**16, 24, 40
 _USABLE = _BLOCK - _BLOCK_HEADER
 _COPY_BYTES = 2**22
 _KEPT_OPEN = 64
-_idle: collections.OrderedDict[File, Any] = collections.OrderedDict()
+_idle: collections.OrderedDict[tuple[File, int], Any] = collections.OrderedDict()
 _idle_lock = threading.Lock()
 
 
@@ -118,13 +118,13 @@ def read_fetched(
 def read(file: File, rows: list[int]) -> list[bytes]:
     """Records of a local file. Opening reads the footer, so the latest readers are kept."""
     with _idle_lock:
-        reader = _idle.pop(file, None)
+        reader = _idle.pop((file, file.ctime), None)
     with _named(file):
         reader = reader or _open(file.path)
         records = reader.read(rows)
     file.check()
     with _idle_lock:
-        _idle[file] = reader
+        _idle[file, file.ctime] = reader
         if len(_idle) > _KEPT_OPEN:
             _idle.popitem(last=False)
     return records

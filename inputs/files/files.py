@@ -32,11 +32,13 @@ class File:
     Attributes:
         path: An absolute path, or a URL of fsspec or tf.io.gfile.
         stamp: Changes when the file is written. It differs between copies, so never hash it.
+        ctime: When a local file or its attributes last changed. Unlike `stamp`, it cannot be set.
     """
 
     path: str
     size: int
     stamp: str
+    ctime: int = dataclasses.field(default=0, compare=False)  # A chmod must not stop a run.
 
     @classmethod
     def at(cls, path: storage.PathLike) -> File:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import dataclasses
@@ -30,6 +31,8 @@ _SIGNATURE = b"towerfeed index 1\n"
 _BODY = len(_SIGNATURE) + 16
 _THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 4, 2048
+_SAMPLED_AT_ONCE, _SPOT_CHECKS = 1024, 16  # files
+_TICK_NS = 2 * 10**9  # FAT's, which is the longest
 _written: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("written", default=None)
 
 
@@ -49,12 +52,16 @@ class Index:
 
 
 class _IndexFile(NamedTuple):
-    """An index, the size and stamp of its file, and the time that the index file was given."""
+    """An index, and the size and stamp of its file.
+
+    Beside the data, `time` is the one that the index file was given. In the cache it is the
+    indexed file's ctime, or 0 if that is not known.
+    """
 
     index: Index  # type: ignore[assignment]
     size: int
     stamp: str
-    written: int
+    time: int
 
 
 def _encode(stored: _IndexFile) -> bytes:
@@ -72,7 +79,7 @@ def _decode(content: bytes) -> _IndexFile | None:
         return None
     try:
         at = content.index(b"\n", _BODY) + 1
-        facts, layout, sample, size, stamp, written = json.loads(content[_BODY:at])
+        facts, layout, sample, *version = json.loads(content[_BODY:at])
         arrays = {}
         for name, dtype, count in layout:
             arrays[name] = np.frombuffer(content, dtype, count, at).copy()  # A copy is aligned.
@@ -80,7 +87,7 @@ def _decode(content: bytes) -> _IndexFile | None:
             at += arrays[name].nbytes
     except (ValueError, TypeError):
         return None
-    return _IndexFile(Index(facts, arrays, sample), size, stamp, written)
+    return _IndexFile(Index(facts, arrays, sample), *version)
 
 
 def cache_folder() -> str:
@@ -101,10 +108,40 @@ def beside_data() -> Iterator[list[str]]:
 
 def sample_hash(file: File) -> str:
     """A hash of a file's size, its ends and two places between, which is the same for a copy."""
-    size = min(_SAMPLE_BYTES, file.size)
-    offsets = sorted({(file.size - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES)})
-    parts = read_ranges([(file, offset, size) for offset in offsets])
-    return xxhash.xxh3_128_hexdigest(b"".join(parts), file.size)
+    return _sample_hashes([file])[0]
+
+
+def _sample_hashes(files: Sequence[File]) -> list[str]:
+    def ranges_of(file: File) -> list[tuple[File, int, int]]:
+        size = min(_SAMPLE_BYTES, file.size)
+        offsets = sorted({(file.size - size) * n // (_SAMPLES - 1) for n in range(_SAMPLES)})
+        return [(file, offset, size) for offset in offsets]
+
+    ranges = list(map(ranges_of, files))
+    parts = iter(read_ranges([part for own in ranges for part in own]))
+    samples = (b"".join(next(parts) for _ in own) for own in ranges)
+    return [xxhash.xxh3_128_hexdigest(s, f.size) for s, f in zip(samples, files, strict=True)]
+
+
+def _stale(found: dict[File, Index], files: Sequence[File]) -> list[File]:
+    """Those of `files` whose samples are not the ones in their indexes."""
+    runs = (files[at : at + _SAMPLED_AT_ONCE] for at in range(0, len(files), _SAMPLED_AT_ONCE))
+    pairs = (pair for run in runs for pair in zip(run, _sample_hashes(run), strict=True))
+    return [file for file, sample in pairs if sample != found[file].sample]
+
+
+def _doubtful(files: Sequence[File]) -> list[File]:
+    """The files whose versions may not tell them from those that they replaced.
+
+    A ctime does, unless it is so recent that the clock's tick may hide a second write. A server's
+    stamp may be missing, or made from a time that a build tool fixed, as one that several files
+    share is likely to be. Of the other remote files, one round of requests checks a few.
+    """
+    remote = [file for file in files if file.is_remote]
+    counts, now = collections.Counter(file.stamp for file in remote), time.time_ns()
+    doubtful = [file for file in remote if not file.stamp or counts[file.stamp] > 1]
+    doubtful += remote[:: -(-len(remote) // _SPOT_CHECKS) or 1]
+    return [*dict.fromkeys(doubtful), *(file for file in files if now - file.ctime < _TICK_NS)]
 
 
 def indexes(files: Sequence[File], kind: str, build: Callable[[File], Index]) -> list[Index]:
@@ -116,11 +153,10 @@ def indexes(files: Sequence[File], kind: str, build: Callable[[File], Index]) ->
     together share the work. A cache that cannot be written costs a warning.
     """
     cache = _Cache(kind, build)
-    found = {file: cache.load(file) for file in files}
-    missing = [file for file, index in found.items() if index is None]
-    if missing:
+    found = cache.load(files)
+    if missing := [file for file in dict.fromkeys(files) if file not in found]:
         found |= cache.fill(missing)
-    result = [index for file in files if (index := found[file]) is not None]
+    result = [found[file] for file in files]
     if (written := _written.get()) is not None:
         written += [cache.store_beside(*pair) for pair in zip(files, result, strict=True)]
     return result
@@ -145,29 +181,32 @@ class _Cache:
         except OSError:
             return None
 
-    def load(self, file: File) -> Index | None:
-        stored = self._cached(file)
-        if not stored or (stored.size, stored.stamp) != (file.size, file.stamp):
-            return None
-        # Some servers give neither a time nor an ETag.
-        return stored.index if file.stamp or stored.index.sample == sample_hash(file) else None
+    def load(self, files: Sequence[File]) -> dict[File, Index]:
+        """The cached indexes that still hold."""
+        found = {
+            file: stored.index
+            for file in files
+            if (stored := self._cached(file)) and stored[1:] == (file.size, file.stamp, file.ctime)
+        }
+        if _stale(found, _doubtful(list(found))):  # Then no version here is to be trusted.
+            for file in _stale(found, list(found)):
+                del found[file]
+        return found
 
-    def _load_beside(self, file: File) -> Index | None:
+    def _load_beside(self, file: File, sample: str, seen: bool) -> Index | None:
+        """`seen` is whether the cache knows another version of the file with the same sample."""
         try:
             beside = File.at(self._path_beside(file))
             stored = _decode(beside.read())
         except (DataError, OSError):
             return None
-        if not stored or stored.size != file.size:
+        if not stored or (stored.size, stored.index.sample) != (file.size, sample):
             return None
-        if stored.stamp != file.stamp:
-            # A copy has new stamps, so a sample has to vouch for it. That could miss an edit, so
-            # it does not count where the index was never copied, or the file was seen before.
-            earlier = self._cached(file)
-            seen = earlier is not None and earlier.index.sample == stored.index.sample
-            if seen or beside.stamp == str(stored.written):
-                return None
-        return stored.index if stored.index.sample == sample_hash(file) else None
+        # A copy has new stamps, so the sample has to vouch for it. That could miss an edit, so it
+        # does not count where the index was never copied, or the file was seen before.
+        if stored.stamp != file.stamp and (seen or beside.stamp == str(stored.time)):
+            return None
+        return stored.index
 
     def store_beside(self, file: File, index: Index) -> str:
         path, now = self._path_beside(file), time.time_ns()
@@ -201,11 +240,15 @@ class _Cache:
         with self._turn(file, wait) as mine:
             if not mine:
                 return None
-            if index := self.load(file):
-                return index
-            index = self._load_beside(file)
-            index = index or dataclasses.replace(self._build(file), sample=sample_hash(file))
-            content = _encode(_IndexFile(index, file.size, file.stamp, 0))
+            sample, cached = sample_hash(file), self._cached(file)
+            cached = cached if cached and cached.index.sample == sample else None
+            version = file.size, file.stamp, file.ctime
+            if cached and cached[1:] == version:  # Another process has just made it.
+                return cached.index
+            index = cached.index if cached and cached[1:] == (*version[:2], 0) else None
+            index = index or self._load_beside(file, sample, cached is not None)
+            index = index or dataclasses.replace(self._build(file), sample=sample)
+            content = _encode(_IndexFile(index, *version))
             try:
                 _write(self._path(file), content)
             except OSError as error:

@@ -29,6 +29,7 @@ class Version(NamedTuple):
 
     size: int
     stamp: str
+    ctime: int = 0
 
 
 class Range(NamedTuple):
@@ -108,7 +109,7 @@ class Local(Store):
             raise DataError(
                 f"{path} is a pipe or a device, which has no ranges. Save it as a file."
             )
-        return Version(status.st_size, str(status.st_mtime_ns))
+        return Version(status.st_size, str(status.st_mtime_ns), status.st_ctime_ns)
 
     def names(self, folder: str) -> list[str]:
         return os.listdir(folder)

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from benchmarks.server import serving
 from tests.support import ROOT, finish, flip_bit, start
 from towerfeed.inputs.files import index_cache
 from towerfeed.inputs.files.index_cache import Index
+from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.paths import expand
 
 
@@ -22,9 +24,9 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "data"
 
 
-def built(path):
+def built(path, files=None):
     """The names of the files whose index had to be built. It checks every index."""
-    names, files = [], expand(path)
+    names, files = [], files or expand(path)
 
     def total(file):
         return int(np.frombuffer(file.read(), np.uint8).sum())
@@ -47,6 +49,62 @@ def test_only_changed_files_are_indexed_again(folder):
     flip_bit(folder / "2", 9000)
     assert built(folder) == ["2"]
     assert sorted(os.listdir(folder)) == list("012345")
+
+
+def edit_in_secret(path, offset):
+    """As a reproducible build leaves a file: other bytes, of the same size and time."""
+    status = path.stat()
+    while path.stat().st_ctime_ns == status.st_ctime_ns:  # The clock has ticks.
+        os.utime(path, ns=(0, status.st_mtime_ns))
+    flip_bit(path, offset)
+    os.utime(path, ns=(0, status.st_mtime_ns))
+
+
+@pytest.mark.parametrize("offset", [0, 9000], ids=["sampled", "not sampled"])
+def test_a_file_of_the_same_size_and_time_is_indexed_again(folder, offset):
+    built(folder)
+    edit_in_secret(folder / "4", offset)
+    assert built(folder) == ["4"]
+    assert built(folder) == []
+
+
+def test_unchanged_local_files_are_not_read(folder, monkeypatch):
+    built(folder)
+    monkeypatch.setattr(index_cache, "_TICK_NS", 0)
+    files = expand(folder)
+    monkeypatch.delattr(File, "read")
+    assert len(index_cache.indexes(files, "test1", None)) == 6
+
+
+def test_a_cache_without_ctimes_is_checked_by_samples(folder):
+    files = [dataclasses.replace(file, ctime=0) for file in expand(folder)]
+    built(folder, files)
+    edit_in_secret(folder / "1", 0)
+    assert built(folder) == ["1"]
+    edit_in_secret(folder / "2", 9000)  # The others now have theirs.
+    assert built(folder) == ["2"]
+
+
+def test_a_served_file_with_a_fixed_time_is_indexed_again(folder, monkeypatch):
+    monkeypatch.setattr(index_cache, "_SPOT_CHECKS", 1)
+    with serving(folder) as server:
+        built(server.url + "/{0..5}")
+        edit_in_secret(folder / "4", 0)
+        assert built(server.url + "/{0..5}") == ["4"]
+
+
+def test_only_a_few_served_files_with_times_of_their_own_are_sampled(folder, monkeypatch):
+    monkeypatch.setattr(index_cache, "_SPOT_CHECKS", 2)
+    for number in range(6):
+        os.utime(folder / str(number), (number, number))
+    with serving(folder) as server:
+        built(url := server.url + "/{0..5}")
+        files, server.requests = expand(url), 0
+        index_cache.indexes(files, "test1", None)
+        assert server.requests == 2 * 4
+        for name in "01":
+            edit_in_secret(folder / name, 0)
+        assert built(url) == ["0", "1"]
 
 
 def test_a_cut_or_damaged_index_is_built_again(folder):
