@@ -156,7 +156,8 @@ def indexes(files: Sequence[File], kind: str, build: Callable[[File], Index]) ->
     found = cache.load(files)
     if missing := [file for file in dict.fromkeys(files) if file not in found]:
         found |= cache.fill(missing)
-    result = [found[file] for file in files]
+    # A file may be listed twice, and a source takes facts out of its indexes.
+    result = [dataclasses.replace(found[file], facts=dict(found[file].facts)) for file in files]
     if (written := _written.get()) is not None:
         written += [cache.store_beside(*pair) for pair in zip(files, result, strict=True)]
     return result
