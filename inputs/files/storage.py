@@ -11,7 +11,7 @@ from typing import IO
 
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.files.stores import Fsspec, Gfile, Local, Remote, Store, gfile_calls
 
 PathLike = str | os.PathLike[str]
@@ -124,6 +124,15 @@ def write_atomically(path: str, sync: bool = True) -> Iterator[IO[bytes]]:
         discard(partial)
 
 
+def try_lock(file: IO[bytes]) -> bool:
+    """Locks an open local file until it is closed, unless another holds its lock."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
 @contextlib.contextmanager
 def sole_writer(folder: str) -> Iterator[None]:
     """Waits for other writers to a local folder, then clears what killed ones left there."""
@@ -132,7 +141,9 @@ def sole_writer(folder: str) -> Iterator[None]:
         return
     os.makedirs(folder, exist_ok=True)
     with open(os.path.join(folder, ".towerfeed.lock"), "ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not try_lock(lock):
+            log.warning("Waiting for another process, which is writing to %s.", folder)
+            fcntl.flock(lock, fcntl.LOCK_EX)
         for name in filter(PARTIAL.fullmatch, names(folder)):
             discard(os.path.join(folder, name))
         yield

@@ -2,6 +2,8 @@ import gzip
 import os
 import pickle
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import numpy as np
@@ -176,3 +178,17 @@ def test_without_tensorflow_its_urls_say_what_to_install(monkeypatch):
         File.at("ram://a")
     with pytest.raises(DataError, match="install gcsfs"):
         File.at("gs://bucket/a")
+
+
+def test_a_second_writer_says_what_it_waits_for(tmp_path, caplog):
+    def write():
+        with storage.sole_writer(str(tmp_path)):
+            return True
+
+    with ThreadPoolExecutor(1) as pool:
+        with storage.sole_writer(str(tmp_path)):
+            second, deadline = pool.submit(write), time.monotonic() + 30
+            while not caplog.text and time.monotonic() < deadline:
+                time.sleep(0.01)
+            assert f"writing to {tmp_path}" in caplog.text and not second.done()
+        assert second.result()

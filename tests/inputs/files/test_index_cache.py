@@ -1,6 +1,8 @@
 import dataclasses
 import os
 import shutil
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,8 +11,8 @@ import pytest
 from benchmarks.server import serving
 from tests.support import ROOT, finish, flip_bit, start
 from towerfeed.inputs.files import index_cache
-from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import expand
 
 
@@ -144,6 +146,44 @@ def test_processes_go_on_after_a_killed_one_and_build_each_index_once(folder):
     others = [start("-c", BUILDER, folder, "lives", **options) for _ in range(2)]
     names = "".join(finish(process)[0] for process in others)
     assert sorted(names.replace("\n", "")) == list("012345")
+
+
+STOPS = """
+import os, signal, sys
+from towerfeed.inputs.files import index_cache, paths
+
+stop = lambda file: os.kill(os.getpid(), signal.SIGSTOP)
+index_cache.indexes(paths.expand(sys.argv[1]), "test1", stop)
+"""
+
+
+def test_a_stopped_indexer_is_taken_over(folder, monkeypatch, caplog):
+    monkeypatch.setattr(index_cache, "_STOPPED_SECONDS", 0.2)
+    stopped = start("-c", STOPS, folder / "0", env=os.environ | {"PYTHONPATH": str(ROOT)})
+    try:
+        assert os.WIFSTOPPED(os.waitpid(stopped.pid, os.WUNTRACED)[1])
+        assert built(folder) == list("012345")
+    finally:
+        stopped.kill()
+        stopped.communicate()
+    assert f"indexing {folder / '0'} has stopped" in caplog.text
+
+
+def test_a_slow_indexer_is_waited_for_aloud(folder, monkeypatch, caplog):
+    for name, seconds in {"_RENEW": 0.01, "_QUIET": 0, "_STOPPED": 1}.items():
+        monkeypatch.setattr(index_cache, f"{name}_SECONDS", seconds)
+    files, begun = expand(folder / "0"), threading.Event()
+
+    def slowly(file):
+        begun.set()
+        time.sleep(1.5)
+        return Index({"by": "the first"})
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(index_cache.indexes, files, "test1", slowly)
+        begun.wait()
+        assert index_cache.indexes(files, "test1", None)[0].facts == {"by": "the first"}
+    assert caplog.text.count("Waiting for another process") == 1
 
 
 def test_a_cache_that_cannot_be_written_costs_a_warning(folder, monkeypatch):
