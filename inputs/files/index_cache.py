@@ -31,7 +31,7 @@ _BODY = len(_SIGNATURE) + 16
 _THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 4, 2048
 _SAMPLED_AT_ONCE, _SPOT_CHECKS = 1024, 16  # files
-_TICK_NS = 2 * 10**9  # FAT's, which is the longest
+_TICK_SECONDS = 0.01  # of the clock that files' times come from
 _POLL_SECONDS, _RENEW_SECONDS, _QUIET_SECONDS, _STOPPED_SECONDS = 0.02, 1.0, 3.0, 10.0
 _written: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("written", default=None)
 
@@ -133,15 +133,14 @@ def _stale(found: dict[File, Index], files: Sequence[File]) -> list[File]:
 def _doubtful(files: Sequence[File]) -> list[File]:
     """The files whose versions may not tell them from those that they replaced.
 
-    A ctime does, unless it is so recent that the clock's tick may hide a second write. A server's
-    stamp may be missing, or made from a time that a build tool fixed, as one that several files
-    share is likely to be. Of the other remote files, one round of requests checks a few.
+    A local file's ctime does. A server's stamp may be missing, or made from a time that a build
+    tool fixed, as one that several files share is likely to be. Of the other remote files, one
+    round of requests checks a few.
     """
     remote = [file for file in files if file.is_remote]
-    counts, now = collections.Counter(file.stamp for file in remote), time.time_ns()
+    counts = collections.Counter(file.stamp for file in remote)
     doubtful = [file for file in remote if not file.stamp or counts[file.stamp] > 1]
-    doubtful += remote[:: -(-len(remote) // _SPOT_CHECKS) or 1]
-    return [*dict.fromkeys(doubtful), *(file for file in files if now - file.ctime < _TICK_NS)]
+    return list(dict.fromkeys(doubtful + remote[:: -(-len(remote) // _SPOT_CHECKS) or 1]))
 
 
 def indexes(files: Sequence[File], kind: str, build: Callable[[File], Index]) -> list[Index]:
@@ -156,8 +155,8 @@ def indexes(files: Sequence[File], kind: str, build: Callable[[File], Index]) ->
     found = cache.load(files)
     if missing := [file for file in dict.fromkeys(files) if file not in found]:
         found |= cache.fill(missing)
-    # A file may be listed twice, and a source takes facts out of its indexes.
-    result = [dataclasses.replace(found[file], facts=dict(found[file].facts)) for file in files]
+    # A file may be listed twice, and a source takes items out of its indexes.
+    result = [Index(dict(i.facts), dict(i.arrays), i.sample) for i in map(found.__getitem__, files)]
     if (written := _written.get()) is not None:
         written += [cache.store_beside(*pair) for pair in zip(files, result, strict=True)]
     return result
@@ -285,6 +284,8 @@ class _Cache:
             return stored and stored.index
 
     def fill(self, files: list[File]) -> dict[File, Index]:
+        if abs(time.time() - max(file.ctime for file in files) / 1e9) < _TICK_SECONDS:
+            time.sleep(_TICK_SECONDS)  # Any write after this gives the file another ctime.
         threads = _THREADS if files[0].is_remote else min(cores(), _THREADS)
         made: dict[File, Index] = {}
         size, counting = sum(file.size for file in files), threading.Lock()

@@ -56,8 +56,6 @@ def test_only_changed_files_are_indexed_again(folder):
 def edit_in_secret(path, offset):
     """As a reproducible build leaves a file: other bytes, of the same size and time."""
     status = path.stat()
-    while path.stat().st_ctime_ns == status.st_ctime_ns:  # The clock has ticks.
-        os.utime(path, ns=(0, status.st_mtime_ns))
     flip_bit(path, offset)
     os.utime(path, ns=(0, status.st_mtime_ns))
 
@@ -72,7 +70,6 @@ def test_a_file_of_the_same_size_and_time_is_indexed_again(folder, offset):
 
 def test_unchanged_local_files_are_not_read(folder, monkeypatch):
     built(folder)
-    monkeypatch.setattr(index_cache, "_TICK_NS", 0)
     files = expand(folder)
     monkeypatch.delattr(File, "read")
     assert len(index_cache.indexes(files, "test1", None)) == 6
