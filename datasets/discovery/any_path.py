@@ -13,7 +13,7 @@ from towerfeed.datasets.images import image_files
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File, find
-from towerfeed.inputs.files.paths import Paths, expand, walk
+from towerfeed.inputs.files.paths import Paths, expand, is_leftover, walk
 from towerfeed.inputs.files.signatures import kind_of, unreadable
 from towerfeed.inputs.files.stores import concurrently
 from towerfeed.inputs.records import manifest
@@ -154,7 +154,9 @@ def _tfds_splits(info: str) -> list[str]:
 
 def _files_in(folder: str) -> Iterator[File]:
     """Links to nothing and pipes are left for the call that is picked to judge."""
-    return (File.at(name) for name in walk(folder) if os.path.isfile(name))
+    return (
+        File.at(name) for name in walk(folder) if os.path.isfile(name) and not is_leftover(name)
+    )
 
 
 def _telling(files: Iterable[File]) -> list[File]:
