@@ -1,8 +1,8 @@
 """A source of NumPy arrays, or of lists."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -10,10 +10,14 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import check_schema
 from towerfeed.inputs.columns.values import as_column, column_of
-from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources import blocks, hdf5
 from towerfeed.inputs.sources.access import How
-from towerfeed.inputs.sources.chunked import ChunkedArray, ChunkedSource, is_chunked
+from towerfeed.inputs.sources.chunked import ChunkedArray, ChunkedSource, copied, is_chunked
 from towerfeed.inputs.sources.source import Source, Table
+
+
+class ZarrGroup(Protocol):
+    def arrays(self) -> Iterable[tuple[str, object]]: ...
 
 
 def _needs_loading(values: np.ndarray | Ragged) -> bool:
@@ -29,7 +33,7 @@ def _needs_loading(values: np.ndarray | Ragged) -> bool:
 
 
 def from_arrays(
-    arrays: Mapping[str, Any], *, layout: str | None = None, lazy: bool = False
+    arrays: Mapping[str, object] | ZarrGroup, *, layout: str | None = None, lazy: bool = False
 ) -> Source:
     """A source whose row r is `{name: array[r]}`. A list's rows may differ in length.
 
@@ -37,19 +41,21 @@ def from_arrays(
     are copied into memory, unless `lazy` has them read in place too, chunk by chunk. `layout`,
     "HWC" or "CHW", says where the channels of images are when their shape does not.
     """
-    if lazy and callable(getattr(arrays, "arrays", None)):  # a Zarr group
-        arrays = dict(sorted(arrays.arrays()))  # type: ignore[attr-defined]
+    if callable(getattr(arrays, "arrays", None)):
+        arrays = dict(sorted(arrays.arrays()))  # type: ignore[union-attr]
     if not isinstance(arrays, Mapping):
         raise ValueError("from_arrays takes a dict of arrays, such as {'x': x, 'label': y}.")
-    stored = {name: value for name, value in arrays.items() if is_chunked(value)}
+    hdf5.check_members(arrays)
+    stored: dict[str, Any] = {name: value for name, value in arrays.items() if is_chunked(value)}
     size = sum(math.prod(a.shape) * np.dtype(a.dtype).itemsize for a in stored.values())
     if not lazy and size > blocks.MEMORY_LIMIT:
         warn(
             f"from_arrays is about to copy {size / 2**30:.1f} GiB of {', '.join(stored)} into "
             "memory. To read them in place, pass lazy=True."
         )
+    opened = ChunkedArray if lazy else copied
     columns: dict[str, Any] = {
-        name: ChunkedArray(name, value) if lazy and name in stored else as_column(name, value)
+        name: opened(name, value) if name in stored else as_column(name, value)
         for name, value in arrays.items()
     }
     lengths = {name: len(v) if getattr(v, "ndim", 1) else None for name, v in columns.items()}

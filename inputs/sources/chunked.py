@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 import importlib
 import itertools
 import math
@@ -13,13 +14,16 @@ import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_BLOCKS
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.batches import join, mean_row_bytes, pick
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.columns.values import as_column
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.stores import changed
+from towerfeed.inputs.sources import hdf5
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.fingerprint import Digest
 from towerfeed.inputs.sources.source import Keys, Read, Source
@@ -40,12 +44,48 @@ def is_chunked(value: Any) -> bool:
     return described and bool(getattr(value, "shape", None))
 
 
+def _path_of(array: Any) -> str | None:
+    return str(getattr(array, "store_path", "")).removeprefix("file://") or None
+
+
+def _zarr_folder(array: Any) -> str | None:
+    """The local folder of a Zarr array's chunks. Warns if it has none, though Zarr allows that."""
+    root = getattr(getattr(array, "store", None), "root", None)
+    if not isinstance(root, os.PathLike) or not hasattr(array, "shards"):
+        return None
+    folder = os.path.abspath(os.path.join(root, array.path))
+    if array.size and all(name == "zarr.json" for name in glob.iglob("*", root_dir=folder)):
+        warn(
+            f"{folder} has no chunks, so all its values are {array.fill_value}. If it is a copy, "
+            "copy the whole folder."
+        )
+    return folder
+
+
+def _unreadable(array: Any, what: str, path: str | None, error: Exception) -> DataError:
+    remedy = hdf5.remedy_for(array) or "If that means damage, restore it from a copy."
+    return DataError(f"{what} in {path or 'its store'} cannot be read ({error}). {remedy}")
+
+
+def copied(name: str, array: Any) -> np.ndarray | Ragged:
+    """The whole of such an array, in memory."""
+    hdf5.checked_parts(array)
+    path = _zarr_folder(array) or getattr(getattr(array, "file", None), "filename", _path_of(array))
+    try:
+        values = np.asarray(array)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each codec has errors of its own.
+        raise _unreadable(array, repr(name), path, error) from error
+    return as_column(name, values)
+
+
 class _ZarrFiles:
     """A hash of the sizes and times of the local files that hold each run of rows. It pickles."""
 
-    def __init__(self, array: Any) -> None:
-        self._folder = os.path.abspath(os.path.join(array.store.root, array.path))
-        self._metadata, extents = array.metadata, array.shards or array.chunks
+    def __init__(self, folder: str, array: Any) -> None:
+        self._folder, self._metadata = folder, array.metadata
+        extents = array.shards or array.chunks
         counts = [-(-size // extent) for size, extent in zip(array.shape, extents, strict=True)]
         self._rows, self._inner = extents[0], counts[1:]
         self._hashes = np.zeros(counts[0], np.int64)  # 0 until it is looked at.
@@ -77,14 +117,13 @@ class ChunkedArray:
         self._name, self._file, self._inner = name, None, getattr(array, "name", None)
         chunks = array.chunks
         self.chunk_rows = chunks[0] if chunks and isinstance(chunks[0], int) else 1
-        self.path = str(getattr(array, "store_path", "")).removeprefix("file://") or None
+        self.path, self._parts = _path_of(array), hdf5.checked_parts(array)
         if hasattr(array, "file") and os.path.isfile(array.file.filename):
             if array.file.mode != "r":
                 array.file.flush()
             self._file = File.at(array.file.filename)
             self.path = self._file.path
-        in_folder = isinstance(getattr(getattr(array, "store", None), "root", None), os.PathLike)
-        self._chunk_files = _ZarrFiles(array) if in_folder and hasattr(array, "shards") else None
+        self._chunk_files = _ZarrFiles(folder, array) if (folder := _zarr_folder(array)) else None
         # HDF5's rows of varying length. Those of uint8 are how it holds encoded files.
         items = (self.dtype.metadata or {}).get("vlen")
         self._items = None if items in (None, str, bytes) else np.dtype(items)
@@ -117,11 +156,8 @@ class ChunkedArray:
             raise
         except Exception as error:  # Each codec has errors of its own.
             self._check(start, stop)
-            raise DataError(
-                f"Rows {start} to {stop - 1} of {self._name!r} in {self.path or 'its store'} "
-                f"cannot be read ({error}). Keep the file open while it feeds; if it is damaged, "
-                "restore it."
-            ) from error
+            what = f"Rows {start} to {stop - 1} of {self._name!r}"
+            raise _unreadable(vars(self).get("array"), what, self.path, error) from error
         self._check(start, stop)
         if len(rows) != stop - start:
             raise DataError(f"{self._name!r} has shrunk since it was opened. Open it again.")
@@ -141,6 +177,9 @@ class ChunkedArray:
             self._file.check()
         if self._chunk_files is not None:
             self._chunk_files.check(start, stop)
+        for part in self._parts:
+            if part.start < stop and start < part.stop:
+                part.check()
 
 
 class _Cursor:

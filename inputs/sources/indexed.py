@@ -19,6 +19,7 @@ from towerfeed.inputs.rows.collecting import collect
 from towerfeed.inputs.rows.failures import Misfit, call, naming
 from towerfeed.inputs.rows.processes import MAX_WORKERS, ProcessPool
 from towerfeed.inputs.rows.schemas import Declared, guess_schema
+from towerfeed.inputs.sources import hdf5
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.source import Keys, Reader, Source
@@ -154,6 +155,7 @@ def from_dataset(
             f"This dict has the keys {list(data)[:8]}. If they are splits, pass one of them. If "
             "they are columns, use towerfeed.from_arrays."
         )
+    hdf5.checked_parts(data)
     processes = integer("processes", processes, 0, MAX_WORKERS)
     if integer("threads", threads, 1, MAX_WORKERS) > 1 and processes:
         raise ValueError("Pass either processes or threads, not both.")
