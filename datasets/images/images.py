@@ -30,7 +30,6 @@ from towerfeed.inputs.sources.source import Keys, Reader, Source
 _SAMPLED_FILES = 64
 _SAMPLED_BYTES = 2**21  # of files that are decoded to look at their alpha
 _RUN = 32
-_JPEG = b"\xff\xd8\xff"
 
 Files = storage.PathLike | Iterable[storage.PathLike | bytes]
 
@@ -158,7 +157,7 @@ class EncodedImages(Images):
 
 def _flattened(data: bytes, background: Colour) -> bytes:
     """A file with alpha as a PNG without. Any other, even a damaged one, stays as it is."""
-    if not data.startswith(_JPEG):
+    if not data.startswith(picture.JPEG_START):
         with contextlib.suppress(picture.Unreadable), picture.opened(data) as stored:
             if stored.has_transparency_data:
                 image, flat = picture.eight_bit(stored, background, 3), io.BytesIO()
@@ -178,7 +177,7 @@ class SizedImages(Images):
             check_cancelled()
             data = read_file(path, any_size=True)  # Only its pixels become a row.
             image[:] = picture.decode(data, path, (height, width), channels, self._background)
-            if not data.startswith(_JPEG) and (image == image[0, 0]).all():
+            if not data.startswith(picture.JPEG_START) and (image == image[0, 0]).all():
                 with contextlib.suppress(picture.Unreadable):  # It is past our limit of pixels.
                     self._check_alpha(data, path)
         return images

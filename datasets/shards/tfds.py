@@ -3,14 +3,12 @@
 import contextlib
 import functools
 import glob
-import io
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
@@ -22,6 +20,7 @@ from towerfeed.inputs.columns.schema import RESERVED, Batch, Column, Schema
 from towerfeed.inputs.columns.values import as_array
 from towerfeed.inputs.files import storage, tfrecord
 from towerfeed.inputs.files.raw_files import RawFile
+from towerfeed.inputs.pictures.picture import open_stored
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Reader, Source
@@ -87,7 +86,7 @@ class _Decoder:
 def _image(shape: tuple[int, ...], dtype: np.dtype, data: bytes) -> np.ndarray:
     if dtype == np.float32:  # A float's four bytes are stored as RGBA.
         return _image((*shape[:-1], 4), np.dtype(np.uint8), data).view(np.float32)
-    with Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "BMP", "GIF", "WEBP")) as stored:
+    with open_stored(data, formats=("PNG", "JPEG", "BMP", "GIF", "WEBP")) as stored:
         if (stored.height, stored.width) != shape[-3:-1]:
             raise ValueError(f"an image of {list(shape)} is {stored.height} x {stored.width}")
         channels = shape[-1]

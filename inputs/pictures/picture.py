@@ -4,7 +4,9 @@ import contextlib
 import io
 import math
 import re
+import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import Image, JpegImagePlugin, PngImagePlugin
@@ -13,6 +15,7 @@ from towerfeed.inputs.base.errors import DataError
 
 MAX_PIXELS = 178_956_970  # Pillow refuses more by default, too.
 SAMPLED_ROWS = 8  # of a column, to learn what it holds: the first may be damaged
+JPEG_START = b"\xff\xd8\xff"
 Colour = tuple[int, int, int]
 
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 0x0100, 0x0101
@@ -26,6 +29,8 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _PNG_METADATA = (b"eXIf", b"exif\0", b"XML:com.adobe.xmp\0")
+_PNG_TURNING_TEXTS = (b"Raw profile type exif", b"XML:com.adobe.xmp")
+_MAX_TEXT_BYTES = 2**25  # that are inflated of each. The rest is ignored.
 _FILE_NAME = re.compile(rb"(?i)[^\0-\x1f]{1,4096}\.(jpe?g|png|webp|bmp|gif|tiff?|avif)")
 
 
@@ -45,6 +50,54 @@ class _Jpeg(JpegImagePlugin.JpegImageFile):
         """Pillow fails on some resolutions that are stored as text, and we need none."""
 
 
+class _PngChunks(PngImagePlugin.PngStream):
+    """Inflates only metadata that may turn the image. Pillow inflates all, and refuses 1 MiB."""
+
+    fp: Any
+
+    def check_text_memory(self, chunklen: int) -> None:
+        """Text that is not deflated is no larger than the file."""
+
+    def chunk_iCCP(self, pos: int, length: int) -> bytes:
+        return self.fp.read(length)
+
+    def chunk_zTXt(self, pos: int, length: int) -> bytes:
+        key, _, rest = (chunk := self.fp.read(length)).partition(b"\0")
+        self._keep(key, rest[1:], deflated=True)
+        return chunk
+
+    def chunk_iTXt(self, pos: int, length: int) -> bytes:
+        key, _, rest = (chunk := self.fp.read(length)).partition(b"\0")
+        self._keep(key, rest[2:].split(b"\0", 2)[-1], deflated=rest[:1] != b"\0")
+        return chunk
+
+    def _keep(self, key: bytes, text: bytes, deflated: bool) -> None:
+        if key in _PNG_TURNING_TEXTS and key.decode() not in self.im_info:
+            self.im_info[key.decode()] = ""  # Each is inflated once, however often it comes.
+            with contextlib.suppress(zlib.error):
+                text = zlib.decompressobj().decompress(text, _MAX_TEXT_BYTES) if deflated else text
+                self.im_info[key.decode()] = text.decode("latin-1")
+
+
+class _Png(PngImagePlugin.PngImageFile):
+    @property
+    def png(self) -> Any:
+        return self._chunks
+
+    @png.setter
+    def png(self, chunks: Any) -> None:
+        self._chunks = chunks and _PngChunks(chunks.fp)
+
+
+def open_stored(data: bytes, formats: tuple[str, ...] | None = None) -> Image.Image:
+    """Pillow's `open`, but no metadata keeps it from a JPEG's or a PNG's pixels."""
+    if data.startswith(JPEG_START):
+        return _Jpeg(io.BytesIO(data))
+    if data.startswith(b"\x89PNG\r\n\x1a\n"):
+        return _Png(io.BytesIO(data))
+    return Image.open(io.BytesIO(data), formats=formats)
+
+
 def _unknown(data: bytes) -> str:
     if _FILE_NAME.fullmatch(data):
         return "it holds a file's name, not its bytes: from_images opens a list of names"
@@ -58,8 +111,7 @@ def opened(
     """The image as stored, not yet decoded. Whatever fails inside raises Unreadable."""
     limit = max_pixels or MAX_PIXELS
     try:
-        read = _Jpeg if data[:3] == b"\xff\xd8\xff" else Image.open
-        with read(io.BytesIO(data)) as stored:
+        with open_stored(data) as stored:
             if stored.format == "EPS":
                 raise ValueError("PostScript is a program, which is not run")
             if stored.width * stored.height > limit:
