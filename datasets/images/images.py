@@ -160,7 +160,7 @@ def _flattened(data: bytes, background: Colour) -> bytes:
     if not data.startswith(picture.JPEG_START):
         with contextlib.suppress(picture.Unreadable), picture.opened(data) as stored:
             if stored.has_transparency_data:
-                image, flat = picture.eight_bit(stored, background, 3), io.BytesIO()
+                image, flat = picture.eight_bit(data, stored, background, 3), io.BytesIO()
                 image.info.clear()  # It is upright now, whatever its tags said.
                 image.save(flat, "PNG", compress_level=1)
                 return flat.getvalue()

@@ -26,7 +26,7 @@ def _shrink(data: bytes, max_side: int, channels: int) -> Image.Image:
     geometry[0, [batch.RESIZED_HEIGHT, batch.RESIZED_WIDTH]] = size
     out = np.empty((1, *size, channels), np.uint8)
     if failures := batch.render([data], geometry, out, interpolation="bicubic"):
-        raise ValueError(failures[0])
+        raise picture.Unreadable("", failures[0])
     return Image.fromarray(out[0] if channels == 3 else out[0, ..., 0])
 
 
@@ -39,7 +39,7 @@ def reencode(data: bytes, *, max_side: int | None = None, quality: int = DEFAULT
     with picture.opened(data) as stored:
         channels = 1 if Image.getmodebase(stored.mode) == "L" else 3
         if max_side is None or max(stored.size) <= max_side:
-            image = picture.eight_bit(stored, None, channels)
+            image = picture.eight_bit(data, stored, None, channels)
         else:
             image = _shrink(data, max_side, channels)
         if max(image.size) > _LONGEST_SIDE:

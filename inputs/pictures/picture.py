@@ -4,14 +4,16 @@ import contextlib
 import io
 import math
 import re
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from PIL import Image, JpegImagePlugin, PngImagePlugin
+from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
 
 MAX_PIXELS = 178_956_970  # Pillow refuses more by default, too.
 SAMPLED_ROWS = 8  # of a column, to learn what it holds: the first may be damaged
@@ -19,6 +21,12 @@ JPEG_START = b"\xff\xd8\xff"
 Colour = tuple[int, int, int]
 
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 0x0100, 0x0101
+_FEW_LEVELS = 70  # of 256: a 14-bit sensor fills 64, and stuck pixels add some
+_SCALE_IT = (
+    "Save such images with 8 bits, or leave them encoded (from_images without `size`) and start "
+    "the recipe with a MapRows that decodes them and scales them to uint8 by the range that you "
+    "know. OpenCV's imdecode, with IMREAD_UNCHANGED, keeps every bit."
+)
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,6 +42,10 @@ _MAX_TEXT_BYTES = 2**25  # that are inflated of each. The rest is ignored.
 _FILE_NAME = re.compile(rb"(?i)[^\0-\x1f]{1,4096}\.(jpe?g|png|webp|bmp|gif|tiff?|avif)")
 
 
+class Unsupported(str):
+    """A cause that is no damage. It is whole sentences, and ends with its own remedy."""
+
+
 class Unreadable(DataError):
     """An image cannot be decoded. `cause` says why, and does not name the image."""
 
@@ -42,6 +54,8 @@ class Unreadable(DataError):
         self.name, self.cause = name, cause
 
     def __str__(self) -> str:
+        if isinstance(self.cause, Unsupported):
+            return f"{self.name} cannot be used: {self.cause}"
         return f"{self.name} is not a readable image ({self.cause}). Replace it, or remove it."
 
 
@@ -101,6 +115,11 @@ def open_stored(data: bytes, formats: tuple[str, ...] | None = None) -> Image.Im
 def _unknown(data: bytes) -> str:
     if _FILE_NAME.fullmatch(data):
         return "it holds a file's name, not its bytes: from_images opens a list of names"
+    if data[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
+        return Unsupported(
+            "it is a TIFF that Pillow cannot open, such as one of floats in colour. If other "
+            f"programs cannot either, replace it. {_SCALE_IT}"
+        )
     return "no known format" if len(data) else "it is empty"
 
 
@@ -121,6 +140,8 @@ def opened(
             yield stored
     except MemoryError:
         raise
+    except Unreadable as error:
+        raise Unreadable(name, error.cause) from None
     except Image.UnidentifiedImageError as error:
         raise Unreadable(name, _unknown(data)) from error
     except Exception as error:  # On damaged files, Pillow's readers raise errors of many types.
@@ -143,16 +164,63 @@ def _upright(stored: Image.Image) -> Image.Image:
     return stored if turn is None else stored.transpose(turn)
 
 
-def eight_bit(stored: Image.Image, background: Colour | None, channels: int | None) -> Image.Image:
-    """Upright, in mode "L" or "RGB"."""
+def _packing(stored: Any) -> str:
+    """Pillow's name for the form of the stored samples, such as "RGB;16B". Loading forgets it."""
+    if stored.format not in ("PNG", "TIFF", "PPM") or not stored.tile:
+        return ""
+    codec, _, _, arguments = stored.tile[0]
+    if codec == "ppm" and arguments == ("RGB", 65535):
+        return "RGB;16B"
+    return arguments if isinstance(arguments, str) else arguments[0]
+
+
+def _deep_colours(data: bytes, packing: str) -> np.ndarray:
+    """The upright uint16 colours of a file of which Pillow gives only the high bytes."""
+
+    def unpacked(packing: str) -> np.ndarray:
+        stored: Any = open_stored(data)
+        for at, (codec, box, offset, given) in enumerate(stored.tile):
+            simple = isinstance(given, str) or codec == "ppm"
+            arguments = packing if simple else (packing, *given[1:])
+            stored.tile[at] = ImageFile._Tile(codec.replace("ppm", "raw"), box, offset, arguments)
+        return np.asarray(_upright(stored), np.uint16)[..., :3]
+
+    if packing == "LA;16B":  # Read as four channels, the second is grey's low byte.
+        return unpacked("RGBA")[..., :2] @ np.array([[256] * 3, [1] * 3], np.uint16)
+    big = packing[-1] == "B" or (packing[-1] == "N" and sys.byteorder == "big")
+    return unpacked(packing) << 8 | unpacked(packing[:-1] + "BL"[big])
+
+
+def _warn_if_flattened(image: Image.Image, deep: Callable[[], np.ndarray]) -> None:
+    """`image` is 8 bits of the samples that `deep` gives."""
+    kept = np.count_nonzero(np.reshape(image.histogram(), (-1, 256))[:3].sum(0))
+    if kept <= _FEW_LEVELS and np.count_nonzero(np.bincount(deep().ravel())) >= 2 * kept:
+        # It names no file, so that Python shows it once and not for each.
+        warn(
+            "Some 16-bit images use a narrow part of their range, and only their high byte is "
+            f"kept: at most {_FEW_LEVELS} levels are left. {_SCALE_IT}"
+        )
+
+
+def eight_bit(
+    data: bytes, stored: Image.Image, background: Colour | None, channels: int | None
+) -> Image.Image:
+    """The `opened` file `data`, upright, in mode "L" or "RGB"."""
+    packing = _packing(stored)
     image = _upright(stored)
     if image.mode.startswith("I;16") or (image.mode == "I" and stored.format in ("PPM", "PNG")):
         deep, clear = np.asarray(image), image.info.get("transparency")
-        image = Image.fromarray((deep >> 8).astype(np.uint8))  # Pillow's conversion would clip.
+        lost = 4 if packing == "I;12" else 8
+        image = Image.fromarray((deep >> lost).astype(np.uint8))  # Pillow's conversion would clip.
+        _warn_if_flattened(image, lambda: deep)
         if clear is not None:
             image.putalpha(Image.fromarray(deep != clear))
-    if image.mode in ("I", "F"):
-        raise ValueError("32-bit pixels have no fixed range")
+    elif image.mode in ("I", "F"):
+        kind = "floats" if image.mode == "F" else "signed or 32-bit integers"
+        cause = f"its pixels are {kind}, which have no fixed range. {_SCALE_IT}"
+        raise Unreadable("", Unsupported(cause))
+    elif ";16" in packing:
+        _warn_if_flattened(image, lambda: _deep_colours(data, packing))
     grey = channels == 1 if channels else Image.getmodebase(image.mode) == "L"
     if background is not None and image.has_transparency_data:
         behind = Image.new("RGBA", image.size, (*background, 255))
@@ -190,7 +258,7 @@ def decode(
     """
     pillows = 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
     with opened(data, name, size and max(MAX_PIXELS, pillows)) as stored:
-        image = eight_bit(stored, background, channels)
+        image = eight_bit(data, stored, background, channels)
         if size is not None:
             image = image.resize(size[::-1], Image.Resampling.BILINEAR)
         return np.atleast_3d(np.asarray(image))
@@ -202,21 +270,25 @@ def decode_mask(data: bytes, name: str = "The mask") -> np.ndarray:
     They are a palette's indices, grey levels, or 0 and 1. A colour file must be grey throughout.
     """
     with opened(data, name) as stored:
-        packing = stored.tile[0][3] if isinstance(stored, PngImagePlugin.PngImageFile) else None
+        packing = _packing(stored)
         image = _upright(stored)
         values = np.asarray(image)
+        if image.mode in ("RGB", "RGBA") and ";16" in packing:
+            deep = _deep_colours(data, packing)
+            values = deep if (deep % 257).any() else values  # Else they are 8 bits, stretched.
         if image.mode in ("LA", "PA") or (
             image.mode in ("RGB", "RGBA") and (values[..., 1:3] == values[..., :1]).all()
         ):
             values = values[..., 0]
         if values.ndim != 2 or image.mode == "F":
-            raise ValueError(
-                f"a mask holds class numbers, but this holds {image.mode} colours: "
-                "save it as a grey or palette PNG"
-            )
+            held = "floats" if image.mode == "F" else f"{image.mode} colours"
+            cause = f"a mask holds class numbers, not {held}. Save those as a grey or palette PNG."
+            raise Unreadable(name, Unsupported(cause))
         if image.mode == "1":
             return (values.view(np.uint8) != 0).astype(np.uint8)
-        if packing in ("L;2", "L;4"):  # Pillow stretches such levels to 255.
+        if (
+            packing in ("L;2", "L;4") and stored.format == "PNG"
+        ):  # Pillow stretches such levels to 255.
             return values // (85 if packing == "L;2" else 17)
         return values.astype(np.uint8 if values.itemsize == 1 else np.int32)
 
