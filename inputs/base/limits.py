@@ -10,3 +10,4 @@ MAX_TOWERS = 1024
 MAX_SLICES = 2**20
 MAX_SIDE = 8192
 MAX_CHANNELS = 32
+MAX_PIXELS = 178_956_970  # Pillow refuses more by default, too.

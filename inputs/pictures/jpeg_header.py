@@ -6,9 +6,9 @@ anything else, which is then Pillow's to decode or refuse. It reads nothing outs
 
 from typing import NamedTuple
 
+from towerfeed.inputs.base.limits import MAX_PIXELS
 from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import I32, I64, U8, Compiled, Kernel, Value, Variable
-from towerfeed.inputs.pictures.picture import MAX_PIXELS
 
 _SOF0, _SOF2, _DHT, _SOS, _DQT, _DRI, _COM = 0xC0, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD, 0xFE
 _APP0, _APP1, _APP2, _APP14 = 0xE0, 0xE1, 0xE2, 0xEE

@@ -6,7 +6,11 @@ decode runs under C's setjmp. A warning counts as a fault: damaged files are lef
 """
 
 import ctypes
+import functools
 import io
+import re
+import threading
+from collections.abc import Callable
 
 import numpy as np
 from llvmlite import ir
@@ -19,16 +23,21 @@ from towerfeed.inputs.pictures.jpeg_header import JpegHeader
 
 _FUNCTIONS = (
     "std_error CreateDecompress mem_src read_header start_decompress crop_scanline "
-    "skip_scanlines read_scanlines destroy_decompress"
+    "skip_scanlines read_scanlines read_coefficients destroy_decompress"
 )
 # The size of jpeg_decompress_struct in each version of the interface. The library checks it.
 _STRUCT_BYTES = {62: 632, 80: 656}
 # Fields of that struct, from the part that all versions share.
-_IMAGE_WIDTH, _IMAGE_HEIGHT, _OUT_COLOR_SPACE = 48, 52, 64
+_SOURCE, _IMAGE_WIDTH, _IMAGE_HEIGHT, _OUT_COLOR_SPACE = 40, 48, 52, 64
 _GREY, _RGB = 1, 2
 # Our state is that struct, then a jpeg_error_mgr, then a jmp_buf, each with room to spare.
 _ERRORS, _JUMP, _STATE_BYTES = 1024, 2048, 3072
+_EXIT, _EMIT, _FORMAT = 0, 8, 24  # where a jpeg_error_mgr has these functions
 _ROWS_A_CALL = 4
+_DAMAGE = re.compile(r"Corrupt JPEG data: (?:(\d+) extraneous)?|Inconsistent progression")
+_SCAN_ENDS = ("0xd9", "0xda", "0xc4")  # the markers that follow a scan
+_STRAY_BYTES = 8  # Some cameras leave so many behind a scan, or any number of one value.
+_found = threading.local()
 _RST0, _EOI = 0xD0, 0xD9
 _LANES = 64
 # Subsampled colour is interpolated from its neighbours, which lie up to 2 pixels away.
@@ -47,53 +56,69 @@ def _find() -> tuple[dict[str, int], int]:
     return addresses, int(str(features.version("jpg")).replace(".", ""))
 
 
-def _compile(c: dict[str, int], version: int) -> Compiled:
-    def on_error(k: Kernel, state: Value) -> None:
-        k.call(c["longjmp"], state + _JUMP, 1)
+def _jump_back(c: dict[str, int], k: Kernel, state: Value) -> None:
+    k.call(c["longjmp"], state + _JUMP, 1)
 
-    def on_message(k: Kernel, state: Value, level: Value) -> None:
+
+def _on_warning(k: Kernel, state: Value, handle: Callable[[Kernel, Value], object]) -> None:
+    def emit(k: Kernel, state: Value, level: Value) -> None:
         with k.when(level.to(I32) < 0):
-            on_error(k, state)
+            handle(k, state)
 
-    def decode(k: Kernel, state: Value, *arguments: Value) -> None:
-        data, length, height, width, top, left, rows, columns, channels, target, stride = arguments
+    k.store(state + _ERRORS + _EMIT, k.address_of(Compiled(emit, 2)))
+
+
+def _reading(
+    body: Callable[..., None], arguments: int, on_warning: Callable[..., None]
+) -> Compiled:
+    """(data, length, ...): reads the header, then runs `body(c, k, state, ...)`. Faults give 0."""
+    c, version = _find()
+
+    def read(k: Kernel, state: Value, data: Value, length: Value, *rest: Value) -> None:
         k.leave_if(k.set_jump(state + _JUMP))
         k.store(state, k.call(c["std_error"], state + _ERRORS))
-        for slot, handler in enumerate([Compiled(on_error, 1), Compiled(on_message, 2)]):
-            k.store(state + _ERRORS + 8 * slot, k.address_of(handler))
+        k.store(
+            state + _ERRORS + _EXIT, k.address_of(Compiled(functools.partial(_jump_back, c), 1))
+        )
+        _on_warning(k, state, functools.partial(on_warning, c))
         k.call(c["CreateDecompress"], state, version, _STRUCT_BYTES[version])
         k.call(c["mem_src"], state, data, length)
         k.call(c["read_header"], state, 1)
-        for field, expected in ((_IMAGE_HEIGHT, height), (_IMAGE_WIDTH, width)):
-            k.leave_if(k.load(state + field, I32).to(I64).differs(expected))
-        k.store(state + _OUT_COLOR_SPACE, channels.equals(1).choose(k.constant(_GREY, I32), _RGB))
-        k.leave_if(k.call(c["start_decompress"], state).to(I32).equals(0))
+        body(c, k, state, *rest)
 
-        span = k.stack(8)
-        k.store(span, left.to(I32))
-        k.store(span + 4, columns.to(I32))
-        k.call(c["crop_scanline"], state, span, span + 4)
-        k.leave_if(k.load(span, I32).to(I64).differs(left))
-        k.leave_if(k.load(span + 4, I32).to(I64).differs(columns))
-        with k.when(top > 0):
-            k.leave_if(k.call(c["skip_scanlines"], state, top).to(I32).to(I64).differs(top))
-        done, lines = k.variable(), k.stack(8 * _ROWS_A_CALL)
-        with k.loop_while(lambda: done.get() < rows):
-            for line in range(_ROWS_A_CALL):
-                k.store(lines + 8 * line, target + (done.get() + line) * stride)
-            wanted = (rows - done.get()).at_most(_ROWS_A_CALL)
-            count = k.call(c["read_scanlines"], state, lines, wanted).to(I32).to(I64)
-            k.leave_if(count.equals(0))
-            done.set(done.get() + count)
-        k.leave(1)
-
-    def decode_and_free(k: Kernel, *arguments: Value) -> None:
+    def read_and_free(k: Kernel, *given: Value) -> None:
         state = k.stack(_STATE_BYTES)  # A new one each time: it would keep the last file's tables.
-        decoded = k.call(Compiled(decode, 12), state, *arguments)
+        result = k.call(Compiled(read, 3 + arguments), state, *given)
         k.call(c["destroy_decompress"], state)
-        k.leave(decoded)
+        k.leave(result)
 
-    return Compiled(decode_and_free, 11)
+    return Compiled(read_and_free, 2 + arguments)
+
+
+def _decode_rows(c: dict[str, int], k: Kernel, state: Value, *arguments: Value) -> None:
+    height, width, top, left, rows, columns, channels, target, stride = arguments
+    for field, expected in ((_IMAGE_HEIGHT, height), (_IMAGE_WIDTH, width)):
+        k.leave_if(k.load(state + field, I32).to(I64).differs(expected))
+    k.store(state + _OUT_COLOR_SPACE, channels.equals(1).choose(k.constant(_GREY, I32), _RGB))
+    k.leave_if(k.call(c["start_decompress"], state).to(I32).equals(0))
+
+    span = k.stack(8)
+    k.store(span, left.to(I32))
+    k.store(span + 4, columns.to(I32))
+    k.call(c["crop_scanline"], state, span, span + 4)
+    k.leave_if(k.load(span, I32).to(I64).differs(left))
+    k.leave_if(k.load(span + 4, I32).to(I64).differs(columns))
+    with k.when(top > 0):
+        k.leave_if(k.call(c["skip_scanlines"], state, top).to(I32).to(I64).differs(top))
+    done, lines = k.variable(), k.stack(8 * _ROWS_A_CALL)
+    with k.loop_while(lambda: done.get() < rows):
+        for line in range(_ROWS_A_CALL):
+            k.store(lines + 8 * line, target + (done.get() + line) * stride)
+        wanted = (rows - done.get()).at_most(_ROWS_A_CALL)
+        count = k.call(c["read_scanlines"], state, lines, wanted).to(I32).to(I64)
+        k.leave_if(count.equals(0))
+        done.set(done.get() + count)
+    k.leave(1)
 
 
 def _try_out(decode: Compiled) -> None:
@@ -114,16 +139,62 @@ def _rows_decoder() -> Compiled | None:
     subsampled, the 2 columns next to a cut differ from those of a whole decode.
     """
     try:
-        decode = _compile(*_find())
+        decode = _reading(_decode_rows, 9, _jump_back)
         _try_out(decode)
     except (AttributeError, LookupError, OSError) as error:
         log.warning(
-            "JPEGs are decoded whole, which is slower, as libjpeg-turbo cannot be called (%s). "
-            "Pillow's wheel from PyPI has it.",
+            "JPEGs are decoded whole, which is slower, and `verify` finds less damage in them, as "
+            "libjpeg-turbo cannot be called (%s). Pillow's wheel from PyPI has it.",
             error,
         )
         return None
     return decode
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
+def _judge_warning(state: int) -> bool:
+    """Whether libjpeg's latest warning tells of lost or changed data. If so, notes its words."""
+    write = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
+    write.from_address(state + _ERRORS + _FORMAT)(state, text := ctypes.create_string_buffer(200))
+    if not (match := _DAMAGE.match(words := text.value.decode())):
+        return False
+    if match[1]:
+        if not words.endswith(_SCAN_ENDS):  # Webcams pad each segment, and no pixel depends on it.
+            return False
+        source = ctypes.c_uint64.from_address(state + _SOURCE).value
+        stop = ctypes.c_uint64.from_address(source).value - _found.start
+        stray = _found.data[max(0, stop - int(match[1])) : stop][_STRAY_BYTES:]
+        if len(set(stray)) <= 1:
+            return False
+    _found.words = words
+    return True
+
+
+@jit.once
+def _checker() -> Compiled | None:
+    def body(c: dict[str, int], k: Kernel, state: Value) -> None:
+        def judge(k: Kernel, state: Value) -> None:
+            address = ctypes.cast(_judge_warning, ctypes.c_void_p).value or 0
+            with k.when(k.call(address, state).differs(0)):
+                _jump_back(c, k, state)
+
+        _on_warning(k, state, judge)
+        k.call(c["read_coefficients"], state)
+
+    # Flaws in the header, such as a wrong version number, change no pixel.
+    return region_decoder() and _reading(body, 0, on_warning=lambda *_: None)
+
+
+def damage(data: bytes) -> str | None:
+    """libjpeg's words for a fault in the coded blocks, which Pillow fills in without a word.
+
+    A JPEG has no checksum, so a few changed bits may pass. Memory follows the size in the header.
+    """
+    array = np.frombuffer(data, np.uint8)
+    _found.data, _found.start, _found.words = data, array.ctypes.data, None
+    if checker := _checker():
+        checker.call(array, len(data))
+    return _found.words
 
 
 def _blocks(pixels: Value, block: Value) -> Value:

@@ -1,6 +1,7 @@
 """One image file of any format to upright pixels, through Pillow. Content decides the format."""
 
 import contextlib
+import contextvars
 import io
 import math
 import re
@@ -13,11 +14,14 @@ import numpy as np
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.limits import MAX_PIXELS
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.pictures import libjpeg
 
-MAX_PIXELS = 178_956_970  # Pillow refuses more by default, too.
 SAMPLED_ROWS = 8  # of a column, to learn what it holds: the first may be damaged
 JPEG_START = b"\xff\xd8\xff"
+# Set by `verify`, for sources that decode as they read. It costs half a decode more.
+FINDS_HIDDEN_DAMAGE = contextvars.ContextVar("finds_hidden_damage", default=False)
 Colour = tuple[int, int, int]
 
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 0x0100, 0x0101
@@ -39,6 +43,8 @@ _TURNS = {
 _PNG_METADATA = (b"eXIf", b"exif\0", b"XML:com.adobe.xmp\0")
 _PNG_TURNING_TEXTS = (b"Raw profile type exif", b"XML:com.adobe.xmp")
 _MAX_TEXT_BYTES = 2**25  # that are inflated of each. The rest is ignored.
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_ZEROS = "it ends in zeros, as an unfinished download or a power cut leaves a file"
 _FILE_NAME = re.compile(rb"(?i)[^\0-\x1f]{1,4096}\.(jpe?g|png|webp|bmp|gif|tiff?|avif)")
 
 
@@ -103,13 +109,40 @@ class _Png(PngImagePlugin.PngImageFile):
         self._chunks = chunks and _PngChunks(chunks.fp)
 
 
+def _ends_in_zeros(data: bytes, stored: Any) -> bool:
+    """Whether zeros have taken the place of the end mark. Pillow would make pixels of them."""
+    mark = b"IEND" if stored.format == "PNG" else b"\xff\xd9"
+    return data.endswith(bytes(64)) and data.find(mark, stored.fp.tell()) < 0
+
+
 def open_stored(data: bytes, formats: tuple[str, ...] | None = None) -> Image.Image:
     """Pillow's `open`, but no metadata keeps it from a JPEG's or a PNG's pixels."""
-    if data.startswith(JPEG_START):
-        return _Jpeg(io.BytesIO(data))
-    if data.startswith(b"\x89PNG\r\n\x1a\n"):
-        return _Png(io.BytesIO(data))
-    return Image.open(io.BytesIO(data), formats=formats)
+    if not data.startswith((JPEG_START, _PNG_START)):
+        return Image.open(io.BytesIO(data), formats=formats)
+    stored = (_Jpeg if data.startswith(JPEG_START) else _Png)(io.BytesIO(data))
+    if _ends_in_zeros(data, stored):
+        raise ValueError(_ZEROS)
+    if FINDS_HIDDEN_DAMAGE.get() and (cause := hidden_damage(data)):
+        raise ValueError(cause)
+    return stored
+
+
+def hidden_damage(data: bytes) -> str | None:
+    """What is wrong with a JPEG or PNG that may decode all the same, partly grey or scrambled."""
+    if not data.startswith((JPEG_START, _PNG_START)):
+        return None
+    try:
+        stored = (_Jpeg if data.startswith(JPEG_START) else _Png)(io.BytesIO(data))
+    except Exception:  # Then it does not decode, or only starts as an image does.
+        return None
+    if _ends_in_zeros(data, stored):
+        return _ZEROS
+    try:
+        stored.verify()  # a PNG's checksums, which decoding skips
+    except Exception as error:  # of many types, as in `opened`
+        return str(error)
+    is_small_jpeg = stored.format == "JPEG" and stored.width * stored.height <= MAX_PIXELS
+    return libjpeg.damage(data) if is_small_jpeg else None
 
 
 def _unknown(data: bytes) -> str:
@@ -120,6 +153,8 @@ def _unknown(data: bytes) -> str:
             "it is a TIFF that Pillow cannot open, such as one of floats in colour. If other "
             f"programs cannot either, replace it. {_SCALE_IT}"
         )
+    if data and not data.strip(b"\0"):
+        return _ZEROS
     return "no known format" if len(data) else "it is empty"
 
 
@@ -286,9 +321,7 @@ def decode_mask(data: bytes, name: str = "The mask") -> np.ndarray:
             raise Unreadable(name, Unsupported(cause))
         if image.mode == "1":
             return (values.view(np.uint8) != 0).astype(np.uint8)
-        if (
-            packing in ("L;2", "L;4") and stored.format == "PNG"
-        ):  # Pillow stretches such levels to 255.
+        if packing in ("L;2", "L;4"):  # Pillow stretches such levels to 255.
             return values // (85 if packing == "L;2" else 17)
         return values.astype(np.uint8 if values.itemsize == 1 else np.int32)
 

@@ -34,15 +34,23 @@ class Shrinking:
         return batch | changed
 
     def _one(self, name: str, data: bytes, row: int) -> bytes:
+        def where() -> str:
+            return f"{self.source.origin(row) or self.source.name} (row {row})"
+
         check_cancelled()
         try:
-            if name == self.key:
-                return encode.reencode(data, max_side=self.max_side, quality=self.quality)
-            return encode.shrink_mask(data, max_side=self.max_side)
+            if name != self.key:
+                return encode.shrink_mask(data, max_side=self.max_side)
+            encoded = encode.reencode(data, max_side=self.max_side, quality=self.quality)
         except picture.Unreadable as error:
-            where = f"{self.source.origin(row) or self.source.name} (row {row})"
-            where = where if name == self.key else f"The mask {name!r} of {where}"
-            raise picture.Unreadable(where, error.cause) from error
+            named = where() if name == self.key else f"The mask {name!r} of {where()}"
+            raise picture.Unreadable(named, error.cause) from error
+        if cause := picture.hidden_damage(data):
+            warn(
+                f"{where()} is damaged ({cause}), which its new copy no longer shows to `verify`. "
+                "Replace it, or remove it, and convert again."
+            )
+        return encoded
 
 
 def shrinking(

@@ -45,6 +45,7 @@ class _FaultFinder:
         self._keys |= {name for name, c in source.schema.items() if name == "image" and c.is_text}
 
     def runs(self, first: int, stop: int) -> None:
+        picture.FINDS_HIDDEN_DAMAGE.set(True)  # The pool's threads are ours alone.
         step = blocks.rows_per_block(self._source.row_bytes)
         for low, high in itertools.pairwise(self.starts[first : stop + 1].tolist()):
             try:
@@ -70,16 +71,25 @@ class _FaultFinder:
                 yield from self._read(read, half)
 
     def _decode(self, rows: np.ndarray, columns: Batch) -> None:
-        def decode(at: int, _: int) -> None:
-            for name in sorted(self._keys):
-                for cause in batch.decode([bytes(columns[name][at])])[1].values():
-                    row = int(rows[at])
-                    where = f"{self._source.origin(row) or self._source.name} (row {row})"
-                    where = where if name == "image" else f"{name!r} of {where}"
-                    self.found.append((row, str(picture.Unreadable(where, cause))))
+        """Decodes the columns of pictures, and checks JPEGs in any other, also in lists."""
 
-        if self._keys:
-            self._decoders.spread(decode, len(rows))
+        def decode(at: int, _: int) -> None:
+            name, row, data = files[at]
+            failures = batch.decode([data])[1] if name in self._keys else {}
+            if cause := failures.get(0) or picture.hidden_damage(data):
+                where = f"{self._source.origin(row) or self._source.name} (row {row})"
+                where = where if name == "image" else f"{name!r} of {where}"
+                self.found.append((row, str(picture.Unreadable(where, cause))))
+
+        files = [
+            (name, row, data)
+            for name, column in self._source.schema.items()
+            if column.is_text
+            for row, value in zip(rows.tolist(), columns[name], strict=True)
+            for data in (value.ravel().tolist() if column.shape else [bytes(value)])
+            if name in self._keys or data.startswith(picture.JPEG_START)
+        ]
+        self._decoders.spread(decode, len(files))
 
 
 def _faults(source: Source) -> list[str]:
@@ -100,7 +110,8 @@ def _faults(source: Source) -> list[str]:
 def _problems(source: Source) -> list[str]:
     if not isinstance(source, RecordTable):
         return _faults(source)
-    return source.problems() or (_faults(source) if target.sampled_pictures(source) else [])
+    has_bytes = any(column.is_text for column in source.schema.values())
+    return source.problems() or (_faults(source) if has_bytes else [])
 
 
 def _report(problems: list[str]) -> int:

@@ -14,10 +14,10 @@ import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.limits import MAX_PIXELS
 from towerfeed.inputs.base.seeds import hash64
 from towerfeed.inputs.pictures import batch
 from towerfeed.inputs.pictures.levels import Normalization
-from towerfeed.inputs.pictures.picture import MAX_PIXELS
 from towerfeed.inputs.transforms.images.masks import FILL
 from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.rows import Rows
