@@ -10,9 +10,11 @@ import numpy as np
 import numpy.typing as npt
 
 from towerfeed.datasets.formats import npy
+from towerfeed.datasets.text.token_doubts import doubt_of
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Column, Take
 from towerfeed.inputs.files import mapping, signatures, storage
@@ -24,12 +26,14 @@ from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _SCAN_TOKENS = 2**22
+_LONG_TOKENS = 2**20  # Hardly a document has more.
 # llm.c's header has 256 int32: a number that tells the tokens' type, a version, and their count.
 _LLM_C = {struct.pack("<i", 20240520): "<u2", struct.pack("<i", 20240801): "<u4"}
 _LLM_C_BYTES = 1024
 _IDX_MAGIC = b"MMIDIDX\0\0"
-_IDX_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, documents + 1
-_IDX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}  # 6 and 7 are floats.
+_IDX_HEADER = struct.Struct("<9sQBQ")  # magic, version, type, sequences
+# 6 and 7 are floats. 9 and 10 come from fairseq, where the format began.
+_IDX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _IDX_CHUNK = 2**18
 _REMEDY = "Restore it, or tokenise the text again."
 
@@ -38,26 +42,32 @@ class _MegatronIndex:
     """The .idx file that says where the documents of a Megatron .bin lie."""
 
     def __init__(self, index: File) -> None:
-        head = index.head(_IDX_HEADER.size)
-        if not head.startswith(_IDX_MAGIC) or len(head) < _IDX_HEADER.size:
+        head, fixed = index.head(_IDX_HEADER.size + 8), _IDX_HEADER.size
+        if head.strip(b"\0") and not _IDX_MAGIC.startswith(head[: len(_IDX_MAGIC)]):
             raise DataError(
-                f"{index.path} is not a Megatron index, which starts with MMIDIDX. For a flat file "
-                "of tokens, pass dtype and eos."
+                f"{index.path} is not a Megatron index, which starts with MMIDIDX. To read its "
+                ".bin as a flat file of tokens, pass that, with dtype and eos."
             )
-        _, version, code, sequences, bounds = _IDX_HEADER.unpack(head)
+        damaged = f"{index.path} is cut short or damaged"
+        if len(head) < fixed or not head.startswith(_IDX_MAGIC):
+            raise DataError(f"{damaged}: it has no header. {_REMEDY}")
+        _, version, code, sequences = _IDX_HEADER.unpack_from(head)
         if version != 1 or code not in _IDX_TYPES:
             raise DataError(
                 f"{index.path} has version {version} and type code {code}. Only version 1 with "
-                f"integer tokens can be read. {_REMEDY}"
+                "integer tokens can be read. Tokenise the text again, as such."
             )
-        size = _IDX_HEADER.size + 12 * sequences + 8 * bounds
-        if not bounds or index.size not in (size, size + sequences):  # Some add a byte a sequence.
+        self._first, bounds = fixed, 0
+        if index.size != fixed + 12 * sequences:  # Unlike fairseq, Megatron lists documents too.
+            self._first, bounds = fixed + 8, int.from_bytes(head[fixed:], "little")
+        size = self._first + 12 * sequences + 8 * bounds
+        if index.size not in (size, size + sequences):  # Some add a byte a sequence.
             raise DataError(
-                f"{index.path} is cut short or damaged: its header needs {size} bytes, and it has "
-                f"{index.size}. {_REMEDY}"
+                f"{damaged}: its header needs {size} bytes, and it has {index.size}. {_REMEDY}"
             )
-        self._file, self._sequences = index, sequences
-        self.dtype, self.documents = np.dtype(_IDX_TYPES[code]), bounds - 1
+        self._file, self._sequences, self.dtype = index, sequences, np.dtype(_IDX_TYPES[code])
+        # Where a writer ended no document, each sequence is one.
+        self._listed, self.documents = bounds > 1, bounds - 1 if bounds > 1 else sequences
 
     def read_starts(self, data: File, starts: np.ndarray) -> None:
         """Fills `starts` with each document's first token in `data`, then the number of tokens.
@@ -65,8 +75,11 @@ class _MegatronIndex:
         A document may be several sequences, such as its sentences.
         """
         index, count, size = self._file, self._sequences, self.dtype.itemsize
-        head = _IDX_HEADER.size
-        index.read_into(head + 12 * count, starts)  # Each document's first sequence, for now.
+        head = self._first
+        if self._listed:  # Each document's first sequence, for now.
+            index.read_into(head + 12 * count, starts)
+        else:
+            starts[:] = np.arange(count + 1)
         damaged = DataError(f"{index.path} is damaged: its parts contradict each other. {_REMEDY}")
         if starts[0] != 0 or starts[-1] != count or (starts[1:] < starts[:-1]).any():
             raise damaged
@@ -97,6 +110,11 @@ class _TokenFile(NamedTuple):
     dtype: np.dtype
     offset: int = 0
     idx: _MegatronIndex | None = None
+
+    @property
+    def bare(self) -> bool:
+        """Whether nothing but the user says what its type is."""
+        return not (self.offset or self.idx)
 
     @property
     def size(self) -> int:
@@ -170,11 +188,16 @@ def _document_ends(parts: list[_TokenFile], eos: int | None) -> dict[File, np.nd
 
     built = indexes([part.file for part in parts], f"tokens1-{dtype.str[1:]}-{eos}", scan)
     found = [index.arrays["ends"].astype(np.int64) for index in built]
-    if not any(map(len, found)) and sum(part.size for part in parts) > 2**20:
-        raise DataError(
-            f"No token of {parts[0].file.path} is eos={eos} when it is read as {dtype}. Check "
-            "both, or pass eos=None to read each file as one document."
-        )
+    count, total = sum(map(len, found)), sum(part.size for part in parts)
+    remedy = "Check both, or pass eos=None to read each file as one document."
+    none = f"No token of {parts[0].file.path} is eos={eos} when it is read as {dtype}. {remedy}"
+    if not count and total > _LONG_TOKENS:
+        raise DataError(none)
+    rare = [p for p, ends in zip(parts, found, strict=True) if p.size // _LONG_TOKENS > len(ends)]
+    if not count:
+        warn(none)
+    elif rare:
+        warn(f"Under a millionth of {rare[0].file.path} is eos={eos} as {dtype}. {remedy}")
     return {
         part.file: ends if ends.max(initial=0) == part.size else np.append(ends, part.size)
         for part, ends in zip(parts, found, strict=True)
@@ -215,9 +238,11 @@ def _identify(file: File, dtype: np.dtype | None) -> _TokenFile:
     if head.startswith(b"\x93NUMPY"):
         header = npy.read_header(file.open(), file.path)
         if header.dtype.kind == "f" or not header.dtype.isnative or len(header.shape) != 1:
+            remedy = "For rows of one length, pass {'tokens': np.load(path, 'r')} to from_arrays."
             raise DataError(
-                f"{file.path} holds {header.dtype} {list(header.shape)}, not one run of integer "
-                "tokens. For rows of one length, pass np.load(path, mmap_mode='r') to from_arrays."
+                f"{file.path} holds {header.dtype} {list(header.shape)}, not one run of "
+                "little-endian integers. "
+                + (remedy if len(header.shape) > 1 else "Save it again with astype('<i4').")
             )
         if header.file_size != file.size:
             raise DataError(
@@ -228,7 +253,10 @@ def _identify(file: File, dtype: np.dtype | None) -> _TokenFile:
     if head[:4] in _LLM_C:
         return _after_llm_c_header(file, head, dtype)
     index = _sibling(file, ".idx")
-    if index and (dtype is None or index.head().startswith(_IDX_MAGIC)):
+    start = index.head() if index else b""
+    # Another tool's index is passed over if `dtype` allows, but is never itself read as tokens.
+    megatrons = start.startswith(_IDX_MAGIC) or start == bytes(512)
+    if index and (dtype is None or megatrons or index == file):
         return _with_index(file, index)
     kind = signatures.kind_of_bytes(head)
     if kind == "gzip":
@@ -290,4 +318,8 @@ def from_token_file(
                 f"{part.file.path} has tokens of {part.dtype}, but {cause}. Drop dtype for such "
                 "files, open each type by itself, and join them with towerfeed.concat or mix."
             )
-    return TokenFiles(parts, eos)
+    source = TokenFiles(parts, eos)
+    doubts = (doubt_of(p.file, p.dtype, p.offset, None if p.idx else eos, p.bare) for p in parts)
+    if doubt := next(filter(None, doubts), None):
+        warn(doubt)
+    return source

@@ -1,7 +1,9 @@
 import gzip
 import os
+import re
 import struct
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -20,7 +22,7 @@ def write_megatron(stem, documents, dtype="<u2"):
     sentences = [np.array(sentence, dtype) for document in documents for sentence in document]
     pointers = np.cumsum([0, *(s.nbytes for s in sentences)])[:-1]
     bounds = np.cumsum([0, *map(len, documents)])
-    code = {"<u2": 8, "<i4": 4}[dtype]
+    code = {"<u2": 8, "<i4": 4, "<u4": 9, "<u8": 10}[dtype]
     head = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, len(sentences), len(bounds))
     parts = np.array(list(map(len, sentences)), "<i4"), pointers.astype("<i8"), bounds.astype("<i8")
     save(stem.with_suffix(".idx"), head + b"".join(part.tobytes() for part in parts))
@@ -31,7 +33,7 @@ def tokens(source):
     return plain(source.read(np.arange(len(source)))["tokens"])
 
 
-@pytest.mark.parametrize("dtype", ["<u2", "<i4"])
+@pytest.mark.parametrize("dtype", ["<u2", "<i4", "<u4", "<u8"])
 def test_megatron_documents_join_their_sentences_whatever_names_the_pair(
     tmp_path, dtype, monkeypatch
 ):
@@ -173,3 +175,90 @@ def test_a_file_that_is_cut_under_an_open_source_raises(tmp_path):
     os.truncate(path, 10)
     with pytest.raises(DataError, match=r"a\.bin has changed"):
         packed.read([9999])
+
+
+@pytest.mark.parametrize("dtype", ["<u2", "<u4", "<u8"])
+@pytest.mark.parametrize("writer", ["fairseq", "one that ends no document"])
+def test_without_a_list_of_documents_each_sequence_is_one(tmp_path, dtype, writer):
+    data = write_megatron(tmp_path / "a", [[document] for document in DOCUMENTS], dtype)
+    index = data.with_suffix(".idx").read_bytes()
+    head, sequences = index[:26], index[34 : 34 + 12 * len(DOCUMENTS)]
+    parts = [sequences] if writer == "fairseq" else [struct.pack("<Q", 1), sequences, bytes(8)]
+    save(data.with_suffix(".idx"), b"".join([head, *parts]))
+    source = from_token_file(data)
+    assert tokens(source) == DOCUMENTS
+    packed = rows_of(Feed(pack(source, 47, targets=True, seed=None), 1, evaluate=True))
+    assert packed["tokens"] == [np.concatenate(DOCUMENTS).tolist()]
+
+
+def corpus(seed, vocabulary, count=5000):
+    """Ids as uneven as a language's, in documents that end in the last id."""
+    rng = np.random.default_rng(seed)
+    ids = (vocabulary ** rng.random(count)).astype(np.int64) - 1
+    ids[rng.integers(0, count, count // 100)] = ids[-1] = vocabulary - 1
+    return ids
+
+
+@pytest.mark.parametrize("vocabulary", [65, 256, 32000, 50257, 262144])
+def test_the_right_dtype_and_eos_give_no_warning(tmp_path, vocabulary):
+    types = [t for t in ("u1", "u2", "i4", "u4", "i8") if np.iinfo(t).max >= vocabulary - 1]
+    for seed in range(30):
+        ids = corpus(seed, vocabulary, 200 + seed**3).astype(types[seed % len(types)])
+        path = save(tmp_path / f"{seed}.bin", ids[: len(ids) - seed % 3].tobytes())
+        with warnings.catch_warnings(action="error"):
+            assert len(from_token_file(path, ids.dtype)) == 1
+            assert len(from_token_file(path, ids.dtype, vocabulary - 1)) > 1
+
+
+@pytest.mark.parametrize("eos", [None, 7])
+@pytest.mark.parametrize(
+    ("stored", "given"),
+    [
+        *[("uint16", given) for given in ("uint8", "int16", "int32", "uint32", "int64")],
+        *[("uint32", given) for given in ("uint8", "uint16", "int64")],
+        *[("uint64", given) for given in ("uint16", "int32")],
+    ],
+)
+def test_a_wrong_dtype_is_pointed_out_with_the_right_one(tmp_path, stored, given, eos):
+    path = save(tmp_path / "a.bin", corpus(0, 50257).astype(stored).tobytes())
+    with pytest.warns(UserWarning) as heard:
+        from_token_file(path, given, eos)
+    assert re.search(f"a.bin is read as {given}.*it may be {stored}", str(heard[-1].message))
+
+
+@pytest.mark.parametrize(
+    ("eos", "count", "message"),
+    [
+        (60000, 5000, "No token of .* is eos=60000"),
+        (2, 5000, "ends in its highest token, 50256, and not in eos=2"),
+        (65000, 2**21, "Under a millionth of .* is eos=65000"),
+    ],
+)
+def test_a_wrong_eos_is_pointed_out(tmp_path, eos, count, message):
+    ids = np.insert(corpus(0, 50257, count), 9, 65000 if count > 5000 else 1).astype("u2")
+    with pytest.warns(UserWarning) as heard:
+        from_token_file(save(tmp_path / "a.bin", ids.tobytes()), "uint16", eos)
+    assert re.search(message, str(heard[0].message))
+
+
+def test_a_file_that_was_never_written_to_its_end_is_pointed_out(tmp_path):
+    ids = corpus(0, 50257).astype("u2")
+    ids[2500:] = 0
+    np.save(tmp_path / "b.npy", ids)
+    megatron = write_megatron(tmp_path / "c", [[ids]] * 50)
+    for path in (save(tmp_path / "a.bin", ids.tobytes()), tmp_path / "b.npy", megatron):
+        with pytest.warns(UserWarning, match=f"{path} ends in 4096 or more zero bytes"):
+            from_token_file(path, "uint16")
+    index = megatron.with_suffix(".idx")
+    whole = index.read_bytes()
+    for kept in (0, 20, 500, len(whole) - 100):
+        index.write_bytes(whole[:kept].ljust(len(whole), b"\0"))
+        with pytest.raises(DataError, match=r"c\.idx is .*damaged"):
+            from_token_file(megatron, "uint16")
+
+
+def test_another_tools_index_is_never_read_as_tokens(tmp_path):
+    data, index = save(tmp_path / "a.bin", b"\1\0"), save(tmp_path / "a.idx", b"TNTIDX\0\0")
+    with pytest.raises(DataError, match=r"not a Megatron index.*its \.bin"):
+        from_token_file(index, "uint16")
+    assert tokens(from_token_file(data, "uint16")) == [[1]]
