@@ -84,10 +84,12 @@ def _index(options: CsvOptions, file: File) -> Index:
     layout = csv_syntax.read_layout(stream, file.path, options)
     size = max(int(np.clip(file.size // _RUNS, *_RUN_BYTES)), _COLUMN_BYTES * len(layout.names))
     columns, offsets, pending = [CellStatistics() for _ in layout.names], [layout.start], []
-    lengths, blanks, judged, last = [], [], 0, None
+    lengths, blanks, judged, last, stray = [], [], 0, None, 0
     for line, run in csv_syntax.runs(stream, layout, size, file.path) if columns else ():
         parsed = csv_syntax.parse(run, layout, None, file.path, line)
         table = csv_syntax.without_blank_rows(parsed)
+        if not stray and (within := csv_syntax.swallowed(run, layout, len(parsed))):
+            stray = line + within - 1
         digest.update(run)
         offsets.append(offsets[-1] + len(run))
         lengths.append(len(table))
@@ -100,10 +102,38 @@ def _index(options: CsvOptions, file: File) -> Index:
     _judge(pending, layout, columns)
     if last and (note := _totals(last, layout, file.path)):
         layout = layout._replace(note=f"{layout.note} {note}".strip())
-    facts = {"layout": layout, "zipped": zipped, "hash": digest.hexdigest()}
+    facts = {"layout": layout, "zipped": zipped, "hash": digest.hexdigest(), "stray": stray}
     facts["columns"] = [vars(cells) for cells in columns]
     arrays = {"offsets": np.array(offsets, np.int64), "blanks": np.array(blanks, bool)}
     return table_index(lengths, offsets[-1], facts, **arrays)
+
+
+def _warn_of_quotes(file: File, index: Index) -> bool:
+    if line := index.facts.get("stray"):
+        cause = "a quoted value spans lines that would each be a row without it"
+        remedy = "If quotes are plain text in this file, rows are lost: pass quotes=False."
+        warn(str(line_error(file.path, line, cause, remedy)))
+    return bool(line)
+
+
+def _is_early(index: Index) -> bool:
+    """Release 09bda0f's indexes did not look for zeros, stray quotes or what floats cannot hold."""
+    return "stray" not in index.facts
+
+
+def _may_be_ids(column: dict[str, Any]) -> bool:
+    ways = column["ways"]
+    return bool(ways) and ways[0].startswith("float") and not column["marked"]
+
+
+def _indexed(files: list[File], options: CsvOptions) -> tuple[list[File], list[Index]]:
+    """Early indexes serve, unless they cannot tell a column's type."""
+    key, build = fingerprint_of(options)[:12], functools.partial(_index, options)
+    files, found = indexed(files, "CSV", f"csv2-{key}", build)
+    columns = (column for index in found for column in index.facts["columns"])
+    if any(map(_is_early, found)) and any(map(_may_be_ids, columns)):
+        return indexed(files, "CSV", f"csv3-{key}", build)
+    return files, found
 
 
 def _named_columns(layout: CsvLayout, index: Index) -> dict[str, tuple[int, CellStatistics]]:
@@ -128,8 +158,9 @@ class CsvFiles(TableFiles):
     )
 
     def __init__(self, files: list[File], options: CsvOptions, decimal: Any, *choices: Any) -> None:
-        version = "csv2-" + fingerprint_of(options)[:12]
-        files, found = indexed(files, self.kind, version, functools.partial(_index, options))
+        files, found = _indexed(files, options)
+        any(map(_warn_of_quotes, files, found))  # The first is enough.
+        self._options, self._unchecked = options, {n for n, i in enumerate(found) if _is_early(i)}
         self._layouts = [CsvLayout(*index.facts.pop("layout")) for index in found]
         if notes := [layout.note for layout in self._layouts if layout.note]:
             warn(notes[0])
@@ -154,11 +185,11 @@ class CsvFiles(TableFiles):
                 yield Statistics(null=null, items=rows, size=cells.size + OBJECT_BYTES * rows)
 
         plan = ColumnPlan(shards, selection, statistics)
-        self._blank_is_null = {
-            old
-            for new, old in selection.names.items()
-            if new in selection.fill or not plan.schema[new].is_text
-        }
+        names = selection.names.items()
+        self._filled = {old for new, old in names if new in selection.fill}
+        self._dtypes = {old: plan.schema[new].dtype for new, old in names}
+        guessed = (old for new, old in names if not selection.is_overridden(new))
+        self._floats = {name for name in guessed if ways[name].startswith("float")}
         super().__init__(files, found, plan)
         self.fingerprint = fingerprint_of(self.fingerprint, sorted(ways.items()))
 
@@ -179,21 +210,40 @@ class CsvFiles(TableFiles):
                 run = file.read(start, stop - start)
             has_blanks = index.arrays["blanks"][number]
             columns = None if has_blanks else [leaf.number for leaf in leaves.values()]
-            table = csv_syntax.parse(run, layout, columns, file.path, 0)
-            table = csv_syntax.without_blank_rows(table) if has_blanks else table
-            yield pa.RecordBatch.from_pydict(
-                {x.path[0]: self._typed(table, name, x, layout) for name, x in leaves.items()}
-            )
+            parsed = csv_syntax.parse(run, layout, columns, file.path, 0)
+            table = csv_syntax.without_blank_rows(parsed) if has_blanks else parsed
+            cells = {name: table[leaf.path[0]].combine_chunks() for name, leaf in leaves.items()}
+            typed = {n: self._typed(cells[n], n, leaf.kind, layout) for n, leaf in leaves.items()}
+            if shard in self._unchecked:
+                floats = {name: leaf for name, leaf in leaves.items() if name in self._floats}
+                lost = (csv_types.first_lost(cells[n], typed[n], leaves[n].kind) for n in floats)
+                if (
+                    csv_syntax.has_zeros(run, stop == index.facts["bytes"])
+                    or csv_syntax.swallowed(run, layout, len(parsed))
+                    or any(lost)
+                ):
+                    self._check(shard, floats)
+            yield pa.record_batch(list(typed.values()), [leaf.path[0] for leaf in leaves.values()])
 
         return read
 
-    def _typed(self, table: Any, name: str, leaf: Leaf, layout: CsvLayout) -> Any:
-        cells = table[leaf.path[0]].combine_chunks()
-        if leaf.kind != "text":
-            return csv_types.read(cells, leaf.kind)
+    def _check(self, shard: int, floats: dict[str, Leaf]) -> None:
+        """Says what an early index missed, once a run shows that there is something."""
+        index = _index(self._options, file := self.files[shard])
+        _warn_of_quotes(file, index)
+        for name, leaf in floats.items():
+            if lost := index.facts["columns"][leaf.number]["lost"]:
+                csv_types.are_ids(name, (file.path, *lost), lost=True, marked=True)
+        self._unchecked.discard(shard)
+
+    def _typed(self, cells: Any, name: str, way: str, layout: CsvLayout) -> Any:
+        if way != "text":
+            return csv_types.read(cells, way)
         cells = pc.ascii_trim_whitespace(cells) if layout.padded else cells
-        if name in self._blank_is_null:
-            cells = pc.if_else(pc.binary_length(cells).cast(pa.bool_()), cells, pa.scalar(None))
+        if not self._dtypes[name].hasobject:  # A schema makes numbers of it.
+            return csv_types.missing_as_null(cells, nan=self._dtypes[name].kind in "iu")
+        if name in self._filled:
+            return pc.if_else(pc.binary_length(cells).cast(pa.bool_()), cells, pa.scalar(None))
         return cells
 
 

@@ -18,6 +18,7 @@ arrow_csv: Any = optional("pyarrow.csv", "arrow")
 MAX_RECORD_BYTES = 2**26
 _HEAD_BYTES = 2**18  # looked at to find the header, and more if its line is longer
 _HEAD_ROWS = 64
+_BLOCK_BYTES = 4096  # The least that a file system leaves unwritten.
 _BOM = b"\xef\xbb\xbf"
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?([eE][-+]?\d+)?")
 _ENDING = re.compile(r"\.[A-Za-z]\w{1,3}$")
@@ -92,8 +93,9 @@ def _fit(rows: list[_Row]) -> tuple[bool, float, int]:
 def read_layout(stream: IO[bytes], name: str, options: CsvOptions) -> CsvLayout:
     """From a file's first lines."""
     head = stream.read(_HEAD_BYTES) + stream.readline(_HEAD_BYTES * 16)
-    if head[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\0" in head[:4]:
+    if head[:2] in (b"\xff\xfe", b"\xfe\xff") or 0 < head[:4].count(0) < len(head[:4]):
         raise DataError(f"{name} is not UTF-8 text (UTF-16?). Save it as CSV in UTF-8.")
+    _refuse_zeros(head, len(head) < _HEAD_BYTES, name, 1)
     lines, delimiter, header = head.removeprefix(_BOM).splitlines(True), *options[:2]
     hint = None
     if lines and (hint := re.fullmatch(rb'"?sep=([ -~\t])"?\s*', lines[0], re.I)):  # Excel's
@@ -169,6 +171,32 @@ def _require_text(data: bytes, name: str, line: int) -> None:
         raise line_error(name, line, cause, "Save the file as CSV in UTF-8.") from None
 
 
+def has_zeros(data: bytes, last: bool) -> bool:
+    """Whether a part was never written. `last` is true at the file's end. A cell may hold a few."""
+    return b"\0" in data and (bytes(_BLOCK_BYTES) in data or (last and data.endswith(b"\0")))
+
+
+def _refuse_zeros(data: bytes, last: bool, name: str, line: int) -> None:
+    if has_zeros(data, last):
+        line += _count_lines(data, (data + bytes(_BLOCK_BYTES)).index(bytes(_BLOCK_BYTES)))
+        cause = "it is damaged: zero bytes stand in place of its text (an unfinished download?)"
+        raise line_error(name, line, cause, "Restore the file, or leave it out of the paths.")
+
+
+def swallowed(run: bytes, layout: CsvLayout, records: int) -> int:
+    """The first of a run's lines, from 1, from which stray quotes may join rows. Or else 0.
+
+    A file that quotes has lines that are no rows by themselves. Here each is one.
+    """
+    if not layout.quotes or b'"' not in run or _count_lines(run.rstrip()) < records:
+        return 0
+    lines, mark = run.splitlines(True), layout.delimiter.encode()
+    if any(line.count(mark) != len(layout.names) - 1 and line.strip() for line in lines):
+        return 0
+    ends = [0, *(row.line for row in _rows(lines, layout.delimiter, True)), len(lines)]
+    return next((end + 1 for end, after in itertools.pairwise(ends) if after > end + 1), 0)
+
+
 def runs(stream: IO[bytes], layout: CsvLayout, size: int, name: str) -> Iterator[tuple[int, bytes]]:
     """Runs of whole records, of about `size` bytes, each with the number of its first line."""
     mark = re.escape(layout.delimiter.encode())
@@ -182,6 +210,7 @@ def runs(stream: IO[bytes], layout: CsvLayout, size: int, name: str) -> Iterator
     while True:
         more = stream.read(max(size, len(data)))
         data += more
+        _refuse_zeros(data, not more, name, line)
         end = len(data)
         if more:  # The last byte could be the first half of a line's end.
             end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, end - 1)) + 1
@@ -200,7 +229,8 @@ def runs(stream: IO[bytes], layout: CsvLayout, size: int, name: str) -> Iterator
             yield line, run
             line += _count_lines(run)
         elif len(data) > MAX_RECORD_BYTES:
-            raise line_error(name, line, "a record is over 64 MiB", "Is a quote left open?")
+            remedy = "Shorten it. If a quote that is plain text opens it, pass quotes=False."
+            raise line_error(name, line, "a record is over 64 MiB", remedy)
         if not more:
             return
 
@@ -238,12 +268,13 @@ def parse(
         if not bad:
             raise
     found = re.search(rb"(?<![^\r\n])%s(?![^\r\n])" % re.escape(bad[0].text.encode()), run)
+    stray = layout.quotes and '"' in bad[0].text
     raise line_error(
         name,
         line + _count_lines(run, found.start() if found else 0),
         f"{quoted(bad[0].text)} has {bad[0].actual_columns} values, and the header {len(names)}",
         f"Correct it, and quote values that hold {layout.delimiter!r}. If the table was misjudged, "
-        "pass delimiter= or header=.",
+        "pass delimiter= or header=." + " If quotes are plain text, pass quotes=False." * stray,
     )
 
 

@@ -4,8 +4,11 @@ A way to read cells is "text", "bool", "int", or a kind of number with its decim
 """
 
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from towerfeed.datasets.shards.selection import Selection
 from towerfeed.datasets.tables.arrow_leaves import pa, pc
@@ -43,6 +46,7 @@ _PATTERNS = {
 }
 _IS_MISSING = rf"^\s*{_MISSING}\s*$"
 _LOOKS_NUMERIC = r"^\s*[-+]?[\d.,]+([eE][-+]?\d+)?\s*$"
+_CODE = r"^\s*(\d{4,}[eE]\d+|\d+[eE]\d{4,})\s*$"  # as hexadecimal ids are, and numbers hardly
 _DTYPES = {"bool": "bool", "int": "int64", "float": "float64", "text": "O"}
 
 
@@ -55,6 +59,7 @@ class CellStatistics:
         missing: The line of the first cell that is empty or says NA, while there are ways.
         marked: The line and text of the first cell that is a number with a point or a comma.
         spaced, odd: The same for the first with a plain space, and the first word among numbers.
+        lost, code: The same for the first that float64 cannot hold, and the first like 1234e567.
         filled, size: Whether any cell has a value, and the bytes of all.
     """
 
@@ -63,6 +68,8 @@ class CellStatistics:
     marked: Any = None
     spaced: Any = None
     odd: Any = None
+    lost: Any = None
+    code: Any = None
     filled: bool = False
     size: int = 0
 
@@ -87,6 +94,12 @@ class CellStatistics:
         if self.ways and "int" not in self.ways:
             self.marked = self.marked or place(pc.match_substring_regex(cells, "[.,]"))
             self.spaced = self.spaced or place(pc.match_substring_regex(cells, r"\d \d"))
+            if not self.marked:
+                self.code = self.code or place(pc.match_substring_regex(cells, _CODE))
+        way = next((way for way in self.ways if way.startswith("float")), None)
+        short = "int" in self.ways and pc.max(pc.binary_length(cells)).as_py() < 16
+        if way and not (self.lost or short) and (lost := first_lost(cells, read(cells, way), way)):
+            self.lost = place(pc.equal(cells, lost))
         if not self.ways:
             numeric = pc.match_substring_regex(whole, _LOOKS_NUMERIC).true_count
             words = pc.invert(pc.or_(missing, pc.match_substring_regex(cells, _LOOKS_NUMERIC)))
@@ -108,6 +121,28 @@ def _matches(cells: Any, way: str) -> Any:
     return pc.match_substring_regex(cells, _PATTERNS[way])
 
 
+def first_lost(cells: Any, numbers: Any, way: str) -> str | None:
+    """The first cell that became infinite or 0 in `numbers`, or is whole and became another."""
+    sizes = np.abs(numbers.to_numpy(False))
+    if not len(doubtful := np.flatnonzero((sizes >= 2**53) | (sizes == 0))):
+        return None
+    cells = cells.take(doubtful)
+    long = pc.match_substring_regex(cells, rf"^[^{way[-1]}eE]{{16,}}$|\d{{300}}|[eE][-+]?\d{{3}}")
+    for text, size in zip(cells.filter(long), sizes[doubtful][long.to_numpy(False)], strict=True):
+        mantissa, _, exponent = text.as_py().lower().partition("e")
+        digits = re.sub(r"\D", "", mantissa).lstrip("0")
+        whole = not exponent and way[-1] not in mantissa
+        if digits and (size in (0, np.inf) or (whole and digits != str(int(size)))):
+            return text.as_py()
+    return None
+
+
+def missing_as_null(cells: Any, nan: bool = False) -> Any:
+    """With `nan`, "NaN" is missing too."""
+    pattern = _IS_MISSING + r"|(?i:^\s*nan\s*$)" * nan
+    return pc.if_else(pc.match_substring_regex(cells, pattern), pa.scalar(None), cells)
+
+
 def dtype_of(way: str) -> str:
     return _DTYPES[way.rstrip(".,")]
 
@@ -120,7 +155,7 @@ def read(cells: Any, way: str) -> Any:
     try:
         return cells.cast(kind)
     except pa.ArrowInvalid:
-        cells = pc.if_else(pc.match_substring_regex(cells, _IS_MISSING), pa.scalar(None), cells)
+        cells = missing_as_null(cells)
         cells = pc.replace_substring_regex(cells, r"^\s*\+|[\s,'\x{2019}\x{a0}\x{202f}]", "")
         return pc.replace_substring(cells, "\N{MINUS SIGN}", "-").cast(kind)
 
@@ -146,6 +181,24 @@ def _first(held: Held, fact: str) -> Any:
     return next(((path, *vars(cells)[fact]) for path, cells in held if vars(cells)[fact]), None)
 
 
+def are_ids(name: str, cell: Any, lost: bool, marked: bool) -> bool:
+    """Warns of a cell in a column of floats, and says whether the column is better read as text.
+
+    `lost` is whether float64 cannot hold the cell, and `marked` whether any has a decimal mark.
+    """
+    path, line, value = cell
+    ids = lost and not marked and not re.search("[eE][-+]", value)
+    if ids:
+        cause = f"float64 cannot hold {value!r}, so all of {name!r} is read as text"
+    elif lost:
+        cause = f"{name!r} is read as float64, which cannot hold {value!r}"
+    else:
+        cause = f"{value!r} looks like an id, but is read as a number"
+    remedy = f"Pass schema={{{name!r}: bytes}} for ids, or 'float64' there for numbers."
+    warn(str(line_error(path, line, cause, remedy)))
+    return ids
+
+
 def choose_ways(
     columns: dict[str, Held], selection: Selection, decimal: str | None, semicolons: bool
 ) -> dict[str, str]:
@@ -158,7 +211,7 @@ def choose_ways(
         held, ways, overridden = columns[stored], fitting[stored], selection.is_overridden(name)
         as_text, blank = f"schema={{{name!r}: bytes}}", not any(cells.filled for _, cells in held)
         wanted, fill = selection.column(name, Column((), object)), selection.fill.get(name)
-        if wanted.is_text if overridden else blank and isinstance(fill, str):
+        if wanted.is_text if overridden else blank and isinstance(fill, (str, bytes)):
             return "text"
         if not ways:
             if not overridden and (odd := _first(held, "odd")):
@@ -170,7 +223,13 @@ def choose_ways(
             cause = f"{spaced[2]!r} is read as one number, with spaces between its thousands"
             remedy = f"If it is a list, pass {as_text}; if not, give its dtype there."
             warn(str(line_error(spaced[0], spaced[1], cause, remedy)))
-        if not (marked := _first(held, "marked")):
+        marked, lost = _first(held, "marked"), _first(held, "lost")
+        if ways[0].startswith("float") and (doubt := lost or _first(held, "code")):
+            if lost and not marked and overridden and wanted.dtype.kind in "iu":
+                return "text"  # Its digits then become integers without passing through floats.
+            if not overridden and are_ids(name, doubt, bool(lost), bool(marked)):
+                return "text"
+        if not marked:
             return ways[0]
         (path, line, value), own = marked, _marks(ways)
         # Only semicolons suggest decimal commas: elsewhere "1,2" may be a list. With them, 1.234

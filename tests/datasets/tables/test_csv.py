@@ -1,4 +1,5 @@
 import csv
+import functools
 import gzip
 import io
 import warnings
@@ -14,8 +15,13 @@ from tests.contract import check_source
 from tests.table_files import right, rows
 from towerfeed import DataError, from_csv
 from towerfeed.datasets.tables import csv as csv_files
+from towerfeed.datasets.tables import csv_syntax
+from towerfeed.datasets.tables.table_files import indexed
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 NAN = float("nan")
+BIG = str(2**53 + 1)
 CLEAN = {"name": [b"a", "é b".encode()], "n": [1, -20], "x": [0.5, 1234.25]}
 
 
@@ -79,6 +85,13 @@ def test_a_title_is_skipped_with_a_warning_unless_the_header_is_given(opened, ti
         (["1.5", "", "#N/A", "-inf"], {}, [1.5, NAN, NAN, -np.inf]),
         (["1e3", "nan"], {}, [1000, NAN]),
         (["", ""], {}, [NAN, NAN]),
+        (["", ""], {"fill": {"a": b"?"}}, [b"?", b"?"]),
+        (["007", "NA"], {"schema": {"a": "int16"}, "fill": {"a": -1}}, [7, -1]),
+        ([BIG, "NaN"], {"schema": {"a": "int64"}, "fill": {"a": -1}}, [int(BIG), -1]),
+        ([BIG, "NaN"], {"schema": {"a": "float64"}}, [2.0**53, NAN]),
+        ([BIG, ""], {"fill": {"a": -1}}, [int(BIG), -1]),
+        ([str(2**64 - 1), "1"], {"schema": {"a": "uint64"}}, [2**64 - 1, 1]),
+        ([str(2**53 + 2), "1e300", "0e-999", "0.5"], {}, [2**53 + 2, 1e300, 0, 0.5]),
         (["1", "NA"], {"fill": {"a": -1}}, [1, -1]),
         (["1", ""], {"schema": {"a": "float32"}}, [1, NAN]),
         (["1.234", "2"], {}, [1.234, 2]),
@@ -160,6 +173,7 @@ def test_the_contract_holds_over_plain_gzip_and_empty_files(tmp_path, short_runs
     assert from_csv(tmp_path).fingerprint != source.fingerprint
 
 
+@pytest.mark.filterwarnings("ignore:.*spans lines")  # In runs this short, that may be chance.
 @given(
     st.lists(st.text('a\ufeff",;\t\r\n ', max_size=40).map(lambda cell: cell + "é"), min_size=1),
     st.sampled_from(",;\t"),
@@ -204,3 +218,134 @@ def test_one_file_s_decimal_comma_does_not_decide_for_a_file_of_commas(tmp_path)
     (tmp_path / "2.csv").write_text("a,b\n3,1.234\n")
     with pytest.raises(DataError, match="can be read in two ways"):
         from_csv(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected", "message"),
+    [
+        (["12345678", "7e123456"], None, "cannot hold '7e123456', so all of 'a' is read as text"),
+        (["nan", BIG], None, f"cannot hold '{BIG}', so all of 'a' is read as text"),
+        (["1e3", str(2**63 - 1)[:-1]], None, "is read as text"),
+        (["0.5", BIG], [0.5, 2**53], f"float64, which cannot hold '{BIG}'"),
+        (["0.5", "1.2e999"], [0.5, np.inf], "float64, which cannot hold '1.2e999'"),
+        (["1e-5", "1e-400"], [1e-5, 0], "float64, which cannot hold '1e-400'"),
+        (["12345678", "123456e7"], [12345678, 123456e7], "'123456e7' looks like an id"),
+    ],
+)
+def test_what_a_float_cannot_hold_is_pointed_out(opened, cells, expected, message):
+    text = "k,a\n" + "".join(f"x,{cell}\n" for cell in cells)
+    with pytest.warns(UserWarning, match=f"line 3: .*{message}"):
+        found = rows(opened(text, warns=True))["a"]
+    assert found == (expected or [cell.encode() for cell in cells])
+    assert rows(opened(text, schema={"a": bytes}))["a"] == [cell.encode() for cell in cells]
+    np.testing.assert_equal(rows(opened(text, schema={"a": "f8"}))["a"], list(map(float, cells)))
+
+
+def test_one_files_nan_does_not_round_another_files_ids(tmp_path):
+    (tmp_path / "0.csv").write_text(f"k,a\nx,{2**63 - 1}\n")
+    (tmp_path / "1.csv").write_text("k,a\nx,nan\n")
+    with pytest.warns(UserWarning, match=r"0\.csv, line 2: float64 cannot hold"):
+        assert rows(from_csv(tmp_path))["a"] == [b"%d" % (2**63 - 1), b"nan"]
+
+
+def reviews(delimiter, opens, closes, end="\n"):
+    texts = [f"review {n}" for n in range(200)]
+    texts[opens], texts[closes] = '"Great film he said', 'it is 15"'
+    lines = [f"{text}{delimiter}{n % 2}" for n, text in enumerate(texts)]
+    return end.join([f"text{delimiter}label", *lines]), [text.encode() for text in texts]
+
+
+@pytest.mark.parametrize("delimiter", "\t,;")
+@pytest.mark.parametrize(
+    ("opens", "closes", "end"), [(0, 1, "\r"), (3, 150, "\n"), (198, 199, "\r\n")]
+)
+def test_stray_quotes_that_join_rows_are_pointed_out(
+    opened, short_runs, delimiter, opens, closes, end
+):
+    text, texts = reviews(delimiter, opens, closes, end)
+    with pytest.warns(UserWarning, match=f"line {opens + 2}: a quoted value spans.*quotes=False"):
+        opened(text, warns=True)
+    assert rows(opened(text, quotes=False))["text"] == texts
+
+
+def test_a_stray_quote_that_leaves_too_few_values_names_the_way_out(opened):
+    text = 'a\tb\n"x\t1\ny\t2"\nz\t3\n'
+    with pytest.raises(DataError, match=r"line 2: .* has 1 values.*quotes=False"):
+        opened(text)
+    assert rows(opened(text, quotes=False, schema={"b": bytes}))["a"] == [b'"x', b"y", b"z"]
+
+
+@pytest.mark.parametrize("form", [bytes, gzip.compress])
+@pytest.mark.parametrize(
+    ("start", "stop"), [(0, None), (7, None), (4096, 8192), (8192, None), (-3, None)]
+)
+def test_a_part_that_was_never_written_is_refused(opened, form, start, stop):
+    text = bytearray(b"label,text\n" + b"".join(b"1,review %d\n" % n for n in range(1000)))
+    text[start:stop] = bytes(len(text[start:stop]))
+    line = text[:start].count(b"\n") + 1
+    with pytest.raises(DataError, match=f"t.csv(, line {line}: it is damaged: zero| .*zero)"):
+        opened(form(text))
+
+
+def test_a_few_zero_bytes_in_a_cell_are_kept(opened):
+    assert rows(opened(b"name,n\na\0\0\0,1\n"))["name"] == [b"a\0\0\0"]
+
+
+@pytest.mark.parametrize("blank", [0, 1])
+def test_a_column_that_is_empty_in_one_file_takes_the_others_type(tmp_path, blank):
+    (tmp_path / f"{blank}.csv").write_text("k,n,x,ok,word\na,,,,\nb,NA,,,\n")
+    (tmp_path / f"{1 - blank}.csv").write_text("k,n,x,ok,word\nc,5,0.5,true,hi\n")
+    found = rows(from_csv(tmp_path, ["n", "x", "ok", "word"], fill={"n": -1, "ok": False}))
+    columns = [[-1, -1, 5], [NAN, NAN, 0.5], [False, False, True], [b"", b"", b"hi"]]
+    np.testing.assert_equal(list(found.values()), [c[:: 1 - 2 * blank] for c in columns])
+
+
+@pytest.fixture
+def indexed_early(tmp_path, monkeypatch):
+    """Writes a file, with the index that release 09bda0f made of it. Gives later passes too."""
+    index, passes = csv_files._index, []
+
+    def early(options, file):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(csv_syntax, "has_zeros", lambda *_: False)
+            found = index(options, file)
+        del found.facts["stray"]
+        for column in found.facts["columns"]:
+            del column["lost"], column["code"]
+        return found
+
+    def write(text):
+        (path := tmp_path / "t.csv").write_text(text)
+        indexed([File.at(path)], "CSV", early_version, functools.partial(early, options))
+        monkeypatch.setattr(csv_files, "_index", lambda *given: passes.append(1) or index(*given))
+        return path, passes
+
+    options = csv_syntax.CsvOptions(None, None, True)
+    early_version = "csv2-" + fingerprint_of(options)[:12]
+    return write
+
+
+def test_an_early_index_of_a_sound_file_spares_the_pass(indexed_early):
+    path, passes = indexed_early('name,x\n"a\nb",0.5\nc,1e300\n')
+    with warnings.catch_warnings(action="error"):
+        assert rows(from_csv(path)) == {"name": [b"a\nb", b"c"], "x": [0.5, 1e300]}
+    assert not passes
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (reviews("\t", 3, 150)[0], "line 5: a quoted value spans"),
+        ("k,a\nx,0.5\nx,1e999\n", "line 3: 'a' is read as float64, which cannot hold"),
+        ("k,a\nx,12\nx,7e123456\n", "line 3: .*read as text"),
+    ],
+    ids=["quotes", "overflow", "ids"],
+)
+def test_an_early_index_hides_no_doubt(indexed_early, text, message):
+    with pytest.warns(UserWarning, match=message):
+        rows(from_csv(indexed_early(text)[0]))
+
+
+def test_an_early_index_hides_no_zeros(indexed_early):
+    with pytest.raises(DataError, match="line 3: it is damaged"):
+        rows(from_csv(indexed_early("n,text\n1,a\n2,b" + "\0" * 100)[0]))
