@@ -1,11 +1,12 @@
 """Arrow files and Hugging Face's save_to_disk folders, read in place."""
 
-import contextlib
+import dataclasses
 import functools
+import itertools
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,9 @@ import numpy as np
 from towerfeed.datasets.shards.selection import Names
 from towerfeed.datasets.tables import table_files
 from towerfeed.datasets.tables.arrow_in_memory import InMemoryTable
-from towerfeed.datasets.tables.arrow_ipc import IpcReader
-from towerfeed.datasets.tables.arrow_leaves import Leaf, Statistics, leaves_of
+from towerfeed.datasets.tables.arrow_ipc import IdleReaders, IpcReader
+from towerfeed.datasets.tables.arrow_leaves import Leaf, Statistics, leaves_of, unnest
+from towerfeed.datasets.tables.arrow_messages import Messages
 from towerfeed.datasets.tables.column_plan import ColumnPlan, select
 from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, table_index
 from towerfeed.inputs.base.errors import DataError
@@ -26,32 +28,70 @@ from towerfeed.inputs.files.paths import describe, expand
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 
-_MAPPED_UNIT_BYTES = 2**25  # Part of a mapped batch costs no more than its own size.
+_PART_BYTES = 2**25  # Of an uncompressed batch, a part costs no more than its own size.
+_AHEAD_BYTES = 2**16, 2**22  # Usually, and to index a remote file.
 _CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
 
 
+def _walk(reader: IpcReader) -> Iterator[tuple[int, Iterator[Any]]]:
+    """Each record batch's length and its parts, in which only nulls and lengths are sure."""
+    for number, message in enumerate(reader.messages.walk()):
+        count, length = (message.stop - message.body) // _PART_BYTES + 1, message.rows
+        cuts = itertools.pairwise(length * part // count for part in range(count + 1))
+        part = functools.partial(reader.rows, number, length, values=False)
+        yield length, itertools.starmap(part, cuts)
+
+
+def _walker(file: File) -> IpcReader:
+    if file.head(4) == b"FEA1":
+        raise DataError(
+            f"{file.path} is in Feather's version 1, which is not Arrow's format. Pass "
+            "pyarrow.feather.read_table(path) instead."
+        )
+    return IpcReader(Messages(file, _AHEAD_BYTES[file.is_remote]))
+
+
+def _values(file: File, name: str) -> Iterator[Any]:
+    path = leaves_of((reader := _walker(file)).schema)[name].path
+    return (unnest(part.column(path[0]), path)[1] for _, parts in _walk(reader) for part in parts)
+
+
 def _index(file: File) -> Index:
-    is_stream, lengths, rows, decoded = file.head(6) != b"ARROW1", [], 0, 0
-    reader = IpcReader(file, is_stream)
-    schema = reader.schema
-    leaves = leaves_of(schema)
+    reader, lengths, rows, decoded = _walker(file), [], 0, 0
+    leaves, messages = leaves_of(reader.schema), reader.messages
     statistics = {name: Statistics() for name, leaf in leaves.items() if leaf.dtype}
-    for batch in reader.walk():
-        for name, seen in statistics.items():
-            seen.add(batch.column(leaves[name].path[0]), leaves[name], rows)
-        lengths.append(len(batch))
-        rows, decoded = rows + len(batch), decoded + batch.get_total_buffer_size()
-    file.check()
+    for length, parts in _walk(reader):
+        for part in parts:
+            for name, seen in statistics.items():
+                seen.add(part.column(leaves[name].path[0]), leaves[name], rows)
+            rows += len(part)
+        lengths.append(length)
+        decoded += reader.batch.get_total_buffer_size()
     facts = {
         "leaves": json.dumps(leaves),
-        "fields": json.dumps(schema.names),
+        "fields": json.dumps(reader.schema.names),
         "surveys": {name: vars(seen) for name, seen in statistics.items()},
-        "stream": is_stream,
-        "closed": reader.closed,
+        "stream": messages.is_stream,
+        "closed": messages.closed,
         "compressed": decoded > file.size,
     }
-    offsets, needs = np.array(reader.offsets, np.int64), np.array(reader.needs, np.int32)
+    offsets, needs = np.array(messages.offsets, np.int64), np.array(messages.needs, np.int32)
     return table_index(lengths, file.size, facts, offsets=offsets, needs=needs)
+
+
+@dataclasses.dataclass
+class _StoredBatch:
+    """Stands for a record batch, and reads the rows that are sliced from it."""
+
+    reader: IpcReader
+    number: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def slice(self, first: int, count: int) -> Any:
+        return self.reader.rows(self.number, self.length, first, first + count)
 
 
 class ArrowFiles(TableFiles):
@@ -61,43 +101,36 @@ class ArrowFiles(TableFiles):
         files, found = indexed(files, self.kind, "arrow1", _index)
         shards = table_files.stored_leaves(files, found)
         seen = [index.facts.pop("surveys") for index in found]
-        chosen = select(shards, describe(files), *choices)
-        plan = ColumnPlan(shards, chosen, lambda n, _: [Statistics(**s.get(n, {})) for s in seen])
+        plan = ColumnPlan(
+            shards,
+            select(shards, describe(files), *choices),
+            lambda name, _: [Statistics(**each.get(name, {})) for each in seen],
+            table_files.empty_in(files, self.kind, _values),
+        )
+        self._readers = IdleReaders()
         if not any(index.facts["compressed"] for index in found):
-            self.unit_bytes = _MAPPED_UNIT_BYTES
+            self.unit_bytes = _PART_BYTES
         super().__init__(files, found, plan)
         if cut := [f.path for f, i in zip(files, found, strict=True) if not i.facts["closed"]]:
             warn(f"{cut[0]} has no end mark, so it may be cut short. Its whole batches are read.")
 
     def arrow_schema(self, shard: int) -> Any:
-        return self._reader(shard).schema
+        return self._reader(shard, ()).schema
 
-    def _reader(self, shard: int) -> IpcReader:
-        return IpcReader(self.files[shard], self._indexes[shard].facts["stream"])
+    def _reader(self, shard: int, names: Collection[str]) -> IpcReader:
+        facts, arrays = self._indexes[shard].facts, self._indexes[shard].arrays
+        found = (arrays["offsets"], arrays["needs"]) if facts["stream"] else None
+        fields = [n for n, name in enumerate(json.loads(facts["fields"])) if name in names]
+        return IpcReader(Messages(self.files[shard], _AHEAD_BYTES[0], found), fields)
 
     def batches(self) -> Batches:
-        reader = functools.lru_cache(1)(self._reader)
-
         def read(shard: int, number: int, leaves: dict[str, Leaf]) -> Iterator[Any]:
-            facts, arrays = self._indexes[shard].facts, self._indexes[shard].arrays
-            needed = {leaf.path[0] for leaf in leaves.values()}
-            fields = [n for n, name in enumerate(json.loads(facts["fields"])) if name in needed]
-            yield reader(shard).batch(number, fields, arrays["offsets"], arrays["needs"])
+            key = shard, frozenset(leaf.path[0] for leaf in leaves.values())
+            first, stop = self._indexes[shard].arrays["starts"][number : number + 2].tolist()
+            with self._readers.use(key, lambda: self._reader(*key)) as reader:
+                yield _StoredBatch(reader, number, stop - first)
 
         return read
-
-    @contextlib.contextmanager
-    def reading(self, shard: int) -> Iterator[None]:
-        file = self.files[shard]
-        check = (lambda: None) if file.is_remote else file.check  # A mapping would not notice.
-        check()
-        with super().reading(shard):
-            yield
-        check()
-
-    def checked(self, batch: Any) -> Any:
-        batch.validate(full=True)  # Arrow follows offsets without looking at them.
-        return batch
 
 
 def _json_file(folder: str, name: str) -> dict[str, Any]:
@@ -123,13 +156,15 @@ def _files(path: storage.PathLike) -> list[File]:
                 )
             return _files(f"{path}/{splits[0]}")
         state = _json_file(path, "state.json")
-        if state.get("_indices_data_files"):
+        names = [entry["filename"] for entry in state.get("_data_files") or ()]
+        listed = [f"{path.rstrip('/')}/{name}" for name in names]
+        if state.get("_indices_data_files"):  # Today's datasets would silently ignore them.
             raise DataError(
-                f"{path} keeps its order in a table of indices. Open it with "
-                "datasets.load_from_disk, and pass that Dataset."
+                f"{path} keeps its choice and order of rows in a table of indices, which cannot be "
+                f"read. For all stored rows, pass the list of its data files: {listed}."
             )
-        if listed := state.get("_data_files"):
-            return expand([f"{path.rstrip('/')}/{entry['filename']}" for entry in listed])
+        if listed:
+            return expand(listed)
     files = expand(path, (".arrow", ".feather"))
     return [file for file in files if not _CACHE.fullmatch(file.name)] or files
 

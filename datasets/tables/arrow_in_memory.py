@@ -8,7 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.tables.arrow_leaves import Statistics, class_names, leaves_of, pa, take
+from towerfeed.datasets.tables.arrow_leaves import (
+    Statistics,
+    class_names,
+    has_dictionary,
+    leaves_of,
+    pa,
+    take,
+)
 from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves, select
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import join, pick
@@ -140,7 +147,8 @@ class InMemoryTable(Source):
             batch = held.batches[number]
             batch = batch if len(fields) == batch.num_columns else batch.select(fields)
             parts.append(take(batch, within))
-        if len(parts) > 2:  # Joining is quicker than decoding each.
+        # Joining is quicker than decoding each, but it would merge whole dictionaries.
+        if len(parts) > 2 and not any(map(has_dictionary, parts[0].schema.types)):
             parts = pa.Table.from_batches(parts).combine_chunks().to_batches()
         batches, done = [], 0
         for part in parts:

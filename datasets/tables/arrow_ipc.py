@@ -1,102 +1,269 @@
-"""Arrow's two IPC formats: the file (Feather 2), which has a footer, and the stream."""
+"""Rows of Arrow files and streams, decoded by pyarrow from messages that were first copied.
 
+Arrow never gets the file itself. With a memory map, a file that is written over ends the process.
+With a Python file object, so does a program that exits during a slow read.
+"""
+
+import contextlib
 import mmap
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.tables.arrow_leaves import pa
-from towerfeed.datasets.tables.prefetch import PrefetchedFile
-from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.signatures import unreadable
+from towerfeed.datasets.tables.arrow_leaves import VIEWS, has_dictionary, pa
+from towerfeed.datasets.tables.arrow_messages import Messages
+from towerfeed.inputs.base.threads import Lock
 
-_AHEAD = 2**22
+_WHOLE_BYTES = 2**20, 2**25  # Local and remote. Of a larger batch, only what is needed is read.
+_MAPPED_BYTES = 2**27  # A larger buffer is only reserved, since most of it may never be filled.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_IDLE_BYTES = 2**28
+_INLINE_BYTES = 12  # A view holds so much itself.
 
 
 class IpcReader:
-    """One file, for one thread. A local one is mapped, so that only the values used are read.
+    """The `fields` of those numbers, or all, for one thread. A result lasts till the next call.
 
-    Attributes:
-        offsets: After `walk`, for a stream: where the messages of each batch start, then their end.
-        needs: Likewise, for each batch, the first and the last batch that bring its dictionaries.
-        closed: Likewise, whether the stream has its end mark.
+    Arrow reads a stream from one buffer: the schema, the dictionaries so far, and the latest batch.
     """
 
-    def __init__(self, file: File, is_stream: bool) -> None:
-        self._file, self._is_stream = file, is_stream
+    def __init__(self, messages: Messages, fields: Sequence[int] = ()) -> None:
+        self.messages, self._fields = messages, list(fields)
+        self.schema = pa.ipc.open_stream(messages.schema).schema
+        self._options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=self._fields)
+        self._has_dictionaries = any(map(has_dictionary, self.schema.types))
+        self._close()
+
+    def _close(self) -> None:
+        self._stream: Any = None
+        self._source: Any = None
         self._mapping: mmap.mmap | None = None
-        self._fetched = PrefetchedFile(file)
-        self._batches: Any = None
-        if not file.is_remote:
-            file.check()
-            with open(file.path, "rb") as stream:
-                self._mapping = mmap.mmap(stream.fileno(), 0, prot=mmap.PROT_READ)
-        self.offsets: list[int] = []
-        self.needs: list[int] = []
-        self.closed = True
+        self._memory, self._top = memoryview(b""), 0
+        self._loaded: dict[int, int] = {}  # For a dictionary's first message: how many were read.
+        self._valid: dict[tuple[int, ...], tuple[Any, int]] = {}
+        self._replacements, self._number = 0, -1
+        self.batch: Any = None  # The latest. If `_shift` is set, only parts of it are filled.
+        self._shift: int | None = None  # From its addresses to offsets in the file.
 
-    def _open(self, fields: Sequence[int] = (), ahead: int = 0) -> tuple[Any, Any]:
-        if self._mapping is not None:
-            self._mapping.madvise(mmap.MADV_DONTNEED)
-            source = pa.BufferReader(pa.py_buffer(self._mapping))
+    def _open(self, size: int) -> None:
+        self._close()
+        schema = self.messages.schema
+        if (size := size + len(schema)) <= _MAPPED_BYTES:
+            buffer = pa.allocate_buffer(size)
         else:
-            source = pa.PythonFile(self._file.open(ahead) if ahead else self._fetched, "r")
-            source.seek(0)
-        options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=list(fields))
-        open_it = pa.ipc.open_stream if self._is_stream else pa.ipc.open_file
-        return source, open_it(source, options=options)
+            self._mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+            with contextlib.suppress(AttributeError, OSError):  # Huge pages are Linux's alone.
+                self._mapping.madvise(mmap.MADV_HUGEPAGE)
+            buffer = pa.py_buffer(self._mapping)
+        self._memory, self._address = memoryview(buffer).cast("B"), buffer.address
+        self._memory[: len(schema)], self._top = schema, len(schema)
+        self._source = pa.BufferReader(buffer)
+        self._stream = pa.ipc.open_stream(self._source, options=self._options)
 
-    @property
-    def schema(self) -> Any:
-        return self._open()[1].schema
+    def rest(self) -> int:
+        """Keeps only what would be slow to get again, and gives about its bytes."""
+        self.messages.forget()
+        if not self._has_dictionaries:
+            self._close()
+        return len(self._memory) + len(self.messages.schema) + 2**16
 
-    def walk(self) -> Iterator[Any]:
-        """Every record batch, checked."""
-        source, reader = self._open(ahead=_AHEAD if self._is_stream else 0)
-        batches: Iterator[Any]
-        if self._is_stream:
-            batches = self._walk_stream(source, reader)
-        else:
-            batches = map(reader.get_batch, range(reader.num_record_batches))
-        for batch in batches:
-            batch.validate(full=True)
-            yield batch
-            if self._mapping is not None:  # Pages that stay mapped count as this process's memory.
-                self._mapping.madvise(mmap.MADV_DONTNEED)
+    def rows(self, number: int, length: int, low: int, high: int, values: bool = True) -> Any:
+        """Those rows of a record batch of that `length`, checked.
 
-    def _walk_stream(self, source: Any, reader: Any) -> Iterator[Any]:
-        self.offsets.append(source.tell())
-        first, last, count, before = 0, -1, 0, reader.stats
-        for number, batch in enumerate(reader):
-            now = reader.stats
-            if brought := now.num_dictionary_batches - before.num_dictionary_batches:
-                count, last = count or brought, number
-                if brought == count and now.num_dictionary_deltas == before.num_dictionary_deltas:
-                    first = number
-            self.offsets.append(source.tell())
-            self.needs += [first, last]
-            before = now
-            yield batch
-        self.closed = source.tell() > self.offsets[-1]
-        if source.tell() < self._file.size:
-            cause = f"is damaged: it goes on after its end mark, at byte {source.tell()}"
-            raise unreadable(self._file, cause, "arrow")
+        Without `values`, numbers and binary data may be anything.
+        """
+        try:
+            if number != self._number:
+                self._decode(number, values and high - low == length)
+            if len(self.batch) != length:
+                raise pa.ArrowInvalid("a batch has other rows than it says")
+            if self._shift is None:
+                return self.batch.slice(low, high - low)
+            if self._mapping:
+                first = self._top + -self._top % mmap.PAGESIZE
+                self._mapping.madvise(mmap.MADV_DONTNEED, first)
+            columns = [self._part(column, low, high, values) for column in self.batch.columns]
+            return self._checked(pa.record_batch(columns, self.batch.schema))
+        except BaseException:
+            self._close()
+            raise
 
-    def batch(self, number: int, fields: Sequence[int], offsets: Any, needs: Any) -> Any:
-        """A record batch, with the fields of those numbers. The rest is what `walk` found."""
-        if not self._is_stream:
-            if self._batches is None or self._mapping is not None:
-                self._batches = self._open(fields)[1]
-            return self._batches.get_batch(number)
-        first, last = needs[2 * number : 2 * number + 2].tolist()
-        bringing = needs[1::2][first : last + 1]
-        wanted = np.union1d(bringing, [number]).tolist() if last >= 0 else [number]
-        ranges = [(int(offsets[n]), int(offsets[n + 1] - offsets[n])) for n in wanted]
-        if self._mapping is None:
-            self._fetched.fetch([(0, int(offsets[0])), *ranges])
-        source, reader = self._open(fields)
-        for start, _ in ranges:
-            source.seek(start)
-            batch = next(reader, None)
+    def _decode(self, number: int, all_rows: bool) -> None:
+        messages, file = self.messages, self.messages.file
+        needed = list(messages.dictionaries(number))
+        start, stop = messages.span(number)
+        all_fields = len(self._fields) in (0, len(self.schema))
+        filled, self._shift = stop, None
+        if stop - start > _WHOLE_BYTES[file.is_remote] and not (all_rows and all_fields):
+            header = messages.at(start)
+            if messages.native and not header.compressed:
+                filled = header.body
+            elif not (all_fields or file.is_remote or messages.is_stream or _is_large(needed)):
+                with pa.OSFile(file.path) as source:  # It reads just the fields' own bytes.
+                    batch = pa.ipc.open_file(source, options=self._options).get_batch(number)
+                file.check()
+                self._number, self.batch = number, self._checked(batch)
+                return
+        first = self._add_dictionaries(needed, stop - start)
+        messages.read_into(start, self._memory[self._top : self._top + filled - start])
+        self._source.seek(first)
+        batch = next(self._stream, None)
+        if batch is None or self._source.tell() > self._top + stop - start:
+            raise pa.ArrowInvalid("a batch is not where it should be")
+        if filled < stop:
+            self._shift = start - self._top - self._address
+        self._number, self.batch = number, batch if filled < stop else self._checked(batch)
+
+    def _add_dictionaries(self, needed: list[tuple[Any, int]], room: int) -> int:
+        """Copies in those that Arrow lacks, with `room` after them. Gives where they start."""
+
+        def lacking() -> list[Any]:
+            loaded = self._loaded
+            parts = (found[loaded.get(found[0][1].start, 0) : count] for found, count in needed)
+            return sorted(message for part in parts for _, message in part)
+
+        if self._top + room + sum(m.stop - m.start for m in lacking()) > len(self._memory):
+            self._loaded = {}
+            self._open(2 * (room + sum(m.stop - m.start for m in lacking())))
+        first = self._top
+        for message in lacking():
+            self._top += message.stop - message.start
+            place = self._memory[self._top - message.stop + message.start : self._top]
+            self.messages.read_into(message.start, place)
+        counts = {found[0][1].start: count for found, count in needed}
+        self._replacements += counts.keys() != self._loaded.keys()
+        self._loaded = {at: max(count, self._loaded.get(at, 0)) for at, count in counts.items()}
+        return first
+
+    def _part(self, column: Any, low: int, high: int, values: bool) -> Any:
+        self._fill(column, low, high, values)
+        part = column.slice(low, high - low)
+        nested = len(column.buffers()) > column.type.num_buffers
+        # A slice still refers to all of its children, which a copy does not.
+        return pa.concat_arrays([part]) if nested and len(part) < len(column) else part
+
+    def _fill(self, array: Any, low: int, high: int, values: bool) -> None:
+        """Reads the bytes that those rows of an array refer to."""
+        kind, buffers = array.type, array.buffers()
+        if not 0 <= low <= high <= len(array):
+            raise pa.ArrowInvalid("offsets point outside their values")
+        if isinstance(kind, pa.BaseExtensionType):
+            return self._fill(array.storage, low, high, values)
+        if buffers[0]:
+            self._read(buffers[0], low, high, 1)
+        binary = kind in (pa.binary(), pa.large_binary())
+        large = isinstance(kind, pa.LargeListType) or kind in (pa.large_binary(), pa.large_string())
+        if isinstance(kind, pa.StructType):
+            for number in range(kind.num_fields):
+                self._fill(array.field(number), low, high, values)
+        elif isinstance(kind, pa.FixedSizeListType):
+            self._fill(array.values, low * kind.list_size, high * kind.list_size, values)
+        elif large or binary or kind == pa.string() or isinstance(kind, pa.ListType):
+            if len(array):
+                offsets = self._read(buffers[1], low, high + 1, 64 if large else 32)
+                low, high = offsets.view("<i8" if large else "<i4")[[0, -1]].tolist()
+            if kind.num_fields:
+                self._fill(array.values, low, high, values)
+            elif values or not binary:
+                self._read(buffers[2], low, high, 8)
+        elif kind in VIEWS:
+            views = self._read(buffers[1], low, high, 128).view("<i4").reshape(-1, 4)
+            sizes, _, numbers, starts = views[views[:, 0] > _INLINE_BYTES].T.astype(np.int64)
+            for number in np.intersect1d(numbers, np.arange(len(buffers) - 2)).tolist():
+                own, data = numbers == number, buffers[2 + number]
+                ends = starts[own].min(), (starts + sizes)[own].max()
+                self._read(data, *np.clip(ends, 0, data.size).tolist(), 8)  # A null's is anything.
+        elif kind.num_fields or pa.types.is_null(kind):
+            for buffer in filter(None, buffers):
+                self._read(buffer, 0, buffer.size, 8)
+            array.validate(full=True)
+        elif values or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+            self._read(buffers[1], low, high, kind.bit_width)
+        elif high * kind.byte_width > buffers[1].size:
+            raise pa.ArrowInvalid("a buffer is too short")
+
+    def _read(self, buffer: Any, low: int, high: int, bits: int = 8) -> np.ndarray:
+        """Fills and gives the bytes of those items in one of the batch's buffers."""
+        start, stop = low * bits // 8, -(-high * bits // 8)
+        if not 0 <= start <= stop <= buffer.size:
+            raise pa.ArrowInvalid("a buffer is too short")
+        at = buffer.address + start
+        target = self._memory[at - self._address :][: stop - start]
+        if target:
+            self.messages.read_into(at + self._shift, target)
+        return np.frombuffer(target, np.uint8)
+
+    def _checked(self, batch: Any) -> Any:
+        """Arrow follows offsets without looking at them."""
+        batch.validate(full=not self._has_dictionaries)
+        for number, column in enumerate(batch.columns if self._has_dictionaries else ()):
+            self._check(column, (number,))
         return batch
+
+    def _check(self, array: Any, path: tuple[int, ...]) -> None:
+        """As `validate(full=True)`, but once for each entry of a dictionary, not once a batch."""
+        array = getattr(array, "storage", array)
+        if isinstance(array, pa.DictionaryArray):
+            array.indices.validate(full=True)  # Taking by them checks their range.
+            entries, (old, replacements) = array.dictionary, self._valid.get(path, (None, -1))
+            same = old is not None and _addresses(old) == _addresses(entries)
+            checked = len(old) if same or replacements == self._replacements else 0
+            if checked < len(entries):
+                entries[checked:].validate(full=True)
+            self._valid[path] = entries, self._replacements
+        elif has_dictionary(array.type) and isinstance(array, pa.StructArray):
+            for number in range(array.type.num_fields):
+                self._check(array.field(number), (*path, number))
+        elif has_dictionary(array.type) and isinstance(array, _LISTS):
+            if len(array) and hasattr(array, "offsets") and np.diff(array.offsets).min() < 0:
+                raise pa.ArrowInvalid("offsets are out of order")
+            self._check(array.values, path)
+        else:
+            array.validate(full=True)
+
+
+_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
+
+
+def _addresses(array: Any) -> list[int]:
+    return [buffer.address for buffer in array.buffers() if buffer]
+
+
+def _is_large(dictionaries: list[tuple[Any, int]]) -> bool:
+    sizes = (message.stop - message.start for found, _ in dictionaries for _, message in found)
+    return sum(sizes) > _WHOLE_BYTES[0]
+
+
+class IdleReaders:
+    """The readers last used, which hold their file's footer and dictionaries. It pickles empty."""
+
+    def __init__(self) -> None:
+        self._idle: dict[Hashable, list[tuple[IpcReader, int]]] = {}
+        self._size, self._lock = 0, Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IdleReaders, ()
+
+    def _pop(self, key: Hashable) -> IpcReader:
+        reader, size = self._idle[key].pop()
+        self._size -= size
+        if not self._idle[key]:
+            del self._idle[key]
+        return reader
+
+    @contextlib.contextmanager
+    def use(self, key: Hashable, make: Callable[[], IpcReader]) -> Iterator[IpcReader]:
+        with self._lock:
+            reader = self._pop(key) if key in self._idle else None
+        try:
+            yield (reader := reader or make())
+        finally:
+            if reader:
+                size = reader.rest()
+                with self._lock:
+                    while self._idle and self._size > _IDLE_BYTES:
+                        self._pop(next(iter(self._idle)))
+                    self._idle[key] = [*self._idle.pop(key, []), (reader, size)]
+                    self._size += size

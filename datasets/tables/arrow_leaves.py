@@ -18,8 +18,8 @@ pa: Any = optional("pyarrow", "arrow")
 pc: Any = optional("pyarrow.compute", "arrow")
 
 OBJECT_BYTES = 48  # What Python adds to each bytes object.
-_VIEWS = (pa.string_view(), pa.binary_view())
-_TEXTS = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary(), *_VIEWS)
+VIEWS = (pa.string_view(), pa.binary_view())
+_TEXTS = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary(), *VIEWS)
 _VARYING = (pa.ListType, pa.LargeListType, pa.ListViewType, pa.LargeListViewType)
 
 
@@ -147,9 +147,10 @@ def unnest(array: Any, path: list[str]) -> tuple[list[Any], Any]:
         if isinstance(kind, pa.BaseExtensionType):
             array = array.storage
         elif isinstance(kind, pa.DictionaryType):
-            array = array.dictionary_decode()
+            array = _take(array.dictionary, array.indices)
         elif isinstance(kind, pa.RunEndEncodedType):
-            array = pc.run_end_decode(array)
+            rows = np.arange(array.offset, array.offset + len(array))
+            array = _take(array.values, array.run_ends.to_numpy().searchsorted(rows, "right"))
         elif isinstance(kind, pa.MapType):
             array = array.cast(_as_list(kind))
         elif isinstance(kind, (*_VARYING, pa.FixedSizeListType)):
@@ -157,8 +158,8 @@ def unnest(array: Any, path: list[str]) -> tuple[list[Any], Any]:
             array = array.flatten()
         elif isinstance(kind, pa.StructType):
             array = pc.struct_field(array, [kind.get_field_index(next(below))])
-        else:
-            return levels, array
+        else:  # Arrow can do little with views but cast them.
+            return levels, array.cast(pa.large_binary()) if kind in VIEWS else array
 
 
 def to_numpy(values: Any) -> np.ndarray:
@@ -182,9 +183,29 @@ def take(batch: Any, rows: np.ndarray) -> Any:
         return batch.slice(rows[0], len(rows))
     try:
         return batch.take(rows)
-    except pa.ArrowNotImplementedError:  # as for string views
-        columns = [pa.concat_arrays([c.slice(row, 1) for row in rows]) for c in batch.columns]
-        return pa.RecordBatch.from_arrays(columns, schema=batch.schema)
+    except pa.ArrowNotImplementedError:
+        return pa.record_batch([_take(column, rows) for column in batch.columns], batch.schema)
+
+
+def _take(array: Any, rows: Any) -> Any:
+    """`array.take(rows)`, which Arrow lacks for views and for any type that holds them."""
+    if array.type in VIEWS:  # A view is 16 bytes, which point into the further buffers.
+        buffers, build = array.buffers(), pa.Array.from_buffers
+        views = build(pa.binary(16), len(array), buffers[:2], array.null_count, array.offset)
+        return build(array.type, len(rows), views.take(rows).buffers() + buffers[2:])
+    try:
+        return array.take(rows)
+    except pa.ArrowNotImplementedError:
+        pa.nulls(len(array)).take(rows)  # It checks their range, which slicing does not.
+        null = pa.nulls(1, array.type)
+        parts = (null if row is None else array.slice(row, 1) for row in pa.array(rows).to_pylist())
+        return pa.concat_arrays([array[:0], *parts])
+
+
+def has_dictionary(kind: Any) -> bool:
+    kind = getattr(kind, "storage_type", kind)
+    inner = (kind.field(number).type for number in range(kind.num_fields))
+    return isinstance(kind, pa.DictionaryType) or any(map(has_dictionary, inner))
 
 
 def first_null(array: Any) -> int:

@@ -4,8 +4,10 @@ It knows nothing of files, so any format that can give record batches can use it
 """
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +16,6 @@ from towerfeed.datasets.shards.selection import Names, Selection, convert
 from towerfeed.datasets.tables.arrow_leaves import (
     Leaf,
     Statistics,
-    first_null,
     pa,
     to_numpy,
     unnest,
@@ -36,41 +37,64 @@ class TableLeaves(NamedTuple):
 
 # Given a stored name and whether the lengths of its lists are needed: those of each shard.
 StatisticsOf = Callable[[str, bool], Iterable[Statistics]]
+# Given a stored name and the numbers of some shards: whether each lacks any value for it.
+EmptyIn = Callable[[str, list[int]], list[bool]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _ColumnDecoder:
-    """How one column is read. `filler` stands in for nulls."""
+    """How one column is read. `leaf` is what its shards agree on, and `filler` stands for nulls."""
 
     name: str
     column: Column
     filler: np.ndarray | None
-    role: str
+    leaf: Leaf
 
     def rows(self, array: Any, path: list[str]) -> Any:
         """The rows of the leaf at `path` in a field. Raises Misfit."""
-        levels, values = unnest(array, path)
-        if not levels and not self.column.ragged:
-            return self._items(values, self.column)
-        if not levels and pa.types.is_null(values.type):  # It stands for lists in other shards.
-            levels, values = [pa.nulls(len(values), pa.int32())], values[:0]
-        offsets = np.arange(len(array) + 1)
-        for level, lengths in enumerate(levels):
-            if level and lengths.null_count:
-                raise Misfit(_row_of(first_null(lengths), offsets), "has a null among its lists")
-            known = lengths.fill_null(0) if lengths.null_count else lengths
-            offsets = offsets_of(known.to_numpy())[offsets]
+        (levels, values), column = unnest(array, path), self.column
+        if not levels and not column.ragged:
+            return self._items(values, column)
+        if values.null_count == len(values) and (
+            len(levels) < len(self.leaf.sizes) or (pa.types.is_null(values.type) and not levels)
+        ):  # In this shard, nulls stand for lists.
+            levels, values = [*levels, pa.nulls(len(values), pa.int32())], values[:0]
+        if levels:
+            rows = self._lists(levels, values, 0)
+        elif self.leaf.dtype == "O" and not column.is_text:  # Each value holds raw numbers.
+            raw = convert(to_numpy(values.cast(pa.large_binary()).fill_null(b"")), column)
+            rows = Ragged(raw.values.ravel(), raw.offsets * math.prod(column.shape[1:]))
+            rows = self._filled(rows, values, column)
+        else:
+            rows = Ragged(self._items(values, Column((), column.dtype)), np.arange(len(values) + 1))
+        return convert(rows, column)
+
+    def _lists(self, levels: list[Any], values: Any, level: int) -> Ragged:
+        """The lists at a level, each as all the items below it. A Misfit's row is a list."""
+        lengths, column = levels[level], self.column
+        offsets = offsets_of((lengths.fill_null(0) if lengths.null_count else lengths).to_numpy())
         try:
-            rows = Ragged(self._items(values, Column((), self.column.dtype)), offsets)
+            if level + 1 == len(levels):
+                lists = Ragged(self._items(values, Column((), column.dtype)), offsets)
+            else:
+                inner = self._lists(levels, values, level + 1)
+                lists = Ragged(inner.values, inner.offsets[offsets])
         except Misfit as error:
-            raise Misfit(_row_of(error.row, offsets), error.cause) from None
-        if levels and levels[0].null_count:
-            gaps = levels[0].is_null().to_numpy(False)
-            filler = self._filler(self.column, int(gaps.argmax())).ravel()
-            places, added = np.repeat(offsets[:-1][gaps], len(filler)), np.tile(filler, gaps.sum())
-            lengths = np.where(gaps, len(filler), rows.lengths)
-            rows = Ragged.from_lengths(lengths, np.insert(rows.values, places, added))
-        return convert(rows, self.column)
+            raise Misfit(offsets.searchsorted(error.row, "right") - 1, error.cause) from None
+        if level and lengths.null_count:
+            joined = len(column.shape) < len(self.leaf.sizes)  # by a schema
+            column = Column((None,) if joined else column.shape[level:], column.dtype)
+        return self._filled(lists, lengths, column)
+
+    def _filled(self, lists: Ragged, stored: Any, column: Column) -> Ragged:
+        """`lists`, with the filler for a `column` in each that is null in `stored`."""
+        if not stored.null_count:
+            return lists
+        gaps = stored.is_null().to_numpy(False)
+        filler = self._filler(column, int(gaps.argmax())).ravel()
+        places = np.repeat(lists.offsets[:-1][gaps], len(filler))
+        items = np.insert(lists.values, places, np.tile(filler, gaps.sum()))
+        return Ragged.from_lengths(np.where(gaps, len(filler), lists.lengths), items)
 
     def _items(self, values: Any, column: Column) -> np.ndarray:
         if not values.null_count:
@@ -85,43 +109,69 @@ class _ColumnDecoder:
         return items
 
     def _filler(self, column: Column, row: int) -> np.ndarray:
-        """One row of `column`, to stand for a null."""
-        if self.filler is None:
-            if column.dtype.kind != "f" or column.ragged:
-                raise Misfit(row, f"has a null. {self.remedy(column.ragged)}")
+        """One row of `column`, to stand for a null. That may be a row, an inner list or an item."""
+        filler = self.filler
+        if filler is not None and column.ragged:
+            return np.resize(filler, (1, *column.shape[1:])) if len(filler) == 1 else filler
+        if filler is not None and len(filler) in (1, math.prod(column.shape)):
+            return np.resize(filler, column.shape)
+        inside = column.shape != self.column.shape  # A fill of several values is for whole rows.
+        if column.dtype.kind == "f" and not column.ragged and (filler is None or inside):
             return np.full(column.shape, np.nan, column.dtype)
-        if column.ragged:
-            return self.filler
-        if len(self.filler) not in (1, math.prod(column.shape)):
-            raise Misfit(row, f"has a null {column}, and fill gives {len(self.filler)} values")
-        return np.resize(self.filler, column.shape)
+        if filler is None:
+            raise Misfit(row, f"has a null. {self.remedy(column.ragged)}")
+        remedy = f"Give one value, as in fill={{{self.name!r}: {self._example}}}"
+        if not inside:
+            raise Misfit(row, f"is null, and fill's {len(filler)} values are no {column}. {remedy}")
+        remedy += ", and a null row becomes a list of it"
+        if not column.is_text:
+            remedy += f". Or pass schema={{{self.name!r}: 'float64'}}, to have NaN there"
+        raise Misfit(row, f"has a null inside a list, which fill does not cover. {remedy}")
+
+    @property
+    def _example(self) -> str:
+        return "''" if self.column.is_text else "value"
 
     def remedy(self, is_list: bool) -> str:
-        if self.role == "file":
+        fill = f"fill={{{self.name!r}: {'[]' if is_list else self._example}}}"
+        if self.leaf.role == "file":
             return (
-                f"Such a row has only the path of its file, not the content. Read the paths with "
-                f"keys=['{self.name}/path'], and pass them to towerfeed.from_images"
+                "Such a row may have only the path of its file, not the content. Read the paths "
+                f"with keys=['{'/'.join(self.leaf.path[:-1])}/path'], and pass them to "
+                f"towerfeed.from_images. For rows with no file, pass {fill}"
             )
-        value = "[]" if is_list else "''" if self.column.is_text else "value"
-        return f"Pass fill={{{self.name!r}: {value}}}, or leave it out of keys"
+        return f"Pass {fill}, or leave it out of keys"
 
 
 def _empty(count: int, column: Column) -> np.ndarray:
     return np.empty((count, *column.shape), column.dtype)
 
 
-def _row_of(item: int, offsets: np.ndarray) -> int:
-    return int(offsets.searchsorted(item, "right")) - 1
+def _stands_for(leaf: Leaf, other: Leaf) -> bool:
+    """Whether `leaf` is the struct around `other`, in a shard with no value to tell its type."""
+    return leaf.kind == "null" and other.path[:-1][: len(leaf.path)] == leaf.path
 
 
-def select(shards: Sequence[TableLeaves], where: str, keys: Names, *choices: Any) -> Selection:
-    """Without `keys`, every column but the paths that go with files' content."""
-    distinct = {id(shard.leaves): shard.leaves for shard in shards}.values()
-    stored = {name: leaf for leaves in distinct for name, leaf in leaves.items()}
+def _distinct(shards: Sequence[TableLeaves]) -> list[TableLeaves]:
+    """The first of the shards that share each dict of leaves."""
+    firsts: dict[int, TableLeaves] = {}
+    return [shard for shard in shards if firsts.setdefault(id(shard.leaves), shard) is shard]
+
+
+def select(
+    shards: Sequence[TableLeaves], where: str, keys: Names, schema: Any, fill: Any
+) -> Selection:
+    """Without `keys`, every column but files' paths and the nulls that stand for structs."""
+    pairs = [pair for shard in _distinct(shards) for pair in shard.leaves.items()]
+    stored = dict(pairs) | {name: leaf for name, leaf in pairs if leaf.kind != "null"}
     if not stored:
         raise DataError(f"{where} has no columns. Check the path.")
-    usual = [name for name, leaf in stored.items() if leaf.role != "path"]
-    return Selection(stored, where, usual if keys is None else keys, *choices)
+    nested = [leaf for leaf in stored.values() if len(leaf.path) > 1]
+    nulls = [name for name, leaf in stored.items() if leaf.kind == "null"]
+    structs = {name for name in nulls if any(_stands_for(stored[name], leaf) for leaf in nested)}
+    structs -= set(fill if isinstance(fill, Mapping) else ())
+    usual = [name for name, leaf in stored.items() if leaf.role != "path" and name not in structs]
+    return Selection(stored, where, usual if keys is None else keys, schema, fill)
 
 
 class ColumnPlan:
@@ -132,19 +182,66 @@ class ColumnPlan:
         labelled: The first shard and the stored name of the column whose class names count.
     """
 
-    def __init__(self, shards: list[TableLeaves], selection: Selection, seen: StatisticsOf) -> None:
+    def __init__(
+        self,
+        shards: list[TableLeaves],
+        selection: Selection,
+        statistics: StatisticsOf,
+        empty_in: EmptyIn | None = None,
+    ) -> None:
         self.shards, self.selection, self.size = shards, selection, 0
         self._decoders: dict[str, _ColumnDecoder] = {}
         labelled = {}
         for name, stored in selection.names.items():
-            leaf = _agreed(name, shards, selection)
-            self._decoders[name] = self._decoder(name, leaf, seen)
+            self._add_null_structs(stored)
+            try:
+                leaf = _agreed(name, self.shards, selection)
+            except _Disagreement:
+                if not empty_in:
+                    raise
+                self._untype_empty(stored, empty_in)
+                leaf = _agreed(name, self.shards, selection)
+            self._decoders[name] = self._decoder(name, leaf, statistics)
             if leaf.classes:
                 at = next(n for n, s in enumerate(shards) if s.leaves.get(stored) is leaf)
                 labelled[name] = at, stored
         alone = len(labelled) == 1 and "label" not in selection.names
         self.labelled = next(iter(labelled.values())) if alone else labelled.get("label")
         self.schema: Schema = {name: made.column for name, made in self._decoders.items()}
+
+    def _replace(self, stored: str, leaves: dict[int, Leaf]) -> None:
+        """Gives the shards of those numbers another leaf. The caller's shards stay as they are."""
+        self.shards = [
+            shard._replace(leaves=shard.leaves | {stored: leaves[n]}) if n in leaves else shard
+            for n, shard in enumerate(self.shards)
+        ]
+
+    def _add_null_structs(self, stored: str) -> None:
+        """A shard that has nulls in place of a struct has those nulls for each of its fields."""
+        if lacking := [n for n, shard in enumerate(self.shards) if stored not in shard.leaves]:
+            field = next(shard.leaves[stored] for shard in self.shards if stored in shard.leaves)
+            leaves = ((n, leaf) for n in lacking for leaf in self.shards[n].leaves.values())
+            self._replace(stored, {n: leaf for n, leaf in leaves if _stands_for(leaf, field)})
+
+    def _untype_empty(self, stored: str, empty_in: EmptyIn) -> None:
+        """Writers guess the type of a column that has no values: pandas makes it float64."""
+        held = {n: s.leaves[stored] for n, s in enumerate(self.shards) if stored in s.leaves}
+        typed = [n for n, leaf in held.items() if leaf.kind != "null" and leaf.dtype]
+        empty = itertools.compress(typed, empty_in(stored, typed))
+        self._replace(stored, {n: held[n]._replace(kind="null", tensor=[]) for n in empty})
+
+    def _statistics(
+        self, stored: str, depth: int, of: Callable[[str], list[Statistics]]
+    ) -> Iterator[Statistics]:
+        """Each shard's, in terms of `depth` levels of lists, which an empty one may not have."""
+        for number, shard in enumerate(self.shards):
+            own, seen = shard.leaves.get(stored), of(stored)[number]
+            struct = "/".join(own.path) if own and own.kind == "null" else stored
+            if own and own.role != "file" and struct != stored:
+                seen = dataclasses.replace(of(struct)[number], size=0)
+            if depth > len(own.sizes if own else ()):
+                seen = dataclasses.replace(seen, gap=seen.gap or (seen.null if own else "a row"))
+            yield dataclasses.replace(seen, ranges=seen.ranges[:depth]) if seen.ranges else seen
 
     def _decoder(self, name: str, leaf: Leaf, statistics: StatisticsOf) -> _ColumnDecoder:
         selection, stored, dtype = self.selection, self.selection.names[name], leaf.dtype
@@ -154,16 +251,17 @@ class ColumnPlan:
         column = selection.column(name, Column(_UNKNOWN, dtype))
         filler = selection.filler(name, column.dtype)
         open_shape = column.shape == _UNKNOWN
-        found = list(statistics(stored, open_shape))
+        of = functools.cache(lambda name: list(statistics(name, open_shape)))
+        found = list(self._statistics(stored, len(leaf.sizes), of))
         if open_shape:
             shape = _shape(name, leaf, found, filler, self.shards[0].name)
             column = dataclasses.replace(column, shape=shape)
-        decoder = _ColumnDecoder(name, column, filler, leaf.role)
+        decoder = _ColumnDecoder(name, column, filler, leaf)
         for shard, seen in zip(self.shards, found, strict=True):
-            place = seen.gap or seen.null
-            nan = column.dtype.kind == "f" and not (seen.gap and column.ragged)
-            if place and filler is None and not nan:
-                remedy = decoder.remedy(bool(seen.gap) and column.ragged)
+            # A ragged row has no length, so NaN cannot stand for it as for a list inside.
+            place, row = seen.gap or seen.null, column.ragged and seen.gap not in ("", "a list")
+            if place and filler is None and (row or column.dtype.kind != "f"):
+                remedy = decoder.remedy(row)
                 raise DataError(f"In {shard.name}, {place} has a null in {stored!r}. {remedy}.")
         self.size += 0 if column.nbytes else sum(seen.size for seen in found)
         return decoder
@@ -190,6 +288,10 @@ class ColumnPlan:
         return columns
 
 
+class _Disagreement(DataError):
+    """Shards hold different types."""
+
+
 def _described(leaf: Leaf) -> str:
     return "lists of " * len(leaf.sizes) + leaf.kind + (f" {leaf.tensor}" if leaf.tensor else "")
 
@@ -197,7 +299,7 @@ def _described(leaf: Leaf) -> str:
 def _agreed(name: str, shards: Sequence[TableLeaves], selection: Selection) -> Leaf:
     """The leaf that stands for all shards'. One of nothing but nulls agrees with any."""
     stored = selection.names[name]
-    distinct = list({id(shard.leaves): shard for shard in reversed(shards)}.values())[::-1]
+    distinct = _distinct(shards)
     held = [(shard.name, shard.leaves[stored]) for shard in distinct if stored in shard.leaves]
     lacking = [shard.name for shard in distinct if stored not in shard.leaves]
     if lacking and name not in selection.fill:
@@ -206,7 +308,8 @@ def _agreed(name: str, shards: Sequence[TableLeaves], selection: Selection) -> L
             f"or pass fill={{{name!r}: value}}."
         )
     typed = [pair for pair in held if pair[1].kind != "null"]
-    typed = sorted(typed or held[:1], key=lambda pair: not pair[1].classes)
+    deepest = max(held, key=lambda pair: len(pair[1].sizes))
+    typed = sorted(typed or [deepest], key=lambda pair: not pair[1].classes)
     first, leaf = typed[0]
     for where, other in typed:
         if not other.dtype:
@@ -220,7 +323,7 @@ def _agreed(name: str, shards: Sequence[TableLeaves], selection: Selection) -> L
             castable and selection.is_overridden(name)
         ):
             remedy = f"Pass schema={{{name!r}: dtype}}" if castable else "Leave it out of keys"
-            raise DataError(
+            raise _Disagreement(
                 f"The shards disagree: {stored!r} holds {_described(leaf)} in {first}, and "
                 f"{_described(other)} in {where}. {remedy}."
             )
@@ -241,6 +344,8 @@ def _shape(
             whole.widen(level, low, high)
     lengths = [low if low == high and low else None for low, high in whole.ranges]
     shape = lengths + leaf.sizes[len(lengths) :]
+    if None in shape[1:] and (len(lengths) < len(shape) or not whole.ranges[-1][1]):
+        return (None,)  # No list has a value, so nothing tells the inner lengths.
     if None in shape[1:]:
         raise DataError(
             f"In {where}, {name!r} holds lists of lists of varying length, and only the outer one "

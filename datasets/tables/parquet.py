@@ -1,7 +1,10 @@
 """Parquet files, read in place."""
 
+import bisect
 import contextlib
 import functools
+import io
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -11,13 +14,21 @@ import xxhash
 
 from towerfeed.datasets.shards.selection import Names
 from towerfeed.datasets.tables import table_files
-from towerfeed.datasets.tables.arrow_leaves import OBJECT_BYTES, Leaf, Statistics, leaves_of, pa
+from towerfeed.datasets.tables.arrow_leaves import (
+    OBJECT_BYTES,
+    Leaf,
+    Statistics,
+    leaves_of,
+    pa,
+    pc,
+    unnest,
+)
 from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves, select
-from towerfeed.datasets.tables.prefetch import PrefetchedFile
 from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, table_index
 from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.files import File, read_joined
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.files.signatures import unreadable
@@ -29,20 +40,23 @@ pq: Any = optional("pyarrow.parquet", "arrow")
 
 MAX_FOOTER_BYTES = 2**28
 _FETCHED_BYTES = 2**26  # The most that is fetched at once. Larger row groups are streamed.
-_STREAMED_BYTES = 2**22
+_STREAMED_BYTES = _REQUEST_BYTES = 2**22
 _BATCH_BYTES = 2**23  # decoded at a time
 _KEPT_FOOTER_BYTES = 2**23  # Parsed, they are about ten times as large.
 _SAMPLED_ROWS = 64
 _SCAN_BUFFER = 2**16
+_NANOSECONDS = "timestamp[ns"
 
 
 def _read_footer(file: File) -> bytes:
     end = file.read(file.size - 8) if file.size >= 12 else b""
     size = int.from_bytes(end[:4], "little") + 8
     if end[4:] == b"PARE":
-        raise unreadable(file, "is encrypted", "parquet")
-    if end[4:] != b"PAR1" or size > min(file.size - 4, MAX_FOOTER_BYTES):
+        raise DataError(f"{file.path} is encrypted. Use its key to write a plain copy.")
+    if end[4:] != b"PAR1" or size > file.size - 4:
         raise unreadable(file, "is cut short or is not Parquet: it has no footer", "parquet")
+    if size > MAX_FOOTER_BYTES:
+        raise DataError(f"{file.path} has a footer of over 256 MiB. Write fewer row groups a file.")
     return file.read(file.size - size)
 
 
@@ -50,11 +64,55 @@ def _parse(footer: bytes) -> Any:
     return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
 
 
+class _PrefetchedFile(io.RawIOBase):
+    """Reads are fetched together, where Arrow would ask one by one. Others pass through."""
+
+    def __init__(self, file: File) -> None:
+        self._cursor, self._file = file.open(), file
+        self._starts: list[int] = []
+        self._runs: list[memoryview] = []
+
+    def fetch(self, ranges: list[tuple[int, int]]) -> None:
+        """Holds these ascending (start, size) ranges, in place of the last ones."""
+        runs: list[list[int]] = []
+        for start, size in ranges:
+            # Some writers put a chunk's metadata after it.
+            if runs and 0 <= start - sum(runs[-1]) < 1024 and runs[-1][1] < _REQUEST_BYTES:
+                runs[-1][1] = start + size - runs[-1][0]
+            else:
+                runs.append([start, size])
+        self._starts, self._runs = [], []
+        joined = read_joined([(self._file, start, size) for start, size in runs]).data
+        ends = itertools.accumulate(size for _, size in runs)
+        self._runs = [joined[end - size : end] for (_, size), end in zip(runs, ends, strict=True)]
+        self._starts = [start for start, _ in runs]
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        return self._cursor.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._cursor.tell()
+
+    def read(self, size: int = -1) -> Any:
+        at = self.tell()
+        run = bisect.bisect_right(self._starts, at) - 1
+        if run < 0 or not 0 <= size <= self._starts[run] + len(self._runs[run]) - at:
+            return self._cursor.read(size)
+        self.seek(at + size)
+        return self._runs[run][at - self._starts[run] :][:size]
+
+
 class _Reached(Exception):
     pass
 
 
-class _Unread(PrefetchedFile):
+class _Unread(_PrefetchedFile):
     def read(self, size: int = -1) -> Any:
         raise _Reached
 
@@ -73,10 +131,11 @@ def _check_chunks(file: File, metadata: Any) -> None:
 class _RowGroupReader:
     """One file, for one thread. Arrow reads on that thread, so nothing outlives a call."""
 
-    def __init__(self, file: File, metadata: Any) -> None:
-        self.metadata, stream = metadata, PrefetchedFile(file)
+    def __init__(self, file: File, metadata: Any, int96_unit: str) -> None:
+        self.metadata, stream = metadata, _PrefetchedFile(file)
         self._fetch = stream.fetch
         options = {"metadata": metadata, "pre_buffer": False, "page_checksum_verification": True}
+        options["coerce_int96_timestamp_unit"] = int96_unit
         self._open = functools.cache(
             lambda buffer: pq.ParquetFile(pa.PythonFile(stream, "r"), buffer_size=buffer, **options)
         )
@@ -99,10 +158,10 @@ def _start(chunk: Any) -> int:
     return min(chunk.data_page_offset, chunk.dictionary_page_offset or chunk.data_page_offset)
 
 
-def _index(file: File) -> Index:
+def _index(int96_unit: str, file: File) -> Index:
     """All of it comes from the footer."""
     metadata = _parse(footer := _read_footer(file))
-    schema = _RowGroupReader(file, metadata).schema
+    schema = _RowGroupReader(file, metadata, int96_unit).schema
     _check_chunks(file, metadata)
     leaves = leaves_of(schema)
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
@@ -119,34 +178,81 @@ def _index(file: File) -> Index:
         found = (n + 1 for n, known in enumerate(counted) if known and known.null_count)
         nulls[leaf.number] = 1 if leaf.kind == "null" and not leaf.sizes else next(found, 0)
     lengths = [group.num_rows for group in groups]
-    if min(lengths, default=0) < 0 or sum(lengths) != metadata.num_rows:
+    # An early version of Arrow's Rust writer left the total at 0.
+    if min(lengths, default=0) < 0 or metadata.num_rows not in (0, sum(lengths)):
         raise unreadable(file, "is damaged: its row groups do not add up", "parquet")
-    facts = {"leaves": json.dumps(leaves), "footer": len(footer)}
+    facts: dict[str, Any] = {"leaves": json.dumps(leaves), "footer": len(footer)}
+    facts["int96"] = any(column.physical_type == "INT96" for column in metadata.schema)
     facts["hash"] = xxhash.xxh3_128_hexdigest(footer)
     return table_index(lengths, file.size, facts, items=items, sizes=sizes, nulls=nulls)
 
 
-def _scan(name: str, whole: bool, file: File) -> Index:
-    """Of a column's first rows, or with `whole` of as many as it takes to know its shape."""
-    seen, first = Statistics(), 0
-    reader = _RowGroupReader(file, _parse(_read_footer(file)))
+def _fields(file: File, name: str, rows: Callable[[], int]) -> Iterator[tuple[Leaf, Any]]:
+    """A leaf with its field, from the first row on. `rows()` is the size of a group's batches.
+
+    INT96 times come in microseconds.
+    """
+    reader, buffer = _RowGroupReader(file, _parse(_read_footer(file)), "us"), _SCAN_BUFFER
     leaf = leaves_of(reader.schema)[name]
     for group in range(reader.metadata.num_row_groups):
-        rows = _BATCH_BYTES * first // max(1, seen.size) if first else _SAMPLED_ROWS
-        buffer = 0 if first else _SCAN_BUFFER
-        for batch in reader.batches(group, [leaf.number], min(max(1, rows), 2**16), buffer):
-            seen.add(batch.column(0), leaf, first)
-            first += len(batch)
-            if not whole or seen.varies(len(leaf.sizes) - 1):
-                return Index(vars(seen))
+        for batch in reader.batches(group, [leaf.number], min(max(1, rows()), 2**16), buffer):
+            buffer = 0  # Most scans end in the first group, which is therefore not fetched whole.
+            yield leaf, batch.column(0)
+
+
+def _values(file: File, name: str) -> Iterator[Any]:
+    return (unnest(field, leaf.path)[1] for leaf, field in _fields(file, name, lambda: 1024))
+
+
+def _scan(whole: bool, name: str, file: File) -> Index:
+    """Of a column's first rows, or with `whole` of as many as it takes to know its shape."""
+    seen, first = Statistics(), 0
+
+    def rows() -> int:
+        return _BATCH_BYTES * first // max(1, seen.size) if first else _SAMPLED_ROWS
+
+    for leaf, field in _fields(file, name, rows):
+        seen.add(field, leaf, first)
+        first += len(field)
+        if not whole or seen.varies(len(leaf.sizes) - 1):
+            break
     return Index(vars(seen))
 
 
 def _scans(files: list[File], name: str, whole: bool) -> list[Statistics]:
-    """Each column has indexes of its own, so that only those in `keys` are ever decoded."""
-    version = f"parquet1-{'lists' if whole else 'sample'}-{fingerprint_of(name)[:16]}"
-    found = table_files.indexes_of(files, "parquet", version, functools.partial(_scan, name, whole))
+    scan, what = functools.partial(_scan, whole), "lists" if whole else "sample"
+    found = table_files.column_indexes(files, "parquet", what, name, scan)
     return [Statistics(**index.facts) for index in found]
+
+
+def _int96_scan(name: str, file: File) -> Index:
+    """Whether a column that is read as nanoseconds holds INT96 times too far from 1970 for that."""
+    for leaf, field in _fields(file, name, lambda: 2**16):
+        if leaf.kind.startswith(_NANOSECONDS):  # It is stored so.
+            break
+        for time in pc.min_max(unnest(field, leaf.path)[1].cast(pa.int64())).as_py().values():
+            if abs(time or 0) > 2**63 // 1000:
+                return Index({"far": str(np.datetime64(time, "us").astype("M8[D]"))})
+    return Index({"far": ""})
+
+
+def _refuse_far_times(
+    files: list[File], found: list[Index], shards: list[TableLeaves], name: str
+) -> None:
+    """Arrow would silently wrap them round. INT96 has no statistics, so the column is read once."""
+    suspects = [
+        file
+        for file, index, shard in zip(files, found, shards, strict=True)
+        if name in shard.leaves and shard.leaves[name].kind.startswith(_NANOSECONDS)
+        if index.facts.get("int96", True)  # Older indexes do not say.
+    ]
+    scans = table_files.column_indexes(suspects, "parquet", "int96", name, _int96_scan)
+    for file, index in zip(suspects, scans, strict=True):
+        if index.facts["far"]:
+            raise DataError(
+                f"In {file.path}, {name!r} holds the date {index.facts['far']}, and nanoseconds "
+                "reach only from 1677 to 2262. Pass int96_unit='us', or leave it out of keys."
+            )
 
 
 def _statistics(
@@ -156,7 +262,8 @@ def _statistics(
     leaves = {n: shard.leaves[name] for n, shard in enumerate(shards) if name in shard.leaves}
     if unknown := [n for n, leaf in leaves.items() if shaped and None in leaf.sizes]:
         scans = _scans([files[unknown[0]]], name, True)
-        if not scans[0].varies(len(leaves[unknown[0]].sizes) - 1):  # Else no other file matters.
+        depth = max(len(leaf.sizes) for leaf in leaves.values())
+        if not scans[0].varies(depth - 1):  # Else no other file can change the shape.
             scans = _scans([files[n] for n in unknown], name, True)
         for n, scan in zip(unknown, scans, strict=False):
             statistics[n] = scan
@@ -185,14 +292,21 @@ class ParquetFiles(TableFiles):
         "comes before it. For full speed, write smaller row groups."
     )
 
-    def __init__(self, files: list[File], *choices: Any) -> None:
-        files, found = indexed(files, self.kind, "parquet1", _index)
+    def __init__(self, files: list[File], int96_unit: str, *choices: Any) -> None:
+        self._int96_unit, usual = int96_unit, int96_unit == "ns"
+        version = "parquet1" if usual else f"parquet1-{int96_unit}"
+        files, found = indexed(files, self.kind, version, functools.partial(_index, int96_unit))
         shards = table_files.stored_leaves(files, found)
         selection = select(shards, describe(files), *choices)
-        plan = ColumnPlan(shards, selection, functools.partial(_statistics, files, found, shards))
+        seen = functools.partial(_statistics, files, found, shards)
+        plan = ColumnPlan(shards, selection, seen, table_files.empty_in(files, self.kind, _values))
+        for name in selection.names.values() if usual else ():
+            _refuse_far_times(files, found, shards, name)
         for index in found:
             del index.arrays["items"], index.arrays["sizes"], index.arrays["nulls"]
         super().__init__(files, found, plan)
+        if not usual:
+            self.fingerprint = fingerprint_of(self.fingerprint, int96_unit)
 
     def arrow_schema(self, shard: int) -> Any:
         return self._reader(shard).schema
@@ -207,8 +321,8 @@ class ParquetFiles(TableFiles):
         return functools.lru_cache(max(1, kept))(lambda f, size: _parse(f.read(f.size - size)))
 
     def _reader(self, shard: int) -> _RowGroupReader:
-        file = self.files[shard]
-        return _RowGroupReader(file, self._footer(file, self._indexes[shard].facts["footer"]))
+        file, size = self.files[shard], self._indexes[shard].facts["footer"]
+        return _RowGroupReader(file, self._footer(file, size), self._int96_unit)
 
     def batches(self) -> Batches:
         reader = functools.lru_cache(1)(self._reader)
@@ -226,6 +340,7 @@ def from_parquet(
     *,
     schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
+    int96_unit: str = "ns",
 ) -> Source:
     """The rows of Parquet files. A row group is read whole, but only its columns in `keys`.
 
@@ -237,9 +352,13 @@ def from_parquet(
         keys: The columns to read: a list, or {new name: stored name}. The default is all.
         schema: {name: a dtype, or (shape, dtype)}. With a shape, bytes are taken as raw numbers.
         fill: {name: the value for a null}. Without it, a null is NaN for floats, else an error.
+        int96_unit: What Spark's and Hive's INT96 timestamps count: "ns", or "us" to reach dates
+            before 1677 and after 2262.
     """
+    if int96_unit not in ("ns", "us"):
+        raise ValueError(f"int96_unit must be 'ns' or 'us', not {int96_unit!r}.")
     files = expand(paths, (".parquet",))
-    source = ParquetFiles(files, keys, schema, fill)
+    source = ParquetFiles(files, int96_unit, keys, schema, fill)
     folders = [{part for part in file.path.split("/")[:-1] if "=" in part} for file in files]
     differing = {part.split("=")[0] for part in set.union(*folders) - set.intersection(*folders)}
     if keys is None and (lost := sorted(differing - source.schema.keys())):

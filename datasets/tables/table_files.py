@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.tables.arrow_leaves import Leaf, class_names, pa, take
-from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves
+from towerfeed.datasets.tables.column_plan import ColumnPlan, EmptyIn, TableLeaves
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
@@ -23,8 +24,11 @@ from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index, indexes
 from towerfeed.inputs.files.signatures import unreadable
 from towerfeed.inputs.rows.failures import Misfit
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 Batches = Callable[[int, int, dict[str, Leaf]], Iterator[Any]]
+
+_UNSUPPORTED = (pa.ArrowNotImplementedError, pa.ArrowCapacityError)
 
 
 @contextlib.contextmanager
@@ -37,7 +41,15 @@ def _naming_errors(file: File, kind: str) -> Iterator[None]:
         if isinstance(error, (DataError, MemoryError)) or file.path in str(error):
             raise
         file.check()
-        cause = f"is cut short, damaged or not {kind.title()} data ({str(error).strip()[:200]})"
+        said, name = str(error).strip()[:200], kind if kind.isupper() else kind.title()
+        if isinstance(error, _UNSUPPORTED) or re.search(
+            "not (yet )?(implemented|supported)", said, re.I
+        ):
+            raise DataError(
+                f"{file.path} holds something that pyarrow {pa.__version__} cannot read ({said}). "
+                "Write the file again without it."
+            ) from error
+        cause = f"is cut short, damaged or not {name} data ({said})"
         raise unreadable(file, cause, kind) from error
 
 
@@ -48,7 +60,7 @@ def table_index(lengths: Sequence[int], size: int, facts: Any, **arrays: np.ndar
     return Index(common | facts, {"starts": starts, **arrays})
 
 
-def indexes_of(
+def _indexes(
     files: list[File], kind: str, version: str, build: Callable[[File], Index]
 ) -> list[Index]:
     """`indexes` of one `version`, for files of a `kind` that Arrow reads."""
@@ -61,13 +73,34 @@ def indexes_of(
 
 
 def indexed(files: list[File], *how: Any) -> tuple[list[File], list[Index]]:
-    """The files that have rows, and what `indexes_of` gives for them."""
-    found = indexes_of(files, *how)
+    """The files that have rows, and what `_indexes` gives for them."""
+    found = _indexes(files, *how)
     require_rows(files, found, "rows")
     if empty := [file.path for file in files if not file.size]:
         warn(f"{empty[0]} has no bytes (a failed download?), so it is read as an empty shard.")
     filled = [number for number, index in enumerate(found) if index.facts["rows"]]
     return [files[number] for number in filled], [found[number] for number in filled]
+
+
+def column_indexes(
+    files: list[File], kind: str, what: str, name: str, build: Callable[[str, File], Index]
+) -> list[Index]:
+    """A column has indexes of its own for what takes reading it, so that others are not read."""
+    version = f"{kind}1-{what}-{fingerprint_of(name)[:16]}"
+    return _indexes(files, kind, version, functools.partial(build, name))
+
+
+def empty_in(files: list[File], kind: str, values: Callable[[File, str], Iterator[Any]]) -> EmptyIn:
+    """For a format that can give a leaf's `values` in a file. They are read up to the first."""
+
+    def build(name: str, file: File) -> Index:
+        return Index({"empty": all(part.null_count == len(part) for part in values(file, name))})
+
+    def ask(name: str, shards: list[int]) -> list[bool]:
+        found = column_indexes([files[number] for number in shards], kind, "empty", name, build)
+        return [index.facts["empty"] for index in found]
+
+    return ask
 
 
 def stored_leaves(files: list[File], found: list[Index]) -> list[TableLeaves]:
@@ -99,7 +132,10 @@ class TableFiles(Shards):
         raise NotImplementedError
 
     def batches(self) -> Batches:
-        """A function for one thread: the record batches of a shard's piece, with those leaves."""
+        """A function for one thread: the record batches of a shard's piece, with those leaves.
+
+        Only `len` and `slice` are asked of a batch, and only until the next is taken.
+        """
         raise NotImplementedError
 
     def whole_runs(self, shard: int) -> np.ndarray:
@@ -123,7 +159,7 @@ class TableFiles(Shards):
             parts, done = [], 0
             for shard, rows in wanted:
                 leaves = self._plan.leaves(names, shard)
-                with self.reading(shard):
+                with _naming_errors(self.files[shard], self.kind):
                     for batch, count in self._picked(cursor, shard, rows, leaves):
                         try:
                             parts.append(self._plan.decode(names, leaves, batch, count))
@@ -133,14 +169,6 @@ class TableFiles(Shards):
             return join(parts)
 
         return decode
-
-    def reading(self, shard: int) -> contextlib.AbstractContextManager[None]:
-        """Surrounds all work on a shard's batches."""
-        return _naming_errors(self.files[shard], self.kind)
-
-    def checked(self, batch: Any) -> Any:
-        """Rows that are about to be decoded."""
-        return batch
 
     def _picked(
         self, cursor: "_BatchCursor", shard: int, rows: np.ndarray, leaves: dict[str, Leaf]
@@ -159,8 +187,7 @@ class TableFiles(Shards):
                 raise unreadable(self.files[shard], "has other rows than it says", self.kind)
             count = int(rows.searchsorted(first + len(batch)))
             low, high = int(rows[0]) - first, int(rows[count - 1]) - first + 1
-            part = self.checked(batch.slice(low, high - low))
-            yield take(part, rows[:count] - rows[0]), count
+            yield take(batch.slice(low, high - low), rows[:count] - rows[0]), count
             rows = rows[count:]
 
 

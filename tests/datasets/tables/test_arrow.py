@@ -123,7 +123,7 @@ def test_any_batch_is_read_with_its_dictionaries_here_or_remotely(tmp_path, opti
 
 
 def test_a_huge_batch_is_read_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(arrow, "_MAPPED_UNIT_BYTES", 2000)
+    monkeypatch.setattr(arrow, "_PART_BYTES", 2000)
     source = from_arrow(write_arrow(tmp_path / "a.arrow", mixed(40), 40))
     assert len(source.access.units) > 4
     assert rows(source) == right(mixed(40))

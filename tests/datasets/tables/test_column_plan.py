@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 
 from tests.contract import check_source
 from tests.table_files import mixed, open_as, right, rows
-from towerfeed import Column, DataError
+from towerfeed import Column, DataError, from_arrow, from_parquet
 
 NAN = float("nan")
 FILES = ["parquet", "arrow"]
+JOINED = (None,), "int64"
 
 
 @pytest.fixture(params=[*FILES, "table"])
@@ -113,6 +114,15 @@ def test_structs_maps_and_tensors_become_columns(opened):
         ([[1, 2], None], {"fill": {"a": [8, 9]}}, [[1, 2], [8, 9]]),
         ([None, [1, 2], None], {"fill": {"a": []}}, [[], [1, 2], []]),
         ([["a"], None, []], {"fill": {"a": []}}, [[b"a"], [], []]),
+        ([[1.0, None, 3], None, [4]], {"fill": {"a": []}}, [[1, NAN, 3], [], [4]]),
+        ([[1, None], None, []], {"fill": {"a": []}, "schema": {"a": "f8"}}, [[1, NAN], [], []]),
+        ([[[1.0, 2], None], []], {}, [[[1, 2], [NAN, NAN]], []]),
+        ([[None, [1.0, None]], None], {"fill": {"a": []}}, [[[NAN, NAN], [1, NAN]], []]),
+        ([[[1, 2], None], None, []], {"fill": {"a": 0}}, [[[1, 2], [0, 0]], [[0, 0]], []]),
+        ([[[1], None], None], {"fill": {"a": 0}}, [[[1], [0]], [[0], [0]]]),
+        ([[[1], None, [2, 3]]], {"fill": {"a": []}, "schema": {"a": JOINED}}, [[1, 2, 3]]),
+        ([[[]], []], {}, [[], []]),
+        ([b"\1\2", None], {"schema": {"a": ((None,), "u1")}, "fill": {"a": []}}, [[1, 2], []]),
         ([[1], [2]], {"schema": {"a": ((), "uint8")}}, [1, 2]),
         ([[1, 2, 3, 4]], {"schema": {"a": ((None, 2), "int8")}}, [[[1, 2], [3, 4]]]),
         ([[[1], [2, 3]]], {"schema": {"a": ((None,), "int64")}}, [[1, 2, 3]]),
@@ -131,6 +141,13 @@ def test_nulls_fill_and_schema(opened, values, options, expected):
         ([[1], [], None], {}, r"null.*fill={'a': \[\]}"),
         ([[1.0], [], None], {}, r"null.*fill={'a': \[\]}"),
         ([[1], [], [None]], {}, r"null.*fill="),
+        (
+            [[1, None], None],
+            {"fill": {"a": []}},
+            "row 0 .*inside a list.*fill={'a': value}.*float64",
+        ),
+        ([[["x"]], [None]], {}, r"null.*fill={'a': ''}"),
+        ([1, None], {"fill": {"a": []}}, "row 1 of 'a' is null.*Give one value"),
         ([[[1], [2, 3]]], {}, "only the outer one may vary"),
         ([1, 300], {"schema": {"a": "uint8"}}, "row 1 of 'a' holds 300"),
         ([[1], [2, 3]], {"schema": {"a": ((1,), "int64")}}, "row 1 of 'a' has 2 values"),
@@ -192,3 +209,135 @@ def test_any_rows_of_lists_with_nulls_are_read_in_any_order(tmp_path_factory, li
     wanted = random.choices(range(len(lists)), k=6)
     found = [row.tolist() for row in source.read(wanted)["a"]]
     assert found == [[-1 if item is None else item for item in filled[row]] for row in wanted]
+
+
+@st.composite
+def nested(draw, sizes):
+    """A value in lists of those sizes, where None varies. Any of them may be null."""
+    if not draw(st.integers(0, 3)):
+        return None
+    if not sizes:
+        return draw(st.integers(0, 9))
+    count = sizes[0] or draw(st.integers(0, 3))
+    return [draw(nested(sizes[1:])) for _ in range(count)]
+
+
+@given(st.data(), st.sampled_from([*FILES, "table"]), st.sampled_from([None, 3]), st.booleans())
+def test_nulls_at_any_level_are_filled(tmp_path_factory, data, form, outer, in_struct):
+    def filled(value, sizes):
+        if not sizes:
+            return -1 if value is None else value
+        return [filled(item, sizes[1:]) for item in ([None] * sizes[0] if value is None else value)]
+
+    full = [[[1, 2]] * 2] * 3
+    values = [*data.draw(st.lists(nested([outer, 2, 2]))), full, *([] if outer else [[]])]
+    column = [value and {"b": value} for value in values] if in_struct and outer else values
+    source = open_as(
+        form,
+        tmp_path_factory.mktemp("t"),
+        [pa.table({"a": column})],
+        fill={"a/b" if in_struct and outer else "a": -1},
+    )
+    assert list(rows(source).values()) == [[filled(v, [outer or 1, 2, 2]) for v in values]]
+
+
+EMPTY = {
+    "untyped nulls": pa.nulls(2),
+    "nulls as pandas types them": pa.nulls(2, pa.float64()),
+    "nulls of text": pa.nulls(2, pa.string()),
+    "untyped lists": pa.array([[], []]),
+    "lists of another type": pa.array([[], None], pa.list_(pa.bool_())),
+}
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("empty", EMPTY)
+@pytest.mark.parametrize("values", [[[1, 2], [3, 4]], [["x"], []], [[[0.5, 1]], []]], ids=str)
+def test_lists_may_be_empty_in_a_whole_shard(sharded, values, empty, first):
+    tables = [pa.table({"a": EMPTY[empty]}), pa.table({"a": values})][:: 1 if first else -1]
+    found = rows(sharded(tables, fill={"a": []}))["a"]
+    assert found == right({"a": [[], [], *values] if first else [*values, [], []]})["a"]
+
+
+@pytest.mark.parametrize("first", [True, False])
+@pytest.mark.parametrize("empty", list(EMPTY)[:3])
+@pytest.mark.parametrize(("value", "fill"), [(7, -1), (b"x", b""), (True, False)])
+def test_values_may_be_null_in_a_whole_shard(sharded, value, fill, empty, first):
+    step = 1 if first else -1
+    tables = [pa.table({"a": EMPTY[empty]}), pa.table({"a": [value]})][::step]
+    assert rows(sharded(tables, fill={"a": fill}))["a"] == [fill, fill, value][::step]
+    with pytest.raises(DataError, match=r"has a null in 'a'. Pass fill="):
+        sharded(tables)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_structs_may_be_empty_in_a_whole_shard(sharded, step):
+    empty = {"meta": [None], "objects": [[]], "image": [None]}
+    full = {
+        "meta": [{"size": {"w": 0.5}}],
+        "objects": [[{"box": [1, 2], "name": "a"}]],
+        "image": [{"bytes": b"png", "path": "a.png"}],
+    }
+    tables = [pa.table(empty), pa.table(full)][::step]
+    expected = {
+        "meta/size/w": [NAN, 0.5],
+        "objects/box": [[], [[1, 2]]],
+        "objects/name": [[], [b"a"]],
+        "image": [b"", b"png"],
+    }
+    found = rows(sharded(tables, fill={"image": ""}))
+    np.testing.assert_equal(found, {name: values[::step] for name, values in expected.items()})
+    assert rows(sharded(tables, "image/path", fill={"image/path": ""})) == {
+        "image/path": [b"", b"a.png"][::step]
+    }
+
+
+def test_a_shard_that_lacks_a_column_of_pairs_may_have_empty_rows_for_it(sharded):
+    tables = [pa.table({"n": [0], "a": [[1, 2]]}), pa.table({"n": [1]})]
+    assert rows(sharded(tables, fill={"a": []}))["a"] == [[1, 2], []]
+
+
+@pytest.mark.parametrize("form", ["file", "stream", "parquet", "table"])
+def test_what_polars_writes_is_read(tmp_path, form):
+    pl = pytest.importorskip("polars")
+    words = ["owl", None, "a text too long to lie in its view", ""] * 3
+    lists = [[word, "x"] if word != "" else None for word in words]
+    frame = pl.DataFrame(
+        {
+            "text": words,
+            "kind": pl.Series(words, dtype=pl.Categorical),
+            "enum": pl.Series(words, dtype=pl.Enum(sorted(set(words) - {None}))),
+            "texts": lists,
+            "kinds": pl.Series(lists, dtype=pl.List(pl.Categorical)),
+            "pairs": pl.Series(lists, dtype=pl.Array(pl.String, 2)),
+            "in": [{"text": word} for word in words],
+        }
+    )
+    writers = {"file": frame.write_ipc, "stream": frame.write_ipc_stream}
+    writers.get(form, frame.write_parquet)(tmp_path / "a")
+    flat, deep = ["text", "kind", "enum", "in/text"], ["texts", "kinds", "pairs"]
+    read = from_parquet if form == "parquet" else from_arrow
+    source = read(
+        frame if form == "table" else tmp_path / "a", fill=dict.fromkeys(flat + deep, "?")
+    )
+    words = ["?" if word is None else word for word in words]
+    lists = [[word, "x"] if word else ["?", "?"] for word in words]
+    check_source(source, right(dict.fromkeys(flat, words) | dict.fromkeys(deep, lists)))
+
+
+def test_views_are_read_inside_dictionaries_and_runs(tmp_path):
+    words = pa.array(["a", None, "b" * 20], pa.string_view())
+    lists, picks = pa.ListArray.from_arrays([0, 2, 3], words), pa.array([1, None, 0, 1])
+    table = pa.table(
+        {
+            "lists": pa.DictionaryArray.from_arrays(picks, lists),
+            "runs": pa.RunEndEncodedArray.from_arrays([1, 2, 4], words),
+        }
+    )
+    expected = {
+        "lists": [["b" * 20], [""], ["a", ""], ["b" * 20]],
+        "runs": ["a", "", *["b" * 20] * 2],
+    }
+    for form in ("arrow", "table"):
+        source = open_as(form, tmp_path, [table], fill=dict.fromkeys(expected, ""))
+        check_source(source, right(expected))

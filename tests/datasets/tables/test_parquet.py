@@ -12,7 +12,7 @@ from benchmarks.server import serving
 from tests.contract import check_source, rows_of
 from tests.support import flip_bit
 from tests.table_files import mixed, right, rows, write_parquet
-from towerfeed import DataError, Feed, from_parquet
+from towerfeed import DataError, Feed, Part, from_parquet, mix
 from towerfeed.datasets.tables import parquet
 
 
@@ -152,3 +152,68 @@ def test_a_partition_that_is_only_in_folder_names_is_pointed_out(tmp_path):
     pq.write_to_dataset(pa.table({"x": [1, 2], "label": [0, 1]}), tmp_path, ["label"])
     with pytest.warns(UserWarning, match="label=..., which does not become a column"):
         assert rows(from_parquet(tmp_path)) == {"x": [1, 2]}
+    parts = [Part(from_parquet(tmp_path / f"label={n}"), constants={"label": n}) for n in (0, 1)]
+    assert rows(mix(parts)) == {"x": [1, 2], "label": [0, 1], "part": [0, 1]}
+
+
+def test_int96_dates_that_nanoseconds_cannot_hold_are_read_as_microseconds(tmp_path):
+    near = np.array(["1677-09-22", "2021-05-04T01:02:03.000004", "2262-04-11"], "M8[us]")
+    far = np.array(["2021-05-04", "2021-05-05", "9999-12-31"], "M8[us]")
+    early = pa.array([None, [], [np.datetime64("0001-01-01", "us")]], pa.list_(pa.timestamp("us")))
+    table = pa.table({"near": near, "far": far, "early": early})
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    path = write_parquet(tmp_path / "a", table, 2, **options)
+    assert rows(from_parquet(path, ["near"]))["near"] == near.astype("M8[ns]").view("i8").tolist()
+    for name, date in (("far", "9999-12-31"), ("early", "0001-01-01")):
+        with pytest.raises(DataError, match=f"'{name}' holds the date {date}.*int96_unit='us'"):
+            from_parquet(path, [name], fill={name: []})
+    assert rows(from_parquet(path, fill={"early": []}, int96_unit="us")) == {
+        "near": near.view("i8").tolist(),
+        "far": far.view("i8").tolist(),
+        "early": [[], [], [-62135596800 * 10**6]],
+    }
+
+
+def test_an_index_that_is_silent_on_int96_hides_no_far_date(tmp_path, monkeypatch):
+    def silent(*given):
+        (found := index(*given)).facts.pop("int96")
+        return found
+
+    index, table = parquet._index, pa.table({"t": np.array(["9999-12-31"], "M8[us]")})
+    monkeypatch.setattr(parquet, "_index", silent)
+    with pytest.raises(DataError, match="holds the date 9999"):
+        from_parquet(write_parquet(tmp_path / "a", table, use_deprecated_int96_timestamps=True))
+    stored = pa.table({"t": pa.array([2**63 - 1], pa.timestamp("ns"))})
+    assert rows(from_parquet(write_parquet(tmp_path / "b", stored))) == {"t": [2**63 - 1]}
+
+
+def test_a_footer_may_leave_its_total_at_zero_but_not_at_another_number(tmp_path):
+    table = pa.table({"n": range(6), "pair": [[1, 2]] * 6})
+    content = write_parquet(tmp_path / "a", table, 3).read_bytes()
+    total = content.rindex(b"\x16\x0c\x19\x2c") + 1  # Thrift's 6, before a list of two groups
+
+    def with_total(count):
+        path = tmp_path / str(count)
+        path.write_bytes(content[:total] + bytes([2 * count]) + content[total + 1 :])
+        assert pq.read_metadata(path).num_rows == count
+        return from_parquet(path)
+
+    assert rows(with_total(0)) == right(table)
+    with pytest.raises(DataError, match="damaged: its row groups do not add up"):
+        with_total(5)
+
+
+def test_a_file_that_is_sound_but_cannot_be_read_is_not_called_damaged(tmp_path, monkeypatch):
+    path = write_parquet(tmp_path / "a", pa.table({"n": [1]}))
+    content = path.read_bytes()
+    snappy = content.rindex(b"\x18\x01n\x15\x02") + 4  # a chunk's path, then its codec
+    for changed, message in (
+        (content[:-4] + b"PARE", "is encrypted. Use its key"),
+        (content[:snappy] + b"\x06" + content[snappy + 1 :], "cannot read .*LZO"),
+    ):
+        (other := tmp_path / message[:2]).write_bytes(changed)
+        with pytest.raises(DataError, match=message):
+            rows(from_parquet(other))
+    monkeypatch.setattr(parquet, "MAX_FOOTER_BYTES", 100)
+    with pytest.raises(DataError, match="has a footer of over"):
+        from_parquet(path)
