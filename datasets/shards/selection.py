@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.datasets.shards import npy
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
@@ -131,11 +132,52 @@ def _cast(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return cast
 
 
+def _raw(item: bytes, column: Column, is_raw: bool) -> bytes:
+    """The little-endian bytes of the numbers in a .npy file, in text or in raw bytes."""
+    if not item.startswith(npy.MAGIC):
+        return item if is_raw else _cast(text.objects([item]), column.dtype).tobytes()
+    try:
+        array = npy.array_in(item)
+    except ValueError as error:
+        raise Misfit(0, str(error)) from None
+    # It may be flattened or unflattened, but other axes would scramble it.
+    stored, wanted = ([s for s in shape[::-1] if s != 1] for shape in (array.shape, column.shape))
+    scrambled = min(len(wanted), len(stored)) > 1 and any(
+        side not in (None, found) for side, found in zip(wanted, stored, strict=False)
+    )
+    unfit = scrambled or (array.size > 1 and not column.shape)
+    if unfit or (array.dtype.kind == "c" and column.dtype.kind != "c"):
+        pair = f"({array.shape}, {array.dtype.name!r})"
+        raise Misfit(0, f"is a .npy file for which schema= must give {pair}, not {column}")
+    return _cast(array.ravel(), column.dtype).tobytes()
+
+
+def _numbers(
+    items: np.ndarray, counts: np.ndarray, column: Column, is_raw: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The numbers in rows of `counts` bytes objects, and each row's count of them."""
+    parts, ends = items.tolist(), offsets_of(counts)
+    if any(part.startswith(npy.MAGIC) for part in parts):
+        for at, part in enumerate(parts):
+            try:
+                parts[at] = _raw(part, column, is_raw)
+            except Misfit as error:
+                raise Misfit(ends.searchsorted(at, "right") - 1, error.cause) from None
+    elif not is_raw:
+        return items, counts
+    sizes = np.diff(offsets_of(list(map(len, parts)))[ends])
+    counts, rest = np.divmod(sizes, column.dtype.itemsize)
+    if rest.any():
+        raise Misfit(rest.argmax(), f"has {sizes[rest.argmax()]} bytes, not items of {column}")
+    return np.frombuffer(bytearray().join(parts), column.dtype.newbyteorder("<")), counts
+
+
 def convert(values: Any, column: Column) -> Any:
     """An array or Ragged of rows, as `column` describes them. Raises Misfit.
 
     A row is reshaped, so it must have the right number of items. Bytes become numbers
     by being read as text, and where the shape changes, by being taken as raw little-endian items.
+    Those of a .npy file give its array.
     """
     is_ragged = isinstance(values, Ragged)
     items = values.values if is_ragged else values
@@ -145,13 +187,9 @@ def convert(values: Any, column: Column) -> Any:
         return values
     rows = values.lengths if is_ragged else np.ones(len(values), np.int64)
     counts, flat = rows * math.prod(items.shape[1:]), items.reshape(-1)
-    reshaped = column.shape not in ((), (None,) * is_ragged + items.shape[1:])
-    if flat.dtype.hasobject and not column.is_text and reshaped:
-        sizes = np.diff(offsets_of(text.lengths(flat))[offsets_of(counts)])
-        counts, rest = np.divmod(sizes, column.dtype.itemsize)
-        if rest.any():
-            raise Misfit(rest.argmax(), f"has {sizes[rest.argmax()]} bytes, not items of {column}")
-        flat = np.frombuffer(bytearray().join(flat.tolist()), column.dtype.newbyteorder("<"))
+    if flat.dtype.hasobject and not column.is_text:
+        reshaped = column.shape not in ((), (None,) * is_ragged + items.shape[1:])
+        flat, counts = _numbers(flat, counts, column, reshaped)
     try:
         flat = _cast(flat, column.dtype)
     except Misfit as error:

@@ -22,6 +22,8 @@ from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 
 SUFFIXES = (".tar", ".tgz")
+# Files of these kinds hold more than their numbers.
+_CONTAINERS = {"npz", "pt", "pth", "pkl", "pickle", "pyd", "ten", "safetensors", "wav", "gz"}
 
 
 class Samples(Shards):
@@ -41,6 +43,13 @@ class Samples(Shards):
             if field == "cls" and not selection.is_overridden(name):
                 column = Column((), np.int64)
             schema[name] = column
+            is_raw = column.shape and not column.is_text and column.dtype != np.uint8
+            if is_raw and (kind := field.rpartition(".")[2]) in _CONTAINERS:
+                warn(
+                    f"schema takes all the bytes of {field!r} as {column.dtype}, so a .{kind} "
+                    f"file's header becomes data. Pass schema={{{name!r}: bytes}}, and decode it "
+                    "with MapRows."
+                )
             if name in selection.fill:
                 self._fill[name] = _as_stored(selection, name, column)
             else:
@@ -119,7 +128,8 @@ def from_webdataset(
     Args:
         paths: A file, folder, glob, brace range or list, local or any fsspec URL.
         keys: The fields to read: a list, or {new name: stored name}. The default is all.
-        schema: {name: a dtype, for a number written as text; or (shape, dtype), for raw numbers}.
+        schema: {name: a dtype, for a number written as text; or (shape, dtype), for raw numbers
+            or a .npy file}.
         fill: {name: the value for samples that lack the field}.
     """
     return Samples(expand(paths, SUFFIXES), keys, schema, fill)
