@@ -44,7 +44,8 @@ class Survey:
     """What some records hold under one key. Pairs are the least and the most in any record.
 
     Attributes:
-        kinds: For each kind of value met, the first record that has it.
+        kinds: For each kind of value met, the first record that has it. Empty lists count only
+            if all are empty.
         widths: The least and the most values in a step.
         fewest_held: The least count of any record that has values.
         total, size: The number of values, and the bytes that they are stored in.
@@ -63,7 +64,11 @@ class Survey:
 
     def joined(self, later: Survey, offset: int) -> Survey:
         """With that of other records, whose numbers start at `offset`."""
-        kinds = {kind: offset + at for kind, at in later.kinds.items()} | self.kinds
+        kinds = {kind: offset + at for kind, at in later.kinds.items()}
+        if bool(self.total) == bool(later.total):
+            kinds |= self.kinds
+        elif self.total:
+            kinds = self.kinds
         pairs = [(self.counts, later.counts), (self.widths, later.widths)]
         counts, widths = ((min(a[0], b[0]), max(a[1], b[1])) for a, b in pairs)
         fewest, total = min(self.fewest_held, later.fewest_held), self.total + later.total
@@ -142,7 +147,7 @@ class Parser:
                 outs += out.ctypes.data, total, lengths.ctypes.data, len(lengths), kind, 0
         table = np.array(outs, np.int64)
         if fault := kernels.values(True).call(self._table, known, count, spans, table):
-            raise BadRecord(fault - 1, "is damaged, or does not hold what it did when indexed")
+            raise BadRecord(fault - 1, "is not a tf.train.Example, or not the one that was indexed")
         return [
             values._replace(values=_objects(values.values)) if kind == BYTES else values
             for values, kind in zip(found, kinds, strict=True)
@@ -190,11 +195,10 @@ class Surveyor:
 
 def _survey(spans: np.ndarray, facts: np.ndarray) -> Survey:
     low, high, counts = facts.min(1).tolist(), facts.max(1).tolist(), facts[COUNT]
+    kinds = np.where(counts > 0, facts[KIND], 0) if low[COUNT] < 1 <= high[COUNT] else facts[KIND]
     possible = range(max(1, low[KIND]), high[KIND] + 1)
     return Survey(
-        kinds={
-            kind: int(np.argmax(facts[KIND] == kind)) for kind in possible if kind in facts[KIND]
-        },
+        kinds={kind: int(np.argmax(kinds == kind)) for kind in possible if kind in kinds},
         counts=(low[COUNT], high[COUNT]),
         widths=(low[kernels.FEWEST], high[kernels.MOST]),
         fewest_held=low[COUNT] or int(counts[counts > 0].min(initial=_NONE)),

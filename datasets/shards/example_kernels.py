@@ -212,7 +212,7 @@ def values(store: bool) -> Compiled:
             for record in k.range(count):
                 walk = _Walk(k, record)
                 start, end = k.fields(spans + (key * count + record) * 16, 2)
-                kind, fewest, most = Variable(known_kind), k.variable(2**62), k.variable()
+                kind, fewest, most = k.variable(), k.variable(2**62), k.variable()
                 before, steps_before, at = total.get(), all_steps.get(), Variable(start)
                 with k.loop_while(lambda: at.get() < end):  # noqa: B023
                     first, last = Variable(start), Variable(end)  # A feature is its own one step.
@@ -223,12 +223,18 @@ def values(store: bool) -> Compiled:
                         first.set(at.get())
                         last.set(at.get() + size)
                     at.set(last.get())
-                    earlier = total.get()
+                    earlier, own = total.get(), k.variable()
                     for found in walk.fields(first.get(), last.get()):
                         with k.when(found.has(BYTES) | found.has(FLOATS) | found.has(INTEGERS)):
-                            walk.refuse(kind.get().differs(0) & kind.get().differs(found.tag >> 3))
-                            kind.set(found.tag >> 3)
-                            _values(walk, found, total, out if store else None, room)
+                            walk.refuse(own.get().differs(0) & own.get().differs(found.tag >> 3))
+                            own.set(found.tag >> 3)
+                            # An empty list may be of any kind, so another kind gets no room.
+                            limit = own.get().equals(known_kind).choose(room, total.get())
+                            _values(walk, found, total, out if store else None, limit)
+                    if not store:
+                        grew = total.get() > earlier
+                        walk.refuse(grew & (earlier > before) & kind.get().differs(own.get()))
+                        kind.set((grew | kind.get().equals(0)).choose(own.get(), kind.get()))
                     held = total.get() - earlier
                     fewest.set(fewest.get().at_most(held))
                     most.set(most.get().at_least(held))

@@ -93,10 +93,20 @@ class Selection:
             return _cast(np.ravel(value), dtype) if words is None else words.ravel()
         except Misfit:
             kind = "bytes" if dtype.hasobject else dtype
+            other = "" if words is not None or value is None else ", or another type with schema="
             raise ValueError(
-                f"fill gives {value!r} for {name!r}, which holds {kind}. Give such a value, or "
-                "change the column's type with schema=."
+                f"fill gives {value!r} for {name!r}, which holds {kind}. Give such a value{other}."
             ) from None
+
+    def as_bytes(self, name: str, column: Column) -> bytes:
+        """The bytes of which `convert` makes `fill`'s value. Numbers repeat to fill a row."""
+        filler: Any = self.filler(name, column.dtype)
+        if column.shape and not column.is_text:
+            size = math.prod(column.shape[column.ragged :])
+            return np.tile(filler, max(1, size // max(1, len(filler)))).tobytes()
+        if len(filler) != 1:
+            raise ValueError(f"fill must give one value for {name!r}.")
+        return filler[0] if column.is_text else repr(filler.item() + 0).encode()
 
     def parts(self) -> list[Any]:
         """What a fingerprint needs besides the source's schema, as JSON."""
@@ -198,8 +208,7 @@ def convert(values: Any, column: Column) -> Any:
     size = math.prod(inner)
     wrong = counts % size != 0 if column.ragged else counts != size
     if wrong.any():
-        remedy = " (fill= gives a value for such rows)" if not counts[wrong.argmax()] else ""
-        raise Misfit(wrong.argmax(), f"has {counts[wrong.argmax()]} values, not {column}{remedy}")
+        raise Misfit(wrong.argmax(), f"has {counts[wrong.argmax()]} values, not {column}")
     shaped = flat.reshape(-1, *inner)
     return Ragged.from_lengths(counts // size, shaped) if column.ragged else shaped
 

@@ -17,6 +17,7 @@ from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_row
 from towerfeed.datasets.shards.spans import Spans
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Column
@@ -43,6 +44,7 @@ class _Feature:
     column: Column
     filler: np.ndarray | None = None
     of_steps: bool = False
+    one_string: bool = False  # Its values are bytes, and no record has more than one.
 
     @property
     def count(self) -> int:
@@ -53,12 +55,25 @@ class _Feature:
     def rows(self, found: Values) -> Any:
         """Raises Misfit."""
         values, counts = (found.step_counts, found.steps) if self.of_steps else found[:2]
-        stored = self.stored
+        stored, filler = self.stored, self.filler
+        if filler is not None and len(filler) and self.one_string and self.column.nbytes:
+            values = np.where(values == b"", filler[:1], values)  # They hold no number.
         if counts is None or (not stored.ragged and (counts == math.prod(stored.shape)).all()):
             return convert(values.reshape(-1, *stored.shape), self.column)
         rows = Ragged.from_lengths(counts, values)
-        rows = rows if self.filler is None else fill_empty(rows, self.filler)
+        if filler is not None:
+            rows = fill_empty(convert(rows, Column((None,), filler.dtype)), filler)
         return convert(convert(rows, stored), self.column)
+
+    def remedy(self, name: str, found: Values, row: int) -> str:
+        """For a row that does not fit."""
+        counts = np.full(row + 1, self.count) if found.counts is None else found.counts
+        values = found.values[counts[:row].sum() :][: counts[row]].tolist()
+        if values in ([], [b""]):
+            return f". It is empty: pass fill={{{name!r}: value}}"
+        if self.one_string and self.stored.shape == self.column.shape == (None,):
+            return f". Some records lack it: for raw numbers, pass fill={{{name!r}: b''}}"
+        return ""
 
 
 def _stored_names(surveys: dict[Key, Survey]) -> dict[str, tuple[Key, bool]]:
@@ -93,17 +108,19 @@ def _shape(key: Key, survey: Survey, filler: np.ndarray | None) -> tuple[int | N
     return (most // width if is_fixed else None, *[width] * (width > 1))
 
 
-def _stored_kind(key: Key, found: Found) -> int | None:
+def _stored_kind(key: Key, survey: Survey, found: Found) -> int | None:
+    if len(survey.kinds) < 2 or not survey.total:
+        return min(survey.kinds, key=survey.kinds.__getitem__, default=None)
+    held = [(path, s[key].kinds) for path, s in found if key in s and s[key].total]
     places: dict[int, str] = {}
-    for path, surveys in found:
-        for kind, record in surveys.get(key, example.ABSENT).kinds.items():
+    for path, kinds in held:
+        for kind, record in kinds.items():
             places.setdefault(kind, f"{example.KIND_NAMES[kind]} in record {record} of {path}")
-    if len(places) > 1:
-        raise DataError(
-            f"The records disagree: {key.name!r} holds {', but '.join(places.values())}. Read the "
-            "files apart, or leave that feature out of keys."
-        )
-    return next(iter(places), None)
+    apart = all(len(kinds) == 1 for _, kinds in held)
+    raise DataError(
+        f"The records disagree: {key.name!r} holds {', but '.join(places.values())}. Leave that "
+        f"feature out of keys{', or read the files apart' * apart}."
+    )
 
 
 def _kind_for(name: str, selection: Selection) -> int:
@@ -114,18 +131,31 @@ def _kind_for(name: str, selection: Selection) -> int:
     return BYTES if hint.kind in "OSU" else FLOATS if hint.kind == "f" else INTEGERS
 
 
+def _filler(name: str, stored: Column, selection: Selection) -> np.ndarray | None:
+    """`fill`'s value, which is of the stored type or else of the one that `schema` gives."""
+    try:
+        return selection.filler(name, stored.dtype)
+    except ValueError:
+        column = selection.column(name, stored)
+    if column.is_text or not stored.is_text:
+        return selection.filler(name, column.dtype)
+    is_raw = column.shape not in ((), stored.shape)
+    return text.objects([selection.as_bytes(name, column if is_raw else Column((), column.dtype))])
+
+
 def _feature(
     name: str, key: Key, of_steps: bool, survey: Survey, selection: Selection, found: Found
 ) -> _Feature:
-    kind = _stored_kind(key, found) or _kind_for(name, selection)
+    kind = _stored_kind(key, survey, found) or _kind_for(name, selection)
     if of_steps:
         stored = Column((None,), np.int64)
         return _Feature(key, kind, stored, selection.column(name, stored), of_steps=True)
-    filler = selection.filler(name, DTYPES[kind])
-    stored = Column(_shape(key, survey, filler), DTYPES[kind])
+    filler = _filler(name, Column(_shape(key, survey, np.zeros(1)), DTYPES[kind]), selection)
+    stored = Column(_shape(key, survey, filler), DTYPES[kind] if filler is None else filler.dtype)
     if filler is not None and len(filler) == 1:
         filler = np.repeat(filler, math.prod(size or 1 for size in stored.shape))
-    return _Feature(key, kind, stored, selection.column(name, stored), filler)
+    column, one_string = selection.column(name, stored), kind == BYTES and survey.counts[1] == 1
+    return _Feature(key, kind, stored, column, filler, one_string=one_string)
 
 
 def _row_bytes(features: Sequence[_Feature], surveys: dict[Key, Survey], rows: int) -> int:
@@ -150,7 +180,7 @@ def _check_alike(keys: set[Key], found: Found) -> None:
             names = [", ".join(key.name for key in list(s)[:5]) for s in (first, surveys)]
             raise DataError(
                 f"The files have no feature in common: {first_path} has {names[0]}, but {path} "
-                f"has {names[1]}. Pass the files of one data set."
+                f"has {names[1]}. Pass the files of one data set, or fill= for what they lack."
             )
     always = {k: path for path, s in found for k in s.keys() & keys if s[k].counts[0]}
     for path, surveys in found:
@@ -218,6 +248,7 @@ class Examples(Shards):
                     batch[name] = made.rows(found[made.key])
                 except Misfit as error:
                     cause = f"does not fit the schema: {made.key.name!r} {error.cause}"
+                    cause += made.remedy(name, found[made.key], error.row)
                     raise Misfit(before + error.row, cause) from None
             return batch
 

@@ -51,7 +51,7 @@ class Samples(Shards):
                     "with MapRows."
                 )
             if name in selection.fill:
-                self._fill[name] = _as_stored(selection, name, column)
+                self._fill[name] = selection.as_bytes(name, column)
             else:
                 _require(field, name, files, found)
         if empty := [file.path for file in files if not file.size]:
@@ -83,24 +83,21 @@ class Samples(Shards):
     def _column(self, name: str, samples: list[Sample]) -> Any:
         field, fill = self._selection.names[name], self._fill.get(name)
         values: list[Any] = [sample.get(field, fill) for sample in samples]
+        if None in values:
+            raise Misfit(values.index(None), f"has no {field!r}, unlike when it was indexed")
+        column = self.schema[name]
+        if fill is not None and column.nbytes:  # An empty member then holds no value.
+            values = [value or fill for value in values]
         try:
-            if None in values:
-                raise Misfit(values.index(None), "is missing, unlike when it was indexed")
-            return convert(text.objects(values), self.schema[name])
+            return convert(text.objects(values), column)
         except Misfit as error:
             member = f"{samples[error.row][KEY].decode(errors='replace')}.{field}"
-            remedy = f"To get its bytes, pass schema={{{name!r}: bytes}}"
-            raise Misfit(error.row, f"does not fit: {member} {error.cause}. {remedy}") from None
-
-
-def _as_stored(selection: Selection, name: str, column: Column) -> bytes:
-    """The member that would give the `fill` value."""
-    filler: Any = selection.filler(name, column.dtype)
-    if column.shape and not column.is_text:
-        return np.resize(filler, column.nbytes // filler.itemsize or len(filler)).tobytes()
-    if len(filler) != 1:
-        raise ValueError(f"fill must give one value for {name!r}.")
-    return filler[0] if column.is_text else repr(filler.item() + 0).encode()
+            problem = f"{error.cause}. To get its bytes, pass schema={{{name!r}: bytes}}"
+            if values[error.row] is fill:
+                problem = f"is filled with what {error.cause}. Give fill one value"
+            elif not values[error.row]:
+                problem = f"is empty. Pass fill={{{name!r}: value}}"
+            raise Misfit(error.row, f"does not fit: {member} {problem}") from None
 
 
 def _require(field: str, name: str, files: list[File], found: list[Index]) -> None:
