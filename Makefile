@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint light
 
 # make demo DATA_DIR=path uses real data in MNIST's layout instead of synthetic digits.
 demo: export DATA_DIR := $(DATA_DIR)
@@ -22,6 +22,17 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy -p towerfeed
 	$(BIN)/mypy train_example.py examples benchmarks
+
+# Installs lite/ into a new environment, checks its size, and runs a PyTorch job there.
+light:
+	@set -e; work=$$(mktemp -d); trap 'rm -rf "$$work" lite/build lite/*.egg-info' EXIT; \
+	$(PYTHON) -m venv "$$work/venv"; \
+	"$$work/venv/bin/pip" install --quiet ./lite; \
+	size=$$(du -sm "$$work/venv" | cut -f1); \
+	echo "The light install takes $$size MiB besides the framework."; \
+	[ "$$size" -lt 381 ] || { echo "That is over 400 MB."; exit 1; }; \
+	"$$work/venv/bin/pip" install --quiet --no-compile './lite[torch]' "$$(grep -o 'torch==.*' setup.cfg)"; \
+	"$$work/venv/bin/python" tests/light_job.py "$$work"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

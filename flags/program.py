@@ -13,6 +13,7 @@ from typing import IO, NoReturn
 
 from absl import flags
 
+from towerfeed.inputs.base.extras import install_command, needs
 from towerfeed.inputs.base.messages import warn
 
 
@@ -85,7 +86,8 @@ def start_tensorflow(num_gpus: int = 0) -> None:
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     with tempfile.TemporaryFile() as log:
         with _stderr_into(log):  # Some of it comes whatever TF_CPP_MIN_LOG_LEVEL says.
-            import tensorflow as tf
+            with needs("tensorflow"):
+                import tensorflow as tf
 
             gpus, cpu = (tf.config.list_physical_devices(kind) for kind in ("GPU", "CPU"))
             cpus = tf.config.get_logical_device_configuration(cpu[0]) or cpu
@@ -97,6 +99,6 @@ def start_tensorflow(num_gpus: int = 0) -> None:
             log.seek(0)
             print(log.read().decode(errors="replace"), end="", file=sys.stderr)
             warn(
-                "TensorFlow sees none of this machine's GPUs. If it lacks CUDA's libraries, run in "
-                "towerfeed's folder: pip install '.[gpu]'"
+                "TensorFlow sees none of this machine's GPUs. If it lacks CUDA's libraries, run: "
+                + install_command("gpu")
             )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from towerfeed.inputs import state as states
 from towerfeed.inputs.adapters.numpy import open_steps
 from towerfeed.inputs.adapters.resolved import MapFunction, Monitor, ResolvedFeed
-from towerfeed.inputs.base.checks import integer, optional
+from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.runtime.planning import FeedOptions, plan
 from towerfeed.inputs.runtime.schedule import Slices
@@ -181,32 +181,21 @@ class Feed:
 
     def jax(self, sharding: Any = None, start_step: int = 0) -> Iterator[dict[str, Any]]:
         """Dicts of global jax.Arrays, split along axis 0. Every process must make this call."""
-        optional("jax", "jax")
         from towerfeed.inputs.adapters.jax import global_steps
 
         return global_steps(self._resolve(start_step), sharding)
 
     def dataset(self, start_step: int = 0) -> tf.data.Dataset:
         """Dicts of whole steps: endless for training, one pass for evaluation."""
-        import tensorflow as tf
+        from towerfeed.inputs.adapters.tensorflow.dataset import whole_steps
 
-        from towerfeed.inputs.adapters.tensorflow import dataset
-
-        pipeline = dataset.Pipeline(self._resolve(start_step))
-        return dataset.Batches(pipeline) if tf.executing_eagerly() else pipeline.dataset()
+        return whole_steps(self._resolve(start_step))
 
     def towers(self, start_step: int = 0) -> Iterator[list[dict[str, Any]]]:
         """For each step, a list of one dict a tower, on the towers' devices. Eager mode only."""
-        import tensorflow as tf
+        from towerfeed.inputs.adapters.tensorflow.towers import eager_towers
 
-        from towerfeed.inputs.adapters.tensorflow import towers
-
-        if not tf.executing_eagerly():
-            raise RuntimeError(
-                "feed.towers() is a Python iterator. Call it outside tf.function and pass each "
-                "step in; in a tf.compat.v1 graph, use get_features."
-            )
-        return towers.eager_towers(self._resolve(start_step), towers.tower_devices(self.num_gpus))
+        return eager_towers(self._resolve(start_step), self.num_gpus)
 
     def distribute(self, strategy: tf.distribute.Strategy, start_step: int = 0) -> Any:
         """A distributed dataset: replica i gets slice i. Every worker must make this call."""

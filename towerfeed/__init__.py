@@ -3,10 +3,12 @@
 Importing it defines no flag and does not import TensorFlow.
 """
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from towerfeed.inputs.base.errors import DataError, GeneratorError, MissingDataError
+from towerfeed.inputs.base.extras import MissingExtraError
 from towerfeed.inputs.catalog.features import get_features
 from towerfeed.inputs.catalog.load import load
 from towerfeed.inputs.catalog.registry import register, register_module
@@ -111,11 +113,18 @@ for _name in ("mnist", "norb", "cifar10", "affnist"):
     register_module(_name, f"towerfeed.datasets.{_name}")
 
 
+def _refuse(error: Exception, /, *_: object, **__: object) -> None:
+    raise error
+
+
 def __getattr__(name: str) -> Any:
     if name in ("flags", "transforms"):
         return importlib.import_module(f"towerfeed.{name}")
     if name in _LAZY:
-        return getattr(importlib.import_module(f"towerfeed.{_LAZY[name]}"), name)
+        try:
+            return getattr(importlib.import_module(f"towerfeed.{_LAZY[name]}"), name)
+        except MissingExtraError as error:  # Only a call fails, so `import *` and help() work.
+            return functools.partial(_refuse, error)
     raise AttributeError(f"module 'towerfeed' has no attribute {name!r}")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.extras import needs
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns import text
@@ -101,7 +102,8 @@ def _image(shape: tuple[int, ...], dtype: np.dtype, data: bytes) -> np.ndarray:
 @functools.cache
 def _tensorflows_decoder(channels: int, dtype: np.dtype) -> Callable[[bytes], np.ndarray]:
     """In a graph of its own, so that it runs whether or not the program is eager."""
-    import tensorflow as tf
+    with needs("tensorflow"):
+        import tensorflow as tf
 
     with tf.Graph().as_default():
         data = tf.compat.v1.placeholder(tf.string, ())
@@ -118,7 +120,8 @@ def _offline() -> Iterator[None]:
         if "NO_GCE_CHECK" not in os.environ:
             os.environ["NO_GCE_CHECK"] = "true"
             undo.callback(os.environ.pop, "NO_GCE_CHECK", None)
-        from tensorflow_datasets.core.utils import gcs_utils
+        with needs("tensorflow"):
+            from tensorflow_datasets.core.utils import gcs_utils
 
         undo.callback(setattr, gcs_utils, "_is_gcs_disabled", gcs_utils._is_gcs_disabled)
         gcs_utils._is_gcs_disabled = True

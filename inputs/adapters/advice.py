@@ -20,9 +20,8 @@ def advice(schedule: Schedule, recipe: Sequence[Step], maps: bool, cause: str | 
         cause, remedies = "the functions of feed.map", [more_cores, "lighter functions"]
     else:
         cause, remedies = "handing over steps", ["a larger batch_size"]
-    return (
-        f"mostly for {cause}. What would help: {'; '.join(dict.fromkeys(remedies)) or more_cores}."
-    )
+    listed = "; ".join(dict.fromkeys(remedies)) or more_cores
+    return f"mostly for {cause}. What would help: {listed}."
 
 
 def _innermost(source: Source) -> Iterator[Source]:

@@ -5,20 +5,23 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import jax
 import numpy as np
-from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 from towerfeed.inputs.adapters import agreement
 from towerfeed.inputs.adapters.numpy import array_steps
 from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.adapters.steps import Resources, Steps, ahead
+from towerfeed.inputs.base.extras import needs
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.runtime.schedule import Slices
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
+
+with needs("jax"):
+    import jax
+    from jax.experimental import multihost_utils
+    from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
 _NARROWER = {
     np.dtype(wide): np.dtype(narrow)

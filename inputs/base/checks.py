@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.extras import needs
 from towerfeed.inputs.base.limits import MAX_SIDE
 
 
@@ -30,13 +31,8 @@ def sides(name: str, size: Any) -> tuple[int, int]:
 
 def optional(module: str, extra: str) -> ModuleType:
     """Imports a module that only the named extra installs."""
-    try:
+    with needs(extra):
         return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"This needs the {module.split('.')[0]} package ({error}). "
-            f"In towerfeed's folder, run: pip install '.[{extra}]'"
-        ) from error
 
 
 def existing(path: str | os.PathLike[str], kind: str = "file") -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from towerfeed.inputs.base.extras import needs
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.load import load_options
 from towerfeed.inputs.catalog.options import DEFAULT_SHIFT, Options
@@ -43,7 +44,8 @@ def get_features(
     Raises:
         RuntimeError: Inside tf.function, where a retrace would silently restart the stream.
     """
-    import tensorflow as tf
+    with needs("tensorflow"):
+        import tensorflow as tf
 
     from towerfeed.inputs.adapters.tensorflow import towers
 

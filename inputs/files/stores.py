@@ -251,10 +251,7 @@ class Fsspec(Remote):
 @contextlib.contextmanager
 def gfile_calls() -> Iterator[Any]:
     """tf.io.gfile, with its errors turned into OSErrors."""
-    try:
-        import tensorflow as tf
-    except ImportError as error:
-        raise ImportError("To open it through TensorFlow, run: pip install tensorflow") from error
+    tf = checks.optional("tensorflow", "tensorflow")
     try:
         yield tf.io.gfile
     except tf.errors.OpError as error:

@@ -7,19 +7,22 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import keras
-import tensorflow as tf
-
 from towerfeed.inputs.adapters.tensorflow.keras import CANNOT_TAKE, remedy_for_replicas
 from towerfeed.inputs.adapters.tensorflow.keras_datasets import TracedBySize, Weighted
 from towerfeed.inputs.adapters.tensorflow.tensors import as_written
 from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.extras import needs
 from towerfeed.inputs.base.limits import MAX_BATCH_BYTES
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.files import storage
-from towerfeed.inputs.training.callbacks import TorchRandomState, with_checkpoints
 from towerfeed.inputs.training.checkpoint import Checkpoint
+
+with needs("tensorflow"):
+    import keras
+    import tensorflow as tf
+
+    from towerfeed.inputs.training.callbacks import TorchRandomState, with_checkpoints
 
 
 def fit(

@@ -30,7 +30,7 @@ def test_it_leaves_out_what_is_not_installed_and_needs_no_tensorflow(monkeypatch
     assert [line.split(None, 1)[1] for line in others] == ["not installed"] * 3
     monkeypatch.setattr(check, "_installed", lambda name: name == "tensorflow")
     assert check.run(FLAGS) == 1
-    assert "FAILED on its devices: ImportError: none here" in capsys.readouterr().out
+    assert re.search("FAILED on its devices: .*none here", capsys.readouterr().out)
 
 
 def one_wrong_pixel(steps):

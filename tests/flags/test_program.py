@@ -3,6 +3,7 @@ import os
 import pytest
 
 from tests import warm
+from towerfeed.inputs.base.extras import install_command
 
 # TensorFlow logs from C++ when it looks for GPUs. This stands in for that, on a machine with none.
 PROGRAM = """
@@ -31,6 +32,6 @@ def test_the_start_up_log_shows_only_when_it_explains_missing_gpus(tmp_path, dri
         os.close(os.open(tmp_path / "nvidia-smi", os.O_CREAT, 0o755))
     out, err = warm.python(tmp_path / "program.py", visible)
     if driver and visible:
-        assert out == "3 true 1\n" and "Cannot dlopen" in err and "pip install '.[gpu]'" in err
+        assert out == "3 true 1\n" and "Cannot dlopen" in err and install_command("gpu") in err
     else:
         assert (out, err) == ("3 true 3\n", "")

@@ -1,12 +1,13 @@
 """`towerfeed bench`: the rate of the user's own feed."""
 
+import importlib.util
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from absl.flags import FlagValues
 
-from towerfeed import transforms
+from towerfeed import Feed, transforms
 from towerfeed.commands import target
 from towerfeed.flags import feed_from_flags, program
 from towerfeed.inputs.adapters.numpy import open_steps
@@ -31,6 +32,8 @@ def run(flags: FlagValues) -> int:
     start = time.perf_counter()
     feed = feed_from_flags(flags.split or "train", flags)
     opening = time.perf_counter() - start
+    if importlib.util.find_spec("tensorflow") is None:
+        return _of_numpy(feed, start, "images", flags.seconds)
     program.start_tensorflow(feed.num_gpus)
     start = time.perf_counter()
     dataset = feed.dataset()
@@ -55,16 +58,18 @@ def run_on(flags: FlagValues, sources: target.Sources) -> int:
         print(f"recipe          RandomResizedCrop(224), RandomHorizontalFlip() on {printable(key)}")
     start = time.perf_counter()
     feed = target.feed_of(flags, source, recipe)
+    return _of_numpy(feed, start, "images" if pictures else "rows", flags.seconds)
+
+
+def _of_numpy(feed: Feed, start: float, unit: str, seconds: float) -> int:
     # With a meter of its own, the feed does not complain that this loop only waits for it.
     unread = [open_steps(feed._resolve(), meter=Meter())]
     next(unread[0])
     print(f"first batch     {time.perf_counter() - start:.2f} s, after opening the path")
     rate = _steps_a_second(
-        lambda: unread.pop() if unread else open_steps(feed._resolve(), meter=Meter()),
-        flags.seconds,
+        lambda: unread.pop() if unread else open_steps(feed._resolve(), meter=Meter()), seconds
     )
     # An evaluation's padding costs nothing, and is not counted.
     rows = rate * (feed.num_examples / feed.steps_per_epoch if feed.evaluate else feed.batch_size)
-    unit = "images" if pictures else "rows"
     print(f"feed.numpy()    {rows:,.0f} {unit}/s, {rate:,.1f} steps/s on {cores()} core(s)")
     return 0

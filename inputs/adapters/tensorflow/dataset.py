@@ -170,6 +170,11 @@ class Batches(private.WrappedDataset):
         return StepIterator(self._pipeline, self._pipeline.feed.new_meter())
 
 
+def whole_steps(feed: ResolvedFeed) -> tf.data.Dataset:
+    """What `feed.dataset()` returns."""
+    return Batches(Pipeline(feed)) if tf.executing_eagerly() else Pipeline(feed).dataset()
+
+
 def mapped_steps(feed: ResolvedFeed, resources: Resources) -> StepIterator:
     """Whole steps after the `feed.map` functions, on the host."""
     with tf.device("/cpu:0"):

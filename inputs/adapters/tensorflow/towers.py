@@ -14,6 +14,7 @@ from towerfeed.inputs.adapters.steps import Resources, Steps, ahead
 from towerfeed.inputs.adapters.tensorflow import private
 from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline, mapped_steps
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, flat_arrays, from_flat, split_rows
+from towerfeed.inputs.base.extras import install_command
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.schema import Batch, Column
@@ -32,8 +33,7 @@ def tower_devices(num_gpus: int) -> list[str]:
     if not gpus:
         warn(
             f"num_gpus={num_gpus}, but TensorFlow sees no GPU, so the towers are on the CPU. If "
-            "this machine has one, the `gpu` extra adds CUDA's libraries. In towerfeed's folder, "
-            "run: pip install '.[gpu]'"
+            f"this machine has one, add CUDA's libraries. Run: {install_command('gpu')}"
         )
         return [cpus[i % len(cpus)] for i in range(num_gpus)]
     if len(gpus) < num_gpus:
@@ -70,8 +70,14 @@ def graph_towers(feed: ResolvedFeed, devices: list[str]) -> list[Tensors]:
     ]
 
 
-def eager_towers(feed: ResolvedFeed, devices: list[str]) -> Steps[list[Tensors]]:
+def eager_towers(feed: ResolvedFeed, num_gpus: int) -> Steps[list[Tensors]]:
     """One list of tower dicts a step."""
+    if not tf.executing_eagerly():
+        raise RuntimeError(
+            "feed.towers() is a Python iterator. Call it outside tf.function and pass each step "
+            "in; in a tf.compat.v1 graph, use get_features."
+        )
+    devices = tower_devices(num_gpus)
     even = all(column.even for column in feed.schedule.schema.values())
     quick = even and not feed.maps and all(map(_is_cpu, devices))
     return Steps(feed, functools.partial(_shared_towers if quick else _any_towers, devices))

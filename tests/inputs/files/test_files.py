@@ -174,7 +174,7 @@ def test_without_tensorflow_its_urls_say_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     monkeypatch.setitem(sys.modules, "gcsfs", None)
     monkeypatch.setattr(storage, "remote_store", storage.remote_store.__wrapped__)
-    with pytest.raises(ImportError, match="pip install tensorflow"):
+    with pytest.raises(ImportError, match=r"`tensorflow` extra.*pip install"):
         File.at("ram://a")
     with pytest.raises(DataError, match="install gcsfs"):
         File.at("gs://bucket/a")

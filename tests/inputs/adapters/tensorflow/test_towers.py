@@ -146,5 +146,7 @@ def test_neither_ctrl_c_nor_an_exit_waits_for_the_copiers(tmp_path):
 
 
 def test_the_warning_for_no_gpu_names_the_extra():
-    with pytest.warns(UserWarning, match=r"sees no GPU.*pip install '\.\[gpu\]'"):
+    with pytest.warns(
+        UserWarning, match=r"sees no GPU.*pip install '(tensorflow\[and-cuda|\.\[gpu)\]"
+    ):
         towers.tower_devices(2)
