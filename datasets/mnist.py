@@ -19,7 +19,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
-from towerfeed.inputs.sources.derived import Beside
+from towerfeed.inputs.sources.derived import SideBySide
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.small.recipe import Recipe
 
@@ -76,7 +76,7 @@ def open_split(data_dir: str, split: str) -> Source:
             [image_rows(*found, "HWC") for found in images],
             [label_rows(*found, 10) for found in labels],
         )
-        sources.insert(0, Beside(*map(the_one, pair)))
+        sources.insert(0, SideBySide(*map(the_one, pair)))
         if any(re.search(r"(^|[/-])emnist-[^/]*$", canonical(f.unpacked_path)) for f, _ in images):
             warn(
                 f"{sources[0].name} is EMNIST, whose images are stored transposed, and are served "
@@ -100,7 +100,7 @@ def _from_npz(search: Search, split: str) -> Iterator[Source]:
                     raise
                 continue  # Keras keeps imdb.npz and others, with the same keys, in one folder.
             if search.is_own(archive) or images.schema["image"] == _SCHEMA["image"]:
-                yield Beside(images, labels)
+                yield SideBySide(images, labels)
 
 
 def _from_tfds(batch: Batch) -> Batch:

@@ -26,7 +26,7 @@ from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files.raw_files import REPLACE, RawFile
-from towerfeed.inputs.sources.derived import Beside, Mapped
+from towerfeed.inputs.sources.derived import Mapped, SideBySide
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.small.recipe import Recipe
 
@@ -71,7 +71,7 @@ def open_split(data_dir: str, split: str) -> Source:
     if search.complete(files):
         columns = zip(files.values(), _SCHEMA, strict=True)
         sources.insert(
-            0, Beside(*(the_one([_matrix(f, key) for f in found]) for found, key in columns))
+            0, SideBySide(*(the_one([_matrix(f, key) for f in found]) for found, key in columns))
         )
     if not sources:
         raise search.not_found(split, f"{', '.join(files)} (.gz or not)")

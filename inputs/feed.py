@@ -16,8 +16,8 @@ from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.runtime.planning import FeedOptions, plan
 from towerfeed.inputs.runtime.schedule import Slices
 from towerfeed.inputs.sampling.opening import open_stream
-from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.user_source import as_source
 
 if TYPE_CHECKING:  # Each framework is imported by the methods that need it.
     import tensorflow as tf

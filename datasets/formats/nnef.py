@@ -14,7 +14,7 @@ from towerfeed.inputs.columns.schema import Column, check_schema
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.raw_files import REPLACE, RawFile
 from towerfeed.inputs.sources.concat import Concat
-from towerfeed.inputs.sources.derived import Beside
+from towerfeed.inputs.sources.derived import SideBySide
 from towerfeed.inputs.sources.source import Source
 
 MAX_BYTES = 2**32 - 1
@@ -116,7 +116,7 @@ def from_nnef(
         parts = [_tensor(path, key, layout) for path in listed]
         more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
         columns.append(Concat(parts, parts[0].name + more))
-    return Beside(*columns)
+    return SideBySide(*columns)
 
 
 def write_nnef(array: Any, path: storage.PathLike) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.messages import log, warn
-from towerfeed.inputs.catalog import registry, stored
+from towerfeed.inputs.catalog import registry, splits
 from towerfeed.inputs.catalog.capsule_keys import CapsuleKeys, check_labels
 from towerfeed.inputs.catalog.options import DEFAULT_SHIFT, NUM_PAIRS, Options
 from towerfeed.inputs.catalog.pairs import Pairs
@@ -67,13 +67,17 @@ def load_options(
     dataset = registry.get(options.dataset)
     _check_applicable(dataset, options, recipe)
     source, ready_made = _open(dataset, options)
-    stored.warn_if_shuffled(options)
-    num_classes = stored.count_classes(dataset, options.data_dir)
+    if options.shuffled:
+        warn(
+            "shuffled=True pools the training and test rows and splits them again, so results "
+            "are not comparable with the official split."
+        )
+    num_classes = splits.count_classes(dataset, options.data_dir)
     if source.loaded:
         labels = source.read_columns(["label"])["label"]
         check_labels(labels, source.index(np.arange(len(source))), num_classes, source.name)
     if where is not None:
-        source = stored.select(source, where)
+        source = splits.select(source, where)
     if options.paired and not ready_made:
         source = Pairs(source, options.num_pairs)
     if recipe is None:
@@ -105,7 +109,7 @@ def load_options(
 def _open(dataset: registry.Dataset, options: Options) -> tuple[Source, bool]:
     """The rows, and whether they already hold their shifts, padding and pairs."""
     try:
-        return stored.open_rows(dataset, options), False
+        return splits.open_rows(dataset, options), False
     except registry.SplitNotFoundError:
         source = dataset.open_ready_made(options) if dataset.open_ready_made else None
         if source is None:
@@ -114,7 +118,7 @@ def _open(dataset: registry.Dataset, options: Options) -> tuple[Source, bool]:
         "Reading %s %s from %s, as there are no converted records or raw files.",
         *(dataset.name, options.split, source.name),
     )
-    return stored.prepared(dataset, source, options), True
+    return splits.prepared(dataset, source, options), True
 
 
 def _check_applicable(dataset: registry.Dataset, options: Options, recipe: Recipe | None) -> None:

@@ -17,8 +17,8 @@ from towerfeed.inputs.files import storage
 from towerfeed.inputs.records import encoding, manifest, photos
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.user_source import as_source
 
 
 def write_records(

@@ -11,12 +11,12 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Schema, describe
 from towerfeed.inputs.sources.access import Access, after_concat
-from towerfeed.inputs.sources.derived import Completed
+from towerfeed.inputs.sources.derived import Extended
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Reader, Source
+from towerfeed.inputs.sources.user_source import as_source
 
 
 def common_schema(schemas: Sequence[Schema], noun: str) -> Schema:
@@ -104,7 +104,7 @@ class Concat(Joined):
 
     def _join(self, alike: Sequence[MixturePart], in_place: bool) -> MixturePart:
         """Mixtures with the same ratios join part by part."""
-        whole = [Completed(part.source, self.schema, part.constants) for part in alike]
+        whole = [Extended(part.source, self.schema, part.constants) for part in alike]
         rows = [np.asarray(p.rows, np.int64) + self.part_starts[n] for n, p in enumerate(alike)]
         source = Concat(whole, self.name, in_place)
         return dataclasses.replace(alike[0], source=source, rows=np.concatenate(rows), constants={})
@@ -129,6 +129,6 @@ def concat(sources: Sequence[Any]) -> Source:
                 "different things. Open both with the same `classes`."
             )
     schema = common_schema([part.schema for part in parts], "source")
-    parts = [part if part.schema == schema else Completed(part, schema, {}) for part in parts]
+    parts = [part if part.schema == schema else Extended(part, schema, {}) for part in parts]
     more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
     return Concat(parts, parts[0].name + more, in_place=True)

@@ -39,7 +39,7 @@ class Derived(Source):
     def _push_into(self, part: MixturePart, rows: RowNumbers | None) -> MixturePart:
         """Each part is derived as the whole is, so the mixture keeps its ratios."""
         if rows is None:
-            source = self._over(Completed(part.source, self._base.schema, part.constants), None)
+            source = self._over(Extended(part.source, self._base.schema, part.constants), None)
             return dataclasses.replace(part, source=source, constants={})
         places, own = find_rows(part.rows, np.asarray(rows, np.int64))
         return dataclasses.replace(part, source=self._over(part.source, own), rows=places)
@@ -100,7 +100,7 @@ class Renamed(Mapped):
         return keys and [old for old, new in self._names.items() if new in keys]
 
 
-class Completed(Derived):
+class Extended(Derived):
     """A source with a larger `schema`: wider types, and `constants`, which are one-row tables."""
 
     def __init__(self, base: Source, schema: Schema, constants: Batch) -> None:
@@ -108,7 +108,7 @@ class Completed(Derived):
         super().__init__(base, None, schema, base.access)
 
     def _over(self, base: Source, rows: np.ndarray | None) -> Source:
-        return Completed(base, self.schema, self._constants)
+        return Extended(base, self.schema, self._constants)
 
     def locate(self, rows: np.ndarray) -> Located:
         forward = self.access.resident and not self._constants
@@ -124,7 +124,7 @@ class Completed(Derived):
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
-        def complete(rows: np.ndarray) -> Batch:
+        def extend(rows: np.ndarray) -> Batch:
             batch = {name: table.repeat(len(rows), 0) for name, table in self._constants.items()}
             batch |= read(rows) if own else {}
             # Text is left as it is held: at the mixture's width it could be far larger.
@@ -134,10 +134,10 @@ class Completed(Derived):
         names = [name for name in self.schema if keys is None or name in keys]
         own = [name for name in names if name not in self._constants]
         with self._base.open(None if keys is None else own) as read:
-            yield complete
+            yield extend
 
 
-class Beside(Derived):
+class SideBySide(Derived):
     """The columns of equally long sources that are read in blocks."""
 
     def __init__(self, *sources: Source) -> None:

@@ -16,12 +16,12 @@ from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.columns.values import as_array, column_of
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.concat import Joined, common_schema
-from towerfeed.inputs.sources.derived import Completed
+from towerfeed.inputs.sources.derived import Extended
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import MixturePart, Source
 from towerfeed.inputs.sources.subset import share
+from towerfeed.inputs.sources.user_source import as_source
 
 MAX_CYCLE = 2**22
 
@@ -103,7 +103,7 @@ class Mixture(Joined):
         sizes = [sum(c.nbytes for c in schema.values()), *(p.source.row_bytes for p in mixed)]
         threads = min(part.source.access.threads for part in mixed)
         super().__init__(
-            [Completed(part.source, schema, part.constants) for part in mixed],
+            [Extended(part.source, schema, part.constants) for part in mixed],
             "a mixture",
             Access(How.PARTS, max(sizes), threads=threads),
         )

@@ -15,8 +15,8 @@ from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sources.access import RowNumbers, rows_at
 from towerfeed.inputs.sources.derived import Derived
 from towerfeed.inputs.sources.facts import Fact
-from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Keys, Located, Read, Source
+from towerfeed.inputs.sources.user_source import as_source
 
 
 class Subset(Derived):

@@ -26,8 +26,8 @@ from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.record_table import RecordTable, table_of
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Read, Source
+from towerfeed.inputs.sources.user_source import as_source
 
 _SHARD_KINDS = ("tfrecord", "arrayrecord", "tar", "parquet", "arrow")
 _SHARD_SUFFIXES = (".tfrecord", ".tfrecords", ".array_record", ".tar", ".tgz", ".parquet", ".arrow")

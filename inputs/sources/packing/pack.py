@@ -24,11 +24,11 @@ from towerfeed.inputs.sources import facts
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
-from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.packing import layout as layouts
 from towerfeed.inputs.sources.packing.layout import Layout, Placements
 from towerfeed.inputs.sources.packing.segments import NO_TARGET, Segments
 from towerfeed.inputs.sources.source import Keys, Located, Read, Source
+from towerfeed.inputs.sources.user_source import as_source
 
 MAX_LENGTH = 2**24
 # Part of the order: the least rows in a run of units, without and with `whole`. A run's last row

@@ -18,7 +18,7 @@ from towerfeed.inputs.sources.source import Keys, Reader, Source
 _SAMPLED_ROWS = 16
 
 
-class _Outside(Source):
+class _UserSource(Source):
     """What it returns is checked and copied, since native code will read it."""
 
     def __init__(self, source: Any) -> None:
@@ -70,4 +70,4 @@ def as_source(source: Any) -> Source:
             "For a dict of arrays, use towerfeed.from_arrays; for anything with len() and [i], "
             "towerfeed.from_dataset."
         )
-    return _Outside(source)
+    return _UserSource(source)

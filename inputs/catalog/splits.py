@@ -1,13 +1,13 @@
 """Finds the rows that a data set's name and options stand for."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
 
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.messages import log, warn
+from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.catalog import capsule_keys
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.catalog.registry import MAX_CLASSES, Dataset, SplitNotFoundError
@@ -17,11 +17,11 @@ from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.record_table import open_table
 from towerfeed.inputs.sources.concat import Concat
 from towerfeed.inputs.sources.derived import Renamed
-from towerfeed.inputs.sources.outside import as_source
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.subset import Subset, fixed_halves
+from towerfeed.inputs.sources.user_source import as_source
 
-_SMALL_COLUMN_BYTES = 256
+_SMALL_BYTES = 256  # a row, in the columns that `where` gets
 
 
 def open_stored(dataset: Dataset, data_dir: str | None, split: str) -> Source:
@@ -105,38 +105,16 @@ def open_rows(dataset: Dataset, options: Options) -> Source:
     return Subset(source, np.flatnonzero(chosen == testing))
 
 
-def warn_if_shuffled(options: Options) -> None:
-    if options.shuffled:
-        warn(
-            "shuffled=True pools the training and test rows and splits them again, so results "
-            "are not comparable with the official split."
-        )
-
-
-class _SmallColumns(Mapping[str, np.ndarray]):
-    def __init__(self, source: Source) -> None:
-        names = [
-            name
-            for name, column in source.schema.items()
-            if name != "image" and 0 < column.nbytes <= _SMALL_COLUMN_BYTES
-        ]
-        self._columns = source.read_columns(names) | {"index": source.index(np.arange(len(source)))}
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        if name not in self._columns:
-            raise KeyError(f"`where` has the columns {list(self._columns)}, not {name!r}.")
-        return self._columns[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._columns)
-
-    def __len__(self) -> int:
-        return len(self._columns)
+class _Columns(dict[str, np.ndarray]):
+    def __missing__(self, name: str) -> NoReturn:
+        raise KeyError(f"`where` has the columns {list(self)}, not {name!r}.")
 
 
 def select(source: Source, where: Callable[[Mapping[str, np.ndarray]], Any]) -> Source:
     """The rows for which `where`, given the small columns whole, is true."""
-    mask = np.asarray(where(_SmallColumns(source)))
+    small = [n for n, c in source.schema.items() if n != "image" and 0 < c.nbytes <= _SMALL_BYTES]
+    columns = _Columns(source.read_columns(small), index=source.index(np.arange(len(source))))
+    mask = np.asarray(where(columns))
     if mask.dtype != bool or mask.shape != (len(source),):
         raise ValueError(
             f"`where` must return one bool for each of the {len(source)} rows, not {mask.dtype} "
