@@ -17,6 +17,11 @@ def as_array(name: str, value: Any) -> np.ndarray:
         array = text.encoded(value)
         if array is None and (array := np.asarray(value)).dtype.kind in "UOT":
             array = text.encoded(array)
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"Column {name!r} holds {error.object[:80]!r}, which has no UTF-8 form. Pass it as "
+            "bytes, which os.fsencode gives for a file's name."
+        ) from None
     except ValueError as error:
         raise ValueError(f"Column {name!r} has rows of several shapes. Pad them.") from error
     if array is None:

@@ -19,26 +19,47 @@ def converted(row: int, convert: Callable[..., Any], name: str, *arguments: Any)
     """`convert(name, *arguments)`, for row number `row`. Raises Misfit."""
     try:
         return convert(name, *arguments)
-    except (ValueError, OSError) as error:  # Pillow decodes only now.
+    except OSError as error:  # Pillow decodes only now.
+        raise Misfit(row, f"gave a {name!r} that cannot be decoded ({error}).") from error
+    except ValueError as error:
         raise Misfit(row, f"gave what no batch can hold. {error}") from error
 
 
 def collect(
-    rows: Iterable[Mapping[str, Any]], count: int, schema: Schema, convert: Convert, remedy: str
+    rows: Iterable[Mapping[str, Any]], count: int, schema: Schema, convert: Convert, hint: str = ""
 ) -> Batch:
-    """`count` rows as columns. Each is copied as it comes. A Misfit's text ends with `remedy`.
+    """`count` rows as columns. Each is copied as it comes. Raises Misfit.
 
+    `hint` says how the caller takes pictures of any size, for the message of one that differs.
     A column that varies past its first axis is an object array of arrays.
     """
     columns = {name: _Cells(column, count) for name, column in schema.items()}
     for at, row in enumerate(rows):
         check_cancelled()
         if row.keys() != schema.keys():
-            raise Misfit(at, f"gave the keys {list(row)}, not {list(schema)}. {remedy}")
+            raise Misfit(at, f"gave the keys {list(row)}, not {list(schema)}. Make them alike.")
         for name, cells in columns.items():
-            if problem := cells.put(at, converted(at, convert, name, row[name], cells.column)):
+            value = converted(at, convert, name, row[name], cells.column)
+            if problem := cells.put(at, value):
+                remedy = _remedy(name, value, cells.column, hint)
                 raise Misfit(at, f"gave a {name!r} {problem}. {remedy}")
     return {name: cells.values() for name, cells in columns.items()}
+
+
+def _remedy(name: str, value: Any, column: Column, hint: str) -> str:
+    """The `schema=` that takes both this value and those of `column`, if there is one."""
+    alike = "Make the rows alike."
+    if column.sparse or isinstance(value, SparseRows):
+        return alike
+    if value.ndim != len(column.shape) or (value.dtype.kind in "SO") != column.is_text:
+        return alike
+    pairs = zip(column.shape, value.shape, strict=True)
+    shape = tuple(side if side == found else None for side, found in pairs)
+    picture = f" {hint}" if hint and value.ndim in (2, 3) and shape != column.shape else ""
+    if shape[1:] != column.shape[1:]:
+        return alike + picture
+    dtype = "bytes" if column.is_text else np.result_type(column.dtype, value.dtype).name
+    return f"To take both, pass schema={{{name!r}: {shape, dtype}}}.{picture}"
 
 
 class _Cells:

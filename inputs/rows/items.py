@@ -81,7 +81,7 @@ def array_of(name: str, value: Any, column: Column | None = None) -> np.ndarray:
         value = np.asarray(value.convert("RGB") if odd else value)
     if value is None:
         if column is None or column.dtype.kind != "f" or column.ragged:
-            raise ValueError(f"{name!r} is None. Give it a value, or leave it out of keys.")
+            raise ValueError(f"{name!r} is None. Give it a value, or leave that column out.")
         value = np.full(column.shape, np.nan)
     return as_array(name, value)
 

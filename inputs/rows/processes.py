@@ -35,7 +35,10 @@ def pickled(function: object, name: str) -> bytes:
     try:
         return pickle.dumps(function)
     except Exception as error:  # `__reduce__` may raise anything.
-        raise ValueError(f"{name} cannot be sent to processes ({error}). {_SENDABLE}") from error
+        raise ValueError(
+            f"{name} cannot be sent to processes ({error}). It may hold no open file or lock: open "
+            f"those when they are used. {_SENDABLE}"
+        ) from error
 
 
 def _serve(connection: Any, name: str) -> None:

@@ -31,7 +31,7 @@ from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 MAX_CHUNK_BYTES = 2**32
 _SAMPLED_ROWS = 16
-_REMEDY = "Yield rows that are all like the first, or declare them with schema=."
+_EMPTY = "Leave it out of `chunks`, or correct the generator."
 
 _serial_lock = Lock()  # One for all sources, since what they share may be global.
 
@@ -74,6 +74,8 @@ def _probe(fn: Generate[Any], chunk: Any) -> tuple[list[Batch], bool]:
     for run in runs:
         rows += itertools.islice(run, 1)
         states.append(global_random())
+    if not rows:
+        raise DataError(f"Chunk {_name(chunk)} yielded no rows. {_EMPTY}")
     if len(rows) < 2:
         raise DataError(
             f"Chunk {_name(chunk)} yielded nothing on one of two runs. fn must give the same rows "
@@ -143,9 +145,10 @@ class _Generated(PartedSource):
             count += 1
         if count < length or next(rows, None) is not None:
             found = count if count < length else f"more than {length}"
+            remedy = "Correct `lengths` or the generator." if count else _EMPTY
             raise DataError(
                 f"Chunk {_name(chunk)} yielded {found} rows, but its length is given as {length}. "
-                "Correct `lengths` or the generator."
+                + remedy
             )
 
     def open_part(self, part: int, keys: Keys) -> Reader:
@@ -153,7 +156,7 @@ class _Generated(PartedSource):
         with _serial_lock if self._serial else contextlib.nullcontext(), _naming(chunk):
             check_cancelled()
             rows = self._counted(chunk, length)
-            batch = collect(rows, length, self.schema, lambda n, v, _: as_array(n, v), _REMEDY)
+            batch = collect(rows, length, self.schema, lambda n, v, _: as_array(n, v))
         return part_in_memory(batch)
 
     @functools.cached_property

@@ -26,10 +26,7 @@ from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _SAMPLED_ROWS = 32
 _AT_ONCE = 64  # items asked of `__getitems__`
-_REMEDY = (
-    f"The columns come from {_SAMPLED_ROWS} items, unless schema= gives them: ((None,), dtype) "
-    "lets a length vary, and bytes takes pictures of any size."
-)
+_PICTURES = "schema={name: bytes} takes PIL images, and uint8 arrays in HWC order, of any size."
 
 
 class Indexable(Protocol):
@@ -61,7 +58,7 @@ class _Items:
     def collect(self, found: Iterable[dict[str, Any]], count: int, names: list[str]) -> Batch:
         schema, others = {name: self.schema[name] for name in names}, self.schema.keys() - names
         rows = ({name: v for name, v in row.items() if name not in others} for row in found)
-        return collect(rows, count, schema, items.array_of, _REMEDY)
+        return collect(rows, count, schema, items.array_of, _PICTURES)
 
     def __call__(self, rows: list[int], names: list[str]) -> Batch:
         return self.collect(self.get(rows), len(rows), names)

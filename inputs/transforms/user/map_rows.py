@@ -28,9 +28,9 @@ from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transfor
 
 _RUNS_EACH = 2  # of a step, for each thread or process
 _NAME = "The function of MapRows"
-_REMEDY = (
-    "Its columns come from the source's first rows, unless schema= gives them: "
-    "{name: ((None,), dtype)} lets a length vary."
+_PICTURES = (
+    "schema={name: ((None, None, channels), dtype)} takes images of any size, for a later step to "
+    "resize."
 )
 
 Row = dict[str, Any]
@@ -70,7 +70,7 @@ class MapRows(Step):
         if self.training_only and setting.evaluate:
             return None
         if any(column.padded for column in setting.schema.values()):
-            raise ValueError("Put MapRows before PadSequences, or give PadSequences a `length`.")
+            raise ValueError("In a recipe with MapRows, give PadSequences a `length`.")
         if self.processes:
             pickled(self.fn, _NAME)
         return _Mapping(self, setting)
@@ -89,7 +89,7 @@ def _array(name: str, value: Any, _: Column | None = None) -> Any:
 
 
 def _mapped(fn: Callable[..., Any], schema: Schema, tasks: list[Task]) -> Batch:
-    return collect(_results(fn, tasks), len(tasks), schema, _array, _REMEDY)
+    return collect(_results(fn, tasks), len(tasks), schema, _array, _PICTURES)
 
 
 def _naming(rows: Rows, start: int) -> contextlib.AbstractContextManager[None]:
