@@ -94,7 +94,7 @@ def from_path(path: Paths) -> Source:
         if kind in _NEEDS:
             raise DataError(f"{examples[kind].path} {_NEEDS[kind]}.")
     file = examples.get(None, files[0])
-    if kind_of(file) not in (None, "empty", "gzip", "zlib"):
+    if kind_of(file) not in (None, "empty", "gzip", "zlib") or file.head() == bytes(512):
         raise unreadable(file, "cannot be read")
     raise DataError(
         f"{file.path} is in no format that from_path knows. For MNIST and the other named data "

@@ -20,6 +20,8 @@ from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import Keys, Read, Source
 
+_MOST_ZEROS = 2**22
+
 
 class Header(NamedTuple):
     """A C-order array that starts at byte `offset`."""
@@ -43,6 +45,8 @@ def read_exactly(stream: IO[bytes], size: int, name: str) -> bytes:
 class RowFile(Source):
     """The array that `header` describes, as a source with one column, `key`."""
 
+    usual_zeros = 4096  # Fewer at the end, or fewer than two rows of them, may well be data.
+
     def __init__(self, file: RawFile, header: Header, key: str, layout: str | None = None) -> None:
         self._file, self._header, self._key = file, header, key
         self._column = Column(header.shape[1:], header.dtype, layout)
@@ -63,6 +67,9 @@ class RowFile(Source):
                 f"{file.name} has shape {header.shape}. Its first axis must be rows, each of "
                 f"1 byte to {MAX_ROW_BYTES >> 20} MiB. {file.remedy}"
             )
+        if not file.sequential:  # Nothing else shows that it was never filled.
+            zeros = max(self.usual_zeros, 2 * self._column.nbytes)
+            file.warn_of_zeros(min(zeros, _MOST_ZEROS))
         access = Access(threads=1) if file.sequential else None
         super().__init__(file.name, {key: self._column}, header.shape[0], access)
         self._pool = Pool(spare=2 * self.access.threads)
@@ -107,6 +114,10 @@ class RowFile(Source):
                 )
 
 
+class _Labels(RowFile):
+    usual_zeros = 512
+
+
 def header_of(file: RawFile, read_header: Callable[[IO[bytes], str], Header]) -> Header:
     with file.open() as stream:
         return read_header(stream, file.name)
@@ -129,7 +140,7 @@ def label_rows(file: RawFile, header: Header, num_classes: int) -> Source:
             f"{file.name} holds {header.dtype} {list(header.shape)}, not labels (is it "
             f"misnamed?). {file.remedy}"
         )
-    stored = RowFile(file, header._replace(shape=header.shape[:1]), "label")
+    stored = _Labels(file, header._replace(shape=header.shape[:1]), "label")
     convert = functools.partial(_labels, num_classes, file)
     return Mapped(file.name, {"label": Column((), np.int32)}, convert, stored)
 

@@ -16,10 +16,12 @@ import xxhash
 from towerfeed.datasets.shards.shards import CHUNK_BYTES, Wanted
 from towerfeed.datasets.shards.spans import Spans, merged, narrow
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.files import signatures
 from towerfeed.inputs.files.files import File, read_joined, read_ranges
 from towerfeed.inputs.files.index_cache import Index
+from towerfeed.inputs.files.signatures import PADDING
 
 BLOCK = tarfile.BLOCKSIZE
 _METADATA = re.compile(r"__[^/]*__($|/)")
@@ -42,10 +44,11 @@ def _key_and_field(name: str) -> tuple[str, str] | None:
     return name[:dot], name[dot + 1 :].lower()
 
 
-def _members(stream: IO[bytes]) -> Iterator[tuple[str, str, int, int, int]]:
+def _members(stream: IO[bytes], facts: dict[str, Any]) -> Iterator[tuple[str, str, int, int, int]]:
     """(key, field, start, end, size) of each member of an archive, which is checked to its end.
 
-    `start` and `end` are offsets that take in a member's headers and padding.
+    `start` and `end` are offsets that take in a member's headers and padding. `facts` gets
+    "zeros", the number of them that end the archive.
     """
     try:
         with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
@@ -74,6 +77,7 @@ def _members(stream: IO[bytes]) -> Iterator[tuple[str, str, int, int, int]]:
         zeros += len(rest)
     if zeros < BLOCK:
         raise _BadTar(f"is cut short: it ends at byte {end + zeros} with no end mark")
+    facts["zeros"] = zeros
 
 
 def _extended(data: bytes) -> dict[bytes, bytes]:
@@ -146,9 +150,9 @@ def index_tar(file: File) -> Index:
     packed = signatures.kind_of_bytes(file.head()) == "gzip"
     keys: dict[str, int] = {}
     fields: dict[str, int] = {}
-    table = array.array("q")
+    table, facts = array.array("q"), dict[str, Any]()
     with _named(file):
-        for key, field, *place in _members(_stream(file, packed)) if file.size else ():
+        for key, field, *place in _members(_stream(file, packed), facts) if file.size else ():
             check_cancelled()
             row, kind = keys.setdefault(key, len(keys)), fields.setdefault(field, len(fields))
             table.extend([row, kind, *place])
@@ -171,7 +175,7 @@ def index_tar(file: File) -> Index:
         ]
     together = bool((rows[1:] >= rows[:-1]).all())
     text = "\0".join(names).encode(errors="surrogateescape")
-    facts = {
+    facts |= {
         "rows": len(keys),
         "bytes": int((ends - starts).sum()),
         "single": not packed,
@@ -188,6 +192,19 @@ def index_tar(file: File) -> Index:
     places = np.zeros((2, len(keys), len(fields)), np.int64)
     places[:, rows, kinds] = starts // BLOCK, (ends - starts) // BLOCK
     return Index(facts, {"starts": narrow(places[0].ravel()), "blocks": narrow(places[1].ravel())})
+
+
+def warn_of_blanks(files: Sequence[File], indexes: Sequence[Index]) -> None:
+    """Zeros are a tar's end mark, so only their number shows a file that was never filled."""
+    if empty := [file.path for file in files if not file.size]:
+        warn(f"{empty[0]} has no bytes (a failed download?), so it is read as an empty shard.")
+    pairs = [(file, index.facts) for file, index in zip(files, indexes, strict=True)]
+    # Some stored indexes have no count of them.
+    unknown = [
+        f for f, facts in pairs if "zeros" not in facts and f.size - facts["bytes"] > PADDING
+    ]
+    blank = [file for file, facts in pairs if facts.get("zeros", 0) > PADDING]
+    signatures.warn_of_zeros(blank + signatures.ending_in_zeros(unknown, PADDING + 1))
 
 
 def _grouped(stream: IO[bytes], fields: Container[str]) -> Iterator[Sample]:

@@ -8,9 +8,15 @@ import numpy as np
 from towerfeed.datasets.shards.selection import Names, Selection, convert
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.shards.spans import Spans, group_starts
-from towerfeed.datasets.shards.tar_files import BLOCK, KEY, MemberFetcher, Sample, index_tar
+from towerfeed.datasets.shards.tar_files import (
+    BLOCK,
+    KEY,
+    MemberFetcher,
+    Sample,
+    index_tar,
+    warn_of_blanks,
+)
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Column
@@ -31,6 +37,7 @@ class Samples(Shards):
 
     def __init__(self, files: list[File], *choices: Any) -> None:
         found = indexes(files, "tar1", index_tar)
+        warn_of_blanks(files, found)
         require_rows(files, found, "samples, which are members named <key>.<field>,")
         sizes: dict[str, int] = {}
         for index in found:
@@ -54,8 +61,6 @@ class Samples(Shards):
                 self._fill[name] = selection.as_bytes(name, column)
             else:
                 _require(field, name, files, found)
-        if empty := [file.path for file in files if not file.size]:
-            warn(f"{empty[0]} has no bytes (a failed download?), so it is read as an empty shard.")
         rows = sum(index.facts["rows"] for index in found)
         each = [c.nbytes or sizes[selection.names[n]] // rows + 48 for n, c in schema.items()]
         super().__init__(files, found, selection, schema, sum(each))

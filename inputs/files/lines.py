@@ -1,12 +1,15 @@
 """Lines of a UTF-8 text file."""
 
 import io
+import re
 from collections.abc import Iterator
 from typing import IO
 
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.files.signatures import ZEROS
 
 MAX_LINE_CHARACTERS = 2**28
+_ZEROS = re.compile(r"\0{512}|\0+\Z")  # Less than a disk's block may be part of a token.
 _CHUNK = 2**16  # Larger runs parse more slowly: their arrays leave the cache.
 
 
@@ -19,7 +22,13 @@ def line_runs(
     try:
         while chunk := text.read(_CHUNK):
             rest = "" if chunk.endswith("\n") else text.readline(MAX_LINE_CHARACTERS)
-            lines = (chunk + rest).removesuffix("\n").split("\n")
+            chunk += rest
+            if "\0" in chunk and (zeros := _ZEROS.search(chunk)):
+                if before := chunk[: zeros.start()].split("\n")[:-1]:
+                    yield number, before  # A binary file fails here, with a better message.
+                number += len(before)
+                raise line_error(name, number, f"zeros follow, {ZEROS}", "Fetch or write it again.")
+            lines = chunk.removesuffix("\n").split("\n")
             if len(rest) == MAX_LINE_CHARACTERS:
                 raise line_error(
                     name, number + len(lines) - 1, "it is over 256 MiB", "Break it up."

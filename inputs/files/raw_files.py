@@ -108,7 +108,16 @@ class RawFile:
             raise DataError(f"{self.name} {signatures.NOT_DATA[kind]}")
         if kind == "zlib" and not signatures.is_zlib_of_records(head):
             return None  # Text may start with the same two bytes.
-        return kind if kind in ("gzip", *_UNPACKERS) else None
+        if kind in ("gzip", *_UNPACKERS):  # Zeros may pad a stream, or stand where another was.
+            self.warn_of_zeros(signatures.PADDING + 1)
+            return kind
+        return None
+
+    def warn_of_zeros(self, count: int) -> None:
+        """Warns if the file ends in `count` zeros. An archive checks its own members."""
+        if self.member is None:
+            with self.explaining():
+                signatures.warn_of_zeros(signatures.ending_in_zeros([self._file], count))
 
     @property
     def sequential(self) -> bool:

@@ -1,11 +1,15 @@
 """What a file is, by its first bytes, and errors that say so."""
 
 import zlib
+from collections.abc import Sequence
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.files.files import File
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files.files import File, read_ranges
 from towerfeed.inputs.files.tfrecord import payload_length
 
+ZEROS = "as an unfinished download or a power cut leaves a file"
+PADDING = 10240 + 512  # The most zeros that tar ends a file with, unless it is told otherwise.
 _STARTS = {
     b"version https://git-lfs": "lfs",
     b"/annex/objects/": "annex",
@@ -89,6 +93,23 @@ def refuse_pointer(file: File) -> None:
         raise DataError(f"{file.path} {NOT_DATA[kind]}")
 
 
+def ending_in_zeros(files: Sequence[File], count: int) -> list[File]:
+    """The files whose last `count` bytes are all zeros."""
+    long = [file for file in files if file.size >= count > 0]
+    ends = read_ranges([(file, file.size - count, count) for file in long])
+    return [file for file, end in zip(long, ends, strict=True) if not end.strip(b"\0")]
+
+
+def warn_of_zeros(files: Sequence[File]) -> None:
+    """For files that end in more zeros than is usual, but that their format allows."""
+    if files:
+        more = f" (and {len(files) - 1} more)" if len(files) > 1 else ""
+        warn(
+            f"{files[0].path}{more} ends in a long run of zeros, {ZEROS}, so rows may be missing "
+            "or blank. Unless it was written so, fetch or write it again."
+        )
+
+
 def unreadable(file: File, cause: str, *expected: str) -> DataError:
     """The error for a file that a reader of the `expected` kinds failed on.
 
@@ -98,4 +119,6 @@ def unreadable(file: File, cause: str, *expected: str) -> DataError:
     kind = kind_of(file)
     if kind not in expected and (known := (NOT_DATA | _OTHER_DATA).get(kind or "")):
         return DataError(f"{file.path} {known}")
+    if kind not in ("tar", "arrayrecord") and ending_in_zeros([file], min(file.size, 64)):
+        cause += f". It ends in zeros, {ZEROS}"
     return DataError(f"{file.path} {cause}. Restore the file, or leave it out of the paths.")
