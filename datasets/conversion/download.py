@@ -34,15 +34,22 @@ def fetch(downloads: Sequence[Download], mirrors: Sequence[str], folder: str) ->
             raise ValueError("its checksum is wrong")
 
     with storage.sole_writer(folder):
-        for download in downloads:
-            path, failures = os.path.join(folder, download.name), []
+        # All are checked first, lest another data set of the same names get some of this one's.
+        paths = {os.path.join(folder, download.name): download for download in downloads}
+        for path, download in paths.items():
+            if (
+                download.sha256
+                and os.path.exists(path)
+                and pooch.file_hash(path) != download.sha256
+            ):
+                raise DataError(
+                    f"{path} is there but is not the official file (it is damaged, unpacked, "
+                    "or of another data set). Move or delete it, or drop --download."
+                )
+        for path, download in paths.items():
             if os.path.exists(path):
-                if download.sha256 and pooch.file_hash(path) != download.sha256:
-                    raise DataError(
-                        f"{path} is there but is not the official file (it is damaged, unpacked, "
-                        "or of another data set). Move or delete it, or drop --download."
-                    )
                 continue
+            failures = []
             for url in (mirror + download.name for mirror in mirrors):
                 log.info("Downloading %s", url)
                 try:

@@ -38,10 +38,10 @@ class _Numbered(RowFile):
         run = super().read_run(stream, first, count)
         try:
             sizes = [found.sizes for found in tfrecord.runs([run.tobytes()], first)]
-            if (odd := np.concatenate(sizes) != self.row_bytes - tfrecord.OVERHEAD).any():
-                raise tfrecord.BadRecord(first + int(odd.argmax()), "has another size")
         except tfrecord.BadRecord as error:
             raise DataError(f"{self.name} is damaged: {error}. {_REMEDY}") from error
+        if (np.concatenate(sizes) != self.row_bytes - tfrecord.OVERHEAD).any():
+            raise DataError(f"{self.name} has records that differ in size. {_REMEDY}")
         return run
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import tarfile
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
@@ -46,8 +47,14 @@ class Search:
 
     def __init__(self, data_dir: storage.PathLike, dataset: str, archives: str = "$^") -> None:
         self.root, self._archives = storage.normalise(data_dir), archives
-        self._command = f"python -m towerfeed.datasets.{dataset} --download --data_dir={self.root}"
-        self.remedy = f"Delete it and run: {self._command}"
+        folder = os.path.dirname(self.root) if os.path.isfile(self.root) else self.root
+        self._command = (
+            f"python -m towerfeed.datasets.{dataset} --download --data_dir={shlex.quote(folder)}"
+        )
+        # Other data sets, such as Fashion-MNIST, have the same file names.
+        self.remedy = (
+            f"Restore it or, if it is the official one, delete it and run: {self._command}"
+        )
 
     @functools.cached_property
     def paths(self) -> list[str]:

@@ -17,8 +17,10 @@ def read_header(stream: IO[bytes], name: str) -> Header:
         shape, fortran, dtype = read(stream)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
         raise DataError(f"{name} is not a NumPy array ({error}). {REPLACE}") from error
-    if fortran or dtype.kind not in "iuf":
+    if dtype.kind not in "iuf":
         raise DataError(
-            f"{name} is not a C-order array of numbers. Save it with np.ascontiguousarray."
+            f"{name} holds {dtype}, not numbers. Convert it with astype, and save that."
         )
+    if fortran:
+        raise DataError(f"{name} is not a C-order array. Save it with np.ascontiguousarray.")
     return Header(shape, dtype, stream.tell())

@@ -65,7 +65,7 @@ class RowFile(Source):
         ):
             raise DataError(
                 f"{file.name} has shape {header.shape}. Its first axis must be rows, each of "
-                f"1 byte to {MAX_ROW_BYTES >> 20} MiB. {file.remedy}"
+                f"1 byte to {MAX_ROW_BYTES >> 20} MiB. Save it in such a shape."
             )
         if not file.sequential:  # Nothing else shows that it was never filled.
             zeros = max(self.usual_zeros, 2 * self._column.nbytes)

@@ -27,12 +27,12 @@ def _runs(file: File, packed: bool) -> Iterator[Payloads]:
     return tfrecord.runs(tfrecord.inflate(chunks) if packed else chunks)
 
 
-def _bad(file: File, record: int, cause: str) -> DataError:
+def _bad(file: File, record: int, cause: str, remedy: str = signatures.REINDEX) -> DataError:
     if not record and "header" in cause:
         cause = "is not a TFRecord file, or its start is damaged"
     else:
         cause = f"cannot be read: record {record} {cause}"
-    return signatures.unreadable(file, cause, "tfrecord", "arrayrecord")
+    return signatures.unreadable(file, cause, "tfrecord", "arrayrecord", remedy=remedy)
 
 
 def index_records(file: File) -> Index:
@@ -54,7 +54,7 @@ def index_records(file: File) -> Index:
         else:
             spans = Spans(*array_record.scan(file, lambda records: visit(Payloads.of(records))))
     except BadRecord as error:
-        raise _bad(file, error.record, error.cause) from None
+        raise _bad(file, error.record, error.cause, signatures.RESTORE) from None
     offsets = np.cumsum(np.concatenate(sizes), dtype=np.int64)
     if layout == "plain":
         spans = Spans(offsets)

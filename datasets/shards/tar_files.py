@@ -35,6 +35,10 @@ Sample = dict[str, bytes]
 class _BadTar(DataError):
     """Its text says what is wrong with the archive. The caller names the file."""
 
+    def __init__(self, cause: str, remedy: str = signatures.RESTORE) -> None:
+        super().__init__(cause)
+        self.remedy = remedy
+
 
 def _key_and_field(name: str) -> tuple[str, str] | None:
     """("a/22.0/1", "1.png") for a/22.0/1.1.png. None for a hidden name, or one with no dot."""
@@ -58,8 +62,8 @@ def _members(stream: IO[bytes], facts: dict[str, Any]) -> Iterator[tuple[str, st
                     continue
                 if not info.isreg() or info.issparse():
                     raise _BadTar(
-                        f"holds {info.name} as a link or sparse file (tar's options --dereference "
-                        "and --hard-dereference store the data itself)"
+                        f"holds {info.name} as a link, a device or a sparse file",
+                        "Pack it again with tar --dereference --hard-dereference, and no --sparse.",
                     )
                 yield *named, info.offset, archive.offset, info.size
             end = archive.offset
@@ -72,8 +76,13 @@ def _members(stream: IO[bytes], facts: dict[str, Any]) -> Iterator[tuple[str, st
     zeros = 0
     while rest := stream.read(2**16):
         if rest.strip(b"\0"):
-            cause = "goes on after its end (joined archives?)" if zeros or not rest[0] else ""
-            raise _BadTar(cause or f"has a cut or damaged header at byte {end}")
+            if zeros or not rest[0]:
+                raise _BadTar(
+                    f"goes on after the zeros at byte {end}, which mark its end",
+                    "If it is joined archives, unpack it with tar --ignore-zeros and pack it "
+                    "again. Otherwise a part was never downloaded: fetch it again.",
+                )
+            raise _BadTar(f"has a cut or damaged header at byte {end}")
         zeros += len(rest)
     if zeros < BLOCK:
         raise _BadTar(f"is cut short: it ends at byte {end + zeros} with no end mark")
@@ -134,7 +143,7 @@ def _named(file: File) -> Iterator[None]:
     try:
         yield
     except _BadTar as error:
-        raise signatures.unreadable(file, str(error), "tar") from None
+        raise signatures.unreadable(file, str(error), "tar", remedy=error.remedy) from None
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise signatures.unreadable(file, f"is cut short or damaged ({error})", "tar") from None
 
@@ -159,13 +168,17 @@ def index_tar(file: File) -> Index:
             if len(fields) > MAX_FIELDS:
                 raise _BadTar(
                     f"has over {MAX_FIELDS} fields, such as {field!r} (a name's first dot ends "
-                    "its key)"
+                    "its key)",
+                    "Pack it again with names such as <key>.jpg, which have no dot in the key.",
                 )
         rows, kinds, starts, ends, sizes = np.frombuffer(table, np.int64).reshape(-1, 5).T
         names, cells = list(keys), np.sort(rows * MAX_FIELDS + kinds)
         if len(twice := cells[1:][cells[1:] == cells[:-1]]):
             row, kind = divmod(twice[0], MAX_FIELDS)
-            raise _BadTar(f"holds {names[row]}.{list(fields)[kind]} twice")
+            raise _BadTar(
+                f"holds {names[row]}.{list(fields)[kind]} twice",
+                "Unpack it, which keeps the later one, and pack it again.",
+            )
     found = {}
     for field, kind in fields.items():
         lacking = np.setdiff1d(np.arange(len(keys)), rows[kinds == kind])
@@ -251,7 +264,7 @@ class MemberFetcher:
                 if "offsets" in index.arrays:
                     found = [s for stream in streams for s in _grouped(stream, self._fields)]
                     if len(found) != len(held):
-                        raise _BadTar("is damaged, or not the file that was indexed")
+                        raise _BadTar("is not the file that was indexed", signatures.REINDEX)
                     if len(held) > len(rows):
                         found = [found[at] for at in held.searchsorted(rows).tolist()]
                 elif index.arrays:
@@ -288,7 +301,7 @@ class MemberFetcher:
                     sample[KEY] = key.encode(errors="surrogateescape")
                     sample |= {} if content is None else {field: content}
         if len(numbers) <= rows[-1]:
-            raise _BadTar("is damaged, or not the file that was indexed")
+            raise _BadTar("is not the file that was indexed", signatures.REINDEX)
         return list(samples.values())
 
     def _unpacked(self, shard: int, rows: np.ndarray) -> list[Sample]:
@@ -298,7 +311,7 @@ class MemberFetcher:
         for row in range(self._row, rows[-1] + 1):
             check_cancelled()
             if (sample := next(self._later, None)) is None:
-                raise _BadTar("is damaged, or not the file that was indexed")
+                raise _BadTar("is not the file that was indexed", signatures.REINDEX)
             if row in wanted:
                 samples.append(sample)
         self._shard, self._row = shard, rows[-1] + 1

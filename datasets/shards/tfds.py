@@ -28,7 +28,7 @@ from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _GREYS, _COLOURS = ("1", "L", "LA"), ("P", "RGB", "RGBA")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-_REMEDY = "Prepare the data set again."
+_REMEDY = "Delete its folder, which TFDS would otherwise reuse, and prepare the data set again."
 _switching = threading.Lock()
 
 
@@ -143,7 +143,8 @@ def _files(folder: str, info: Any, split: str) -> list[RawFile]:
         raise MissingDataError(f"{folder} has no split {split!r}. Choose from {list(info.splits)}.")
     if info.file_format is not None and info.file_format.value != "tfrecord":
         raise DataError(
-            f"{folder} holds {info.file_format.value}. Prepare it with file_format='tfrecord'."
+            f"{folder} holds {info.file_format.value}. Prepare it with file_format='tfrecord' in "
+            "another data_dir, or give its files to towerfeed.from_path."
         )
     paths = [os.path.join(folder, name) for name in info.splits[split].filenames]
     for path in paths:
@@ -227,9 +228,16 @@ class _TfdsSplit(PartedSource):
                 stream.seek(start)
                 try:
                     example = parse(next(tfrecord.runs([stream.read(stop - start)], row)).each()[0])
-                except Exception as error:  # As above.
+                except tfrecord.BadRecord as error:
                     raise DataError(
-                        f"{file.name} is damaged at record {row}: {error}. {_REMEDY}"
+                        f"{file.name} is damaged at record {row}: it {error.cause}. {_REMEDY}"
+                    ) from error
+                except (DataError, ImportError):
+                    raise
+                except Exception as error:  # TFDS raises many kinds for a value.
+                    raise DataError(
+                        f"{file.name} does not fit its features at record {row}: {error}. Leave "
+                        "the feature out of `keys`."
                     ) from error
                 yield {name: as_array(name, example[self._stored[name]]) for name in names}
 

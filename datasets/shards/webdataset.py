@@ -17,6 +17,7 @@ from towerfeed.datasets.shards.tar_files import (
     warn_of_blanks,
 )
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Column

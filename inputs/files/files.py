@@ -185,7 +185,9 @@ def read_joined(ranges: Sequence[tuple[File, int, int]]) -> np.ndarray:
 
 
 def _gone(path: str) -> MissingDataError:
-    return MissingDataError(f"{path} was removed after it was opened. Restore the file.")
+    return MissingDataError(
+        f"{path} was removed after it was opened. Restore it, and open the source again."
+    )
 
 
 class _Cursor(io.RawIOBase):

@@ -218,8 +218,8 @@ class _Cache:
                 os.utime(path, ns=(now, now))
         except OSError as error:
             raise DataError(
-                f"{path} cannot be written ({error.strerror}). Index a copy that can be, and put "
-                f"its {FOLDER} folder beside these files."
+                f"{path} cannot be written ({error.strerror}). Index a copy that can be, and copy "
+                f"its {FOLDER} folder beside these files without keeping times, as cp -r does."
             ) from error
         return path
 

@@ -44,7 +44,13 @@ class RawFile:
 
     @classmethod
     def at(cls, path: storage.PathLike) -> RawFile:
-        return cls(storage.normalise(path, "path"))
+        """A file that the user named, and so is to be read as a whole."""
+        file = cls(storage.normalise(path, "path"))
+        with file.open() as stream:
+            kind = signatures.kind_of_bytes(stream.read(512))
+        if kind in ("zip", "zstd"):
+            raise DataError(f"{file.name} {signatures.OTHER_DATA[kind]}")
+        return file
 
     @property
     def name(self) -> str:
@@ -82,14 +88,14 @@ class RawFile:
             return
         stream = self._file.open(2**20 if self._file.is_remote else 2**16)
         if self.member is not None:
-            with _as_bad_zip(), zipfile.ZipFile(stream) as archive:
+            with _zip_errors(self.name), zipfile.ZipFile(stream) as archive:
                 stream = archive.open(self.member)
         with stream:
             yield stream
 
     def members(self) -> list[str]:
         """The files in this zip archive."""
-        with self.open() as stream, _as_bad_zip():
+        with self.open() as stream, _zip_errors(self.name):
             return [name for name in zipfile.ZipFile(stream).namelist() if not name.endswith("/")]
 
     @functools.cached_property
@@ -164,13 +170,16 @@ class RawFile:
 
 
 @contextlib.contextmanager
-def _as_bad_zip() -> Iterator[None]:
-    """zipfile raises these for a password, a garbled name or an impossible offset."""
+def _zip_errors(name: str) -> Iterator[None]:
     try:
         yield
     except DataError:
         raise
-    except (RuntimeError, ValueError, OverflowError) as error:
+    except RuntimeError as error:  # A password, or a method such as Windows' Deflate64.
+        raise DataError(
+            f"{name} cannot be unpacked here ({error}). Unpack it in place with another tool."
+        ) from error
+    except (ValueError, OverflowError) as error:  # A garbled name, or an impossible offset.
         raise zipfile.BadZipFile(error) from error
 
 

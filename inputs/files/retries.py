@@ -27,7 +27,7 @@ def pause_after(error: Exception, attempt: int, url: str) -> float:
     if attempt >= ATTEMPTS:
         raise OSError(
             errno.EIO,
-            f"{url} could not be read in {attempt} tries ({type(error).__name__}: {error}). "
+            f"{url} could not be reached in {attempt} tries ({type(error).__name__}: {error}). "
             "Check the address and the connection, then resume.",
         ) from error
     return min(FIRST_PAUSE * 2 ** (attempt - 1), LONGEST_PAUSE) * _jitter.uniform(0.5, 1)

@@ -8,6 +8,8 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files.files import File, read_ranges
 from towerfeed.inputs.files.tfrecord import payload_length
 
+RESTORE = "Restore the file, or leave it out of the paths."
+REINDEX = "Restore the file or, if it was edited on purpose, `touch` it to have it indexed again."
 ZEROS = "as an unfinished download or a power cut leaves a file"
 PADDING = 10240 + 512  # The most zeros that tar ends a file with, unless it is told otherwise.
 _STARTS = {
@@ -25,9 +27,9 @@ _STARTS = {
 NOT_DATA = {
     "lfs": "is a Git LFS pointer, not the data. In its repository, run: git lfs pull",
     "annex": "is a git-annex pointer, not the data. In its repository, run: git annex get",
-    "page": "is a web page, not the data (a failed download?). Download it again.",
+    "page": "is a web page or XML, not data. If a download failed, download it again.",
 }
-_OTHER_DATA = {
+OTHER_DATA = {
     "tfrecord": "holds TFRecords. Use towerfeed.from_tfrecords.",
     "arrayrecord": "is an ArrayRecord file. Use towerfeed.from_tfrecords.",
     "tar": "is a tar archive. Use towerfeed.from_webdataset.",
@@ -39,6 +41,7 @@ _OTHER_DATA = {
     "xz": "is compressed with xz. Unpack it first.",
     "bzip2": "is compressed with bzip2. Unpack it first.",
 }
+_READ_PACKED = {("gzip", "tfrecord"), ("zlib", "tfrecord"), ("gzip", "tar")}
 
 
 def is_zlib_of_records(head: bytes) -> bool:
@@ -110,15 +113,19 @@ def warn_of_zeros(files: Sequence[File]) -> None:
         )
 
 
-def unreadable(file: File, cause: str, *expected: str) -> DataError:
+def unreadable(file: File, cause: str, *expected: str, remedy: str = RESTORE) -> DataError:
     """The error for a file that a reader of the `expected` kinds failed on.
 
     If the file is of another known kind, the error says so and names the call that reads it.
     Otherwise it reads "<path> <cause>.", so `cause` is such as "is cut short in record 3".
     """
-    kind = kind_of(file)
-    if kind not in expected and (known := (NOT_DATA | _OTHER_DATA).get(kind or "")):
+    kind, outer = kind_of(file), kind_of_bytes(file.head(4096))
+    if outer != kind and kind in OTHER_DATA and (outer, kind) not in _READ_PACKED:
+        return DataError(
+            f"{file.path} is compressed with {outer}. Unpack it first. That {OTHER_DATA[kind]}"
+        )
+    if kind not in expected and (known := (NOT_DATA | OTHER_DATA).get(kind or "")):
         return DataError(f"{file.path} {known}")
     if kind not in ("tar", "arrayrecord") and ending_in_zeros([file], min(file.size, 64)):
         cause += f". It ends in zeros, {ZEROS}"
-    return DataError(f"{file.path} {cause}. Restore the file, or leave it out of the paths.")
+    return DataError(f"{file.path} {cause}. {remedy}")

@@ -42,7 +42,7 @@ class Range(NamedTuple):
 def changed(path: str) -> DataError:
     return DataError(
         f"{path} has changed since it was opened, so its rows are no longer those that were "
-        "counted. Restore the file, or open the source again."
+        "counted. Open the source again, after restoring the file if that was a mistake."
     )
 
 

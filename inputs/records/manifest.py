@@ -104,10 +104,11 @@ def read(folder: str) -> dict[str, Entry]:
     except MissingDataError:
         return {}
     refuse_pointer(file)
+    if file.size > MAX_MANIFEST_BYTES:
+        raise DataError(f"{path} passes the limit of 1 GiB. Write the rows to several folders.")
+    content = file.read()
     try:
-        if file.size > MAX_MANIFEST_BYTES:
-            raise ValueError("it passes the limit of 1 GiB")
-        document = json.loads(file.read())
+        document = json.loads(content)
         version = integer("format_version", document["format_version"], 1)
         if version > FORMAT_VERSION:
             raise NewerFormatError(

@@ -113,7 +113,9 @@ class RecordTable(PartedSource):
             raise
         except OSError as error:
             path = error.filename or self._folder
-            raise DataError(f"{path} cannot be read ({error}). {_REMEDY}") from error
+            raise DataError(
+                f"{path} cannot be read ({error}). Check its permissions, disk or connection."
+            ) from error
 
     def _damaged(self, shard: manifest.Shard, data: Any, first: int, rows: int) -> DataError:
         """The error for `data`, which should have been that many records from `first` on."""

@@ -117,7 +117,7 @@ def test_ranges_are_fetched_together_and_survive_faults(server):
 def test_retries_end(server):
     file = File.at(f"{server.url}/a")
     server.faults, server.requests = 1, 0
-    with pytest.raises(OSError, match="/a could not be read in 10 tries"):
+    with pytest.raises(OSError, match="/a could not be reached in 10 tries"):
         file.read(0, 100)
     assert 10 <= server.requests <= 20  # The client itself repeats a request that got no answer.
 
