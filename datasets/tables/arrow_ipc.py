@@ -20,6 +20,7 @@ _WHOLE_BYTES = 2**20, 2**25  # Local and remote. Of a larger batch, only what is
 _MAPPED_BYTES = 2**27  # A larger buffer is only reserved, since most of it may never be filled.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _IDLE_BYTES = 2**28
+_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
 _INLINE_BYTES = 12  # A view holds so much itself.
 
 
@@ -140,9 +141,8 @@ class IpcReader:
     def _part(self, column: Any, low: int, high: int, values: bool) -> Any:
         self._fill(column, low, high, values)
         part = column.slice(low, high - low)
-        nested = len(column.buffers()) > column.type.num_buffers
-        # A slice still refers to all of its children, which a copy does not.
-        return pa.concat_arrays([part]) if nested and len(part) < len(column) else part
+        # A slice still refers to all of its children, and Arrow may look at what was not filled.
+        return part if len(part) == len(column) or _is_flat(column) else pa.concat_arrays([part])
 
     def _fill(self, array: Any, low: int, high: int, values: bool) -> None:
         """Reads the bytes that those rows of an array refer to."""
@@ -179,12 +179,12 @@ class IpcReader:
             for buffer in filter(None, buffers):
                 self._read(buffer, 0, buffer.size, 8)
             array.validate(full=True)
-        elif values or not (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        elif values or not _is_number(kind):
             self._read(buffers[1], low, high, kind.bit_width)
         elif high * kind.byte_width > buffers[1].size:
             raise pa.ArrowInvalid("a buffer is too short")
 
-    def _read(self, buffer: Any, low: int, high: int, bits: int = 8) -> np.ndarray:
+    def _read(self, buffer: Any, low: int, high: int, bits: int) -> np.ndarray:
         """Fills and gives the bytes of those items in one of the batch's buffers."""
         start, stop = low * bits // 8, -(-high * bits // 8)
         if not 0 <= start <= stop <= buffer.size:
@@ -224,7 +224,16 @@ class IpcReader:
             array.validate(full=True)
 
 
-_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)
+def _is_number(kind: Any) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+
+def _is_flat(array: Any) -> bool:
+    """Whether it has no children, or only numbers without nulls, for which any bytes are valid."""
+    array = getattr(array, "storage", array)
+    if isinstance(array, _LISTS):
+        return _is_number(array.type.field(0).type) and not array.values.buffers()[0]
+    return not array.type.num_fields
 
 
 def _addresses(array: Any) -> list[int]:

@@ -20,6 +20,7 @@ from towerfeed.inputs.files.signatures import unreadable
 MAX_HEADER_BYTES = 2**28
 _MARKER = b"\xff" * 4  # It comes before a header's length, since Arrow 0.15.
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+_NODE = np.dtype(("<i8", 2))  # An array's length, and its count of nulls
 _BLOCK = np.dtype([("start", "<i8"), ("header", "<i4"), ("", "V4"), ("body", "<i8")])
 
 
@@ -46,12 +47,12 @@ class _Table(NamedTuple):
     def follow(self, place: int) -> "_Table":
         return _Table(self.data, place + self.unpack("I", place))
 
-    def blocks(self, field: int) -> np.ndarray:
+    def vector(self, field: int, item: np.dtype) -> np.ndarray:
         if not (place := self.place(field)):
-            return np.zeros(0, _BLOCK)
+            return np.zeros(0, item)
         count = self.unpack("I", at := self.follow(place).at)
-        self.unpack("B", at + 3 + count * _BLOCK.itemsize)  # The last byte must be there.
-        return np.frombuffer(self.data, _BLOCK, count, at + 4)
+        self.unpack("B", at + 3 + count * item.itemsize)  # The last byte must be there.
+        return np.frombuffer(self.data, item, count, at + 4)
 
 
 class Message(NamedTuple):
@@ -104,8 +105,8 @@ class Messages:
         if end != b"ARROW1" or size > MAX_HEADER_BYTES:
             raise pa.ArrowInvalid("it has no footer")
         footer = _Table(self._read(self.file.size - 10 - size, size), 0).follow(0)
-        schema, self._blocks = footer.follow(footer.place(1)), footer.blocks(3)
-        for start in footer.blocks(2)["start"].tolist():
+        schema, self._blocks = footer.follow(footer.place(1)), footer.vector(3, _BLOCK)
+        for start in footer.vector(2, _BLOCK)["start"].tolist():
             self._note(-1, self.at(start, _DICTIONARY))
         # The copy at the file's start is no whole message where Polars wrote it. So the footer's
         # is put in one: the root's offset, the places of three fields, and then those fields.
@@ -148,7 +149,10 @@ class Messages:
         kind, body = root.number(1, "B"), root.number(3, "Q")
         if kind not in (kinds or [_BATCH]) or at + size + body > self.file.size:
             raise pa.ArrowInvalid("a message is out of place, or passes the end of the file")
-        return Message(start, at + size, at + size + body, kind, root.follow(root.place(2)))
+        content = root.follow(root.place(2))
+        if kind == _BATCH and content.vector(1, _NODE)[:, 0].min(initial=0) < 0:
+            raise pa.ArrowInvalid("an array's length is negative")  # Arrow would abort.
+        return Message(start, at + size, at + size + body, kind, content)
 
     def walk(self) -> Iterator[Message]:
         """Every record batch's message."""

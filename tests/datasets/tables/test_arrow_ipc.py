@@ -180,6 +180,15 @@ def test_no_changed_byte_ends_the_process(tmp_path, in_parts, form):
     assert refused > 10
 
 
+def test_a_negative_length_inside_a_huge_batch_is_refused(tmp_path, in_parts):
+    table = pa.table({"a": [[{"b": 1}] * 77]})
+    content, length = write_arrow(tmp_path / "a", table).read_bytes(), (77).to_bytes(8, "little")
+    place = content.rindex(length + bytes(8)) + 7
+    (tmp_path / "a").write_bytes(content[:place] + b"\x80" + content[place + 1 :])
+    with pytest.raises(DataError, match=r"damaged.*negative"):
+        from_arrow(tmp_path / "a")
+
+
 def test_a_stream_that_was_never_written_to_its_end_is_refused(tmp_path):
     content = write_arrow(tmp_path / "a", pa.table({"x": range(100)}), 50).read_bytes()
     for kept in (len(content) // 4, len(content) - 100):
