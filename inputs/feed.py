@@ -5,29 +5,39 @@ from __future__ import annotations
 import copy
 import dataclasses
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+
+import numpy.typing as npt
 
 from towerfeed.inputs import state as states
 from towerfeed.inputs.adapters.numpy import open_steps
 from towerfeed.inputs.adapters.resolved import MapFunction, Monitor, ResolvedFeed
+from towerfeed.inputs.adapters.torch.loader import Loader
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.runtime.planning import FeedOptions, plan
 from towerfeed.inputs.runtime.schedule import Slices
 from towerfeed.inputs.sampling.opening import open_stream
 from towerfeed.inputs.sources.source import Source
-from towerfeed.inputs.sources.user_source import as_source
+from towerfeed.inputs.sources.user_source import SourceLike, as_source
+from towerfeed.inputs.transforms.transform import Step
 
 if TYPE_CHECKING:  # Each framework is imported by the methods that need it.
     import tensorflow as tf
+    from jax import Array
+    from matplotlib.figure import Figure
+
+    from towerfeed.inputs.adapters.jax import ShardingLike
+    from towerfeed.inputs.adapters.tensorflow.keras import Keys
+    from towerfeed.inputs.adapters.torch.loader import DeviceLike
 
 
 class Feed:
     """A stream of batches that depends only on the data, the options and the seed.
 
     Args:
-        source: Anything with `len()`, a `schema` and `read(rows)`.
+        source: SourceLikething with `len()`, a `schema` and `read(rows)`.
         batch_size: Rows in a step, over all towers.
         num_gpus: Towers; 0 is one on the CPU.
         seed: Any integer. None draws one for training, and is 0 for evaluation.
@@ -44,17 +54,17 @@ class Feed:
 
     def __init__(
         self,
-        source: Any,
+        source: SourceLike,
         batch_size: int = 128,
         num_gpus: int = 0,
         seed: int | None = None,
         evaluate: bool = False,
-        eval_shard: Any = None,
-        recipe: Any = None,
+        eval_shard: str | tuple[int, int] | None = None,
+        recipe: Step | Sequence[Step] | None = None,
         *,
         shuffle_bytes: int | None = None,
         lanes: int | None = None,
-        weights: Any = None,
+        weights: npt.ArrayLike | None = None,
         balance: str | None = None,
         group_by_length: str | None = None,
         on_error: str = "raise",
@@ -155,7 +165,7 @@ class Feed:
             raise ValueError(f"feed.map takes a function of (batch, seeds), not {fn!r}.")
         return self._changed(_maps=(*self._maps, (fn, bool(training_only))))
 
-    def for_evaluation(self, source: Any, **changes: Any) -> Feed:
+    def for_evaluation(self, source: SourceLike, **changes: Any) -> Feed:
         """An evaluation feed of `source` with this one's recipe, maps, batch size and towers.
 
         It keeps `lanes` and `group_by_length`, and drops `weights`, `balance` and `on_error`.
@@ -173,13 +183,11 @@ class Feed:
         """Dicts of writable arrays. With `shard=(rank, world)`, only that slice of each step."""
         return open_steps(self._resolve(start_step), Slices.of_rank(shard))
 
-    def torch(self, device: Any = None, shard: tuple[int, int] | None = None) -> Any:
+    def torch(self, device: DeviceLike = None, shard: tuple[int, int] | None = None) -> Loader:
         """A loader of dicts of tensors, in place of a DataLoader and its DistributedSampler."""
-        from towerfeed.inputs.adapters.torch.loader import Loader
-
         return Loader(self, device, shard)
 
-    def jax(self, sharding: Any = None, start_step: int = 0) -> Iterator[dict[str, Any]]:
+    def jax(self, sharding: ShardingLike = None, start_step: int = 0) -> Iterator[dict[str, Array]]:
         """Dicts of global jax.Arrays, split along axis 0. Every process must make this call."""
         from towerfeed.inputs.adapters.jax import global_steps
 
@@ -197,7 +205,9 @@ class Feed:
 
         return eager_towers(self._resolve(start_step), self.num_gpus)
 
-    def distribute(self, strategy: tf.distribute.Strategy, start_step: int = 0) -> Any:
+    def distribute(
+        self, strategy: tf.distribute.Strategy, start_step: int = 0
+    ) -> tf.distribute.DistributedDataset:
         """A distributed dataset: replica i gets slice i. Every worker must make this call."""
         from towerfeed.inputs.adapters.tensorflow.distribute import distribute
 
@@ -205,11 +215,11 @@ class Feed:
 
     def keras(
         self,
-        x: Any = None,
-        y: Any = None,
+        x: Keys = None,
+        y: Keys = None,
         start_step: int = 0,
         *,
-        weight: Any = None,
+        weight: Keys = None,
         transpose: bool | None = None,
     ) -> tf.data.Dataset:
         """Tuples for Keras, with images channels last unless `transpose` is False.
@@ -243,7 +253,7 @@ class Feed:
 
         return explain(self._schedule.after(step, "step"))
 
-    def show(self, step: int = 0) -> Any:
+    def show(self, step: int = 0) -> Figure:
         """A Matplotlib figure of a step's images, with their masks if they have any."""
         from towerfeed.inputs.inspect.figure import draw
 

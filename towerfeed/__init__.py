@@ -1,12 +1,13 @@
 """A multi-GPU input pipeline on tf.data: one stream for any number of devices.
 
-Importing it defines no flag and does not import TensorFlow.
+Importing it defines no flag and imports no framework.
 """
 
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from towerfeed.inputs.adapters.torch.loader import Loader
 from towerfeed.inputs.base.errors import DataError, GeneratorError, MissingDataError
 from towerfeed.inputs.base.extras import MissingExtraError
 from towerfeed.inputs.catalog.features import get_features
@@ -22,9 +23,11 @@ from towerfeed.inputs.sources.arrays import from_arrays
 from towerfeed.inputs.sources.concat import concat
 from towerfeed.inputs.sources.generator import from_generator
 from towerfeed.inputs.sources.mixture import Part, mix
+from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.subset import split, subset
 from towerfeed.inputs.training.checkpoint import Checkpoint
 from towerfeed.inputs.transforms.small.recipe import Recipe
+from towerfeed.inputs.transforms.transform import Step
 
 if TYPE_CHECKING:
     from towerfeed import flags as flags
@@ -54,11 +57,14 @@ __all__ = [
     "DataError",
     "Feed",
     "GeneratorError",
+    "Loader",
     "MissingDataError",
     "Part",
     "Ragged",
     "Recipe",
+    "Source",
     "SparseRows",
+    "Step",
     "concat",
     "fit",
     "from_arrays",
@@ -117,7 +123,7 @@ def _refuse(error: Exception, /, *_: object, **__: object) -> None:
     raise error
 
 
-def __getattr__(name: str) -> Any:
+def _lazy(name: str) -> object:
     if name in ("flags", "transforms"):
         return importlib.import_module(f"towerfeed.{name}")
     if name in _LAZY:
@@ -126,6 +132,10 @@ def __getattr__(name: str) -> Any:
         except MissingExtraError as error:  # Only a call fails, so `import *` and help() work.
             return functools.partial(_refuse, error)
     raise AttributeError(f"module 'towerfeed' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # A type checker would then accept any name.
+    __getattr__ = _lazy
 
 
 def __dir__() -> list[str]:

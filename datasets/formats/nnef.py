@@ -4,9 +4,10 @@ import math
 import os
 import struct
 from collections.abc import Mapping, Sequence
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.datasets.formats.row_file import Header, RowFile, read_exactly
 from towerfeed.inputs.base.errors import DataError
@@ -119,7 +120,7 @@ def from_nnef(
     return SideBySide(*columns)
 
 
-def write_nnef(array: Any, path: storage.PathLike) -> None:
+def write_nnef(array: npt.ArrayLike, path: storage.PathLike) -> None:
     """Writes one tensor file, atomically. The format holds at most 2**32 - 1 bytes."""
     array = np.asarray(array)
     header = _encode_header(array)

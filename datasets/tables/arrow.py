@@ -6,7 +6,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -170,7 +170,7 @@ def _files(path: storage.PathLike) -> list[File]:
 
 
 def from_arrow(
-    data: Any,
+    data: storage.PathLike | Sized,
     keys: Names = None,
     *,
     schema: Declared | None = None,

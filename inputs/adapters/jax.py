@@ -3,7 +3,7 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,6 +23,8 @@ with needs("jax"):
     from jax.experimental import multihost_utils
     from jax.sharding import Mesh, NamedSharding, PartitionSpec, Sharding, SingleDeviceSharding
 
+ShardingLike: TypeAlias = "Sharding | Mesh | PartitionSpec | jax.Device | None"
+
 _NARROWER = {
     np.dtype(wide): np.dtype(narrow)
     for wide, narrow in (("i8", "i4"), ("u8", "u4"), ("f8", "f4"), ("c16", "c8"))
@@ -40,9 +42,9 @@ _SHAPES_KEPT = 1024
 _batched_put: Any = getattr(sys.modules.get("jaxlib.xla_client"), "batched_device_put", None)
 
 
-def global_steps(feed: ResolvedFeed, sharding: Any = None) -> Iterator[dict[str, jax.Array]]:
+def global_steps(feed: ResolvedFeed, given: ShardingLike = None) -> Iterator[dict[str, jax.Array]]:
     """Dicts of global arrays. This process computes only the rows that its own devices hold."""
-    sharding = _as_sharding(sharding)
+    sharding = _as_sharding(given)
     # Comparing comes first: a process that left on an error of its own would hang the others.
     if not sharding.is_fully_addressable:
         _compare_processes(feed, sharding)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.catalog import registry, splits
@@ -17,7 +18,7 @@ from towerfeed.inputs.sampling.stream import Span
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.transforms.small.recipe import Recipe
 
-Where = Callable[[Mapping[str, np.ndarray]], Any]
+Where = Callable[[Mapping[str, np.ndarray]], npt.ArrayLike]
 
 
 def load(

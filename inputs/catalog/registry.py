@@ -10,6 +10,7 @@ from towerfeed.inputs.base.errors import MissingDataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.records.manifest import TABLE_NAME
 from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.user_source import SourceLike
 from towerfeed.inputs.transforms.small.recipe import Recipe
 
 MAX_CLASSES = 2**20
@@ -55,7 +56,7 @@ def register_module(name: str, module: str) -> None:
 
 def register(
     name: str,
-    open_split: Callable[[Any, str], Any],
+    open_split: Callable[[str, str], SourceLike],
     recipe: Recipe | None = None,
     *,
     num_classes: int | None = None,

@@ -5,7 +5,6 @@ import dataclasses
 import os
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import tqdm
 
@@ -18,11 +17,11 @@ from towerfeed.inputs.records import encoding, manifest, photos
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
-from towerfeed.inputs.sources.user_source import as_source
+from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 
 def write_records(
-    source: Any,
+    source: SourceLike,
     folder: storage.PathLike,
     compression: str | None = None,
     *,

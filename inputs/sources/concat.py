@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Reader, Source
-from towerfeed.inputs.sources.user_source import as_source
+from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 
 def common_schema(schemas: Sequence[Schema], noun: str) -> Schema:
@@ -116,7 +115,7 @@ class Concat(Joined):
         return fingerprint_of("concat", [part.stream_fingerprint for part in self._parts])
 
 
-def concat(sources: Sequence[Any]) -> Source:
+def concat(sources: Sequence[SourceLike]) -> Source:
     """The rows of `sources`, which have the same keys, in turn. `index` counts through them all."""
     if not isinstance(sources, (list, tuple)) or not sources:
         raise ValueError("concat takes a list of sources, such as concat([a, b]).")

@@ -21,7 +21,7 @@ from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import MixturePart, Source
 from towerfeed.inputs.sources.subset import share
-from towerfeed.inputs.sources.user_source import as_source
+from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 MAX_CYCLE = 2**22
 
@@ -37,7 +37,7 @@ class Part:
         constants: Further columns, with one value for all of its rows.
     """
 
-    source: Any
+    source: SourceLike
     ratio: int = 1
     main: bool = True
     usage: float = 1.0
@@ -87,7 +87,7 @@ class Mixture(Joined):
         starts = offsets_of([len(part.source) for part in parts]).tolist()
         self.mixture_parts = mixed = tuple(
             MixturePart(
-                part.source,
+                as_source(part.source),
                 range(*starts[number : number + 2]),
                 _constants(part, number),
                 part.ratio // divisor,

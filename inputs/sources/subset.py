@@ -7,6 +7,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.kind import in_order
@@ -16,7 +17,7 @@ from towerfeed.inputs.sources.access import RowNumbers, rows_at
 from towerfeed.inputs.sources.derived import Derived
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.source import Keys, Located, Read, Source
-from towerfeed.inputs.sources.user_source import as_source
+from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 
 class Subset(Derived):
@@ -74,7 +75,7 @@ def _in_any_order(source: Source, rows: np.ndarray) -> Source:
     return Subset(ascending, places)
 
 
-def subset(source: Any, rows: Any) -> Source:
+def subset(source: SourceLike, rows: npt.ArrayLike) -> Source:
     """The rows with the given numbers, in that order, or those where a mask of bools is true.
 
     `index` stays what it is in `source`. A mixture keeps its ratios.
@@ -114,7 +115,7 @@ def fixed_halves(source: Source, second: int, purpose: str) -> tuple[Source, Sou
     return Subset(source, np.flatnonzero(~chosen)), Subset(source, np.flatnonzero(chosen))
 
 
-def split(source: Any, fraction: float) -> tuple[Source, Source]:
+def split(source: SourceLike, fraction: float) -> tuple[Source, Source]:
     """Two fixed, disjoint sources; the second has floor(len(source) * fraction) random rows."""
     source = as_source(source)
     if source.access.mixed:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -16,6 +16,17 @@ from towerfeed.inputs.sources.fingerprint import Digest
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _SAMPLED_ROWS = 16
+
+
+class SourceLike(Protocol):
+    """What is accepted as a source: a `Source`, or a user's own class with these."""
+
+    @property
+    def schema(self) -> Mapping[str, Any]: ...
+
+    def __len__(self) -> int: ...
+
+    def read(self, rows: np.ndarray, /) -> Mapping[str, Any]: ...
 
 
 class _UserSource(Source):
@@ -60,7 +71,7 @@ class _UserSource(Source):
             return batch
 
 
-def as_source(source: Any) -> Source:
+def as_source(source: object) -> Source:
     """Accepts any object with `len()`, a `schema` and `read(rows)`."""
     if isinstance(source, Source):
         return source

@@ -33,7 +33,7 @@ class Checkpoint:
     """
 
     def __init__(
-        self, folder: storage.PathLike, feed: Feed, variables: Any, *, _optional: Any = ()
+        self, folder: storage.PathLike, feed: Feed, variables: object, *, _optional: object = ()
     ) -> None:
         self._folder = storage.normalise(folder, "checkpoint_dir")
         if storage.is_url(self._folder):

@@ -4,10 +4,10 @@ import contextlib
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from towerfeed.inputs.adapters.tensorflow.keras import CANNOT_TAKE, remedy_for_replicas
+from towerfeed.inputs.adapters.tensorflow.keras import CANNOT_TAKE, Keys, remedy_for_replicas
 from towerfeed.inputs.adapters.tensorflow.keras_datasets import TracedBySize, Weighted
 from towerfeed.inputs.adapters.tensorflow.tensors import as_written
 from towerfeed.inputs.base.checks import integer
@@ -31,14 +31,14 @@ def fit(
     *,
     epochs: int = 1,
     steps_per_epoch: int | None = None,
-    x: Any = None,
-    y: Any = None,
-    weight: Any = None,
+    x: Keys = None,
+    y: Keys = None,
+    weight: Keys = None,
     transpose: bool | None = None,
-    validation_data: Any = None,
+    validation_data: Feed | Iterable[object] | keras.utils.PyDataset | None = None,
     checkpoint_dir: storage.PathLike | None = None,
     save_every: int = 500,
-    callbacks: Sequence[Any] | None = (),
+    callbacks: Sequence[keras.callbacks.Callback] | None = (),
     **fit_arguments: Any,
 ) -> dict[str, list[float]]:
     """Trains a compiled model up to `epochs`, on any Keras backend, and returns this run's history.

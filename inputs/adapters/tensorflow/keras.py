@@ -5,8 +5,8 @@ metrics, so a padding row would distort both, whatever its weight.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
@@ -22,6 +22,8 @@ from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.runtime.schedule import Schedule
+
+Keys: TypeAlias = "str | Sequence[Keys] | Mapping[str, Keys] | None"
 
 _DEFAULTS = {"x": ("images", "image"), "y": ("labels", "label", "segmentation")}
 CANNOT_TAKE = "Keras cannot take"

@@ -137,6 +137,7 @@ def _tower(feed: ResolvedFeed, devices: list[str]) -> Callable[[Any, int], Tenso
     """What makes a tower's dict, on its device, from a step of arrays or of `split_rows`."""
     schema, chain, shares = feed.schedule.schema, feed.schedule.chain, list(map(_is_cpu, devices))
     rows, aliases = feed.schedule.batch_size // len(devices), {} if feed.maps else chain.aliases
+    constants = dict(chain.constants)
 
     def tensor(values: Any, column: Column, cpu: str) -> Any:
         if isinstance(values, np.ndarray):
@@ -153,7 +154,7 @@ def _tower(feed: ResolvedFeed, devices: list[str]) -> Callable[[Any, int], Tenso
             cpu = devices[number] if shares[number] else _HOST
             tower = {name: tensor(step[name][own], column, cpu) for name, column in schema.items()}
             tower = tower if shares[number] else _placed(tower, devices[number])
-        return tower | {alias: tower[name] for alias, name in aliases.items()} | chain.constants
+        return tower | {alias: tower[name] for alias, name in aliases.items()} | constants
 
     return make
 

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from towerfeed.inputs.adapters.resolved import Monitor, ResolvedFeed
 from towerfeed.inputs.adapters.steps import Steps
@@ -14,8 +14,12 @@ from towerfeed.inputs.base.checks import integer, optional
 from towerfeed.inputs.runtime.schedule import Slices
 
 if TYPE_CHECKING:
+    import torch
+
     from towerfeed.inputs.adapters.torch.tensors import Tensors
     from towerfeed.inputs.feed import Feed
+
+    DeviceLike: TypeAlias = torch.device | str | int | None
 
 
 class Loader:
@@ -34,7 +38,9 @@ class Loader:
     drop_last = False
     num_workers = 0
 
-    def __init__(self, feed: Feed, device: Any = None, shard: Any = None) -> None:
+    def __init__(
+        self, feed: Feed, device: DeviceLike = None, shard: tuple[int, int] | None = None
+    ) -> None:
         optional("torch", "torch")
         from towerfeed.inputs.adapters.torch import devices
 

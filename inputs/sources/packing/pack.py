@@ -28,7 +28,7 @@ from towerfeed.inputs.sources.packing import layout as layouts
 from towerfeed.inputs.sources.packing.layout import Layout, Placements
 from towerfeed.inputs.sources.packing.segments import NO_TARGET, Segments
 from towerfeed.inputs.sources.source import Keys, Located, Read, Source
-from towerfeed.inputs.sources.user_source import as_source
+from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 MAX_LENGTH = 2**24
 # Part of the order: the least rows in a run of units, without and with `whole`. A run's last row
@@ -157,7 +157,7 @@ def _predicted(schema: Schema, keys: list[str], targets: Any) -> str | None:
 
 
 def pack(
-    source: Any,
+    source: SourceLike,
     length: int,
     whole: bool = False,
     targets: bool | str = False,
