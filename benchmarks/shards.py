@@ -21,7 +21,7 @@ import psutil
 import towerfeed
 from benchmarks import probe, shard_data, shard_peers
 from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, seconds_of
-from towerfeed.inputs.base.threads import cores
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.sources import blocks
 
 LATENCY = 0.02

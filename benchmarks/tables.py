@@ -25,7 +25,7 @@ import pyarrow.parquet as pq
 import towerfeed
 from benchmarks import probe
 from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, seconds_of
-from towerfeed.inputs.base.threads import cores
+from towerfeed.inputs.base.cores import cores
 
 SHARDS = 16
 SHUFFLE_BYTES = 2**24  # Far less than the data, so that every row is read and decoded each time.

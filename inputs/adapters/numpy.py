@@ -1,23 +1,13 @@
-"""A Producer's calls, cut into steps: the thinnest adapter."""
+"""Steps as NumPy arrays: what `feed.numpy()` gives, and what PyTorch and JAX start from."""
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from towerfeed.inputs.adapters.agreement import check_drawn_seed
 from towerfeed.inputs.adapters.resolved import ResolvedFeed
-from towerfeed.inputs.adapters.steps import Resources, Steps
+from towerfeed.inputs.adapters.steps import Resources, Steps, producer_steps
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.runtime.meter import Meter
-from towerfeed.inputs.runtime.producer import Producer
 from towerfeed.inputs.runtime.schedule import WHOLE, Slices
-
-
-def cut_steps(call: Batch, rows: int, aliases: Mapping[str, str]) -> Iterator[Batch]:
-    for first in range(0, len(call["mask"]), rows):
-        step = {name: values[first : first + rows] for name, values in call.items()}
-        for alias, name in aliases.items():
-            step[alias] = step[name]
-        yield step
 
 
 def array_steps(
@@ -31,11 +21,8 @@ def array_steps(
 
         return mapped_arrays(feed, resources, slices)
     feed.monitor.note_slices(slices)
-    schedule, aliases = feed.schedule, feed.schedule.chain.aliases
-    producer = resources.add(Producer(schedule, slices, resources.meter))
-    calls = (cut_steps(call, producer.rows, aliases) for call in iter(producer.take, None))
-    widths = {name: column.shape[0] for name, column in schedule.schema.items() if column.sparse}
-    return itertools.chain.from_iterable(calls), widths
+    widths = {name: c.shape[0] for name, c in feed.schedule.schema.items() if c.sparse}
+    return producer_steps(feed, resources, slices), widths
 
 
 def open_steps(

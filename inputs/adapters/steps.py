@@ -2,17 +2,21 @@
 
 import collections
 import dataclasses
+import itertools
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.base.threads import Threads
+from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.runtime.meter import Meter
+from towerfeed.inputs.runtime.producer import Producer
+from towerfeed.inputs.runtime.schedule import WHOLE, Slices
 
 T = TypeVar("T")
 
@@ -47,8 +51,8 @@ class Resources:
             part.close()
 
 
-class Steps(Iterator[T], Generic[T]):
-    """The steps of `start(feed, resources)`, an iterator that need bear no exception or fork.
+class Steps(Iterator[T]):
+    """The steps of `start(feed, resources)`, a plain iterator that is dropped at any exception.
 
     Threads may share it; each step goes to one of them. An error in the data is final. After any
     other exception, such as Ctrl-C, and in a forked child, it starts again at the first step that
@@ -105,6 +109,23 @@ class Steps(Iterator[T], Generic[T]):
         """Stops reading ahead, as dropping the iterator does."""
         self._error, self._steps = self._error or CancelledError("The iterator was closed."), None
         self._resources.close()
+
+
+def producer_steps(
+    feed: ResolvedFeed, resources: Resources, slices: Slices = WHOLE
+) -> Iterator[Batch]:
+    """A new Producer's calls, cut into steps. `feed.map` is not applied."""
+    producer = resources.add(Producer(feed.schedule, slices, resources.meter))
+    rows, aliases = producer.rows, feed.schedule.chain.aliases.items()
+
+    def cut(call: Batch) -> Iterator[Batch]:
+        for first in range(0, len(call["mask"]), rows):
+            step = {name: values[first : first + rows] for name, values in call.items()}
+            for alias, name in aliases:
+                step[alias] = step[name]
+            yield step
+
+    return itertools.chain.from_iterable(map(cut, iter(producer.take, None)))
 
 
 def ahead(steps: Iterator[T], resources: Resources) -> Iterator[T]:

@@ -13,8 +13,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from typing import Any, TypeVar
 
-from towerfeed.inputs.base.cores import cores as cores
-
 T = TypeVar("T")
 
 _EXIT_SECONDS = 2

@@ -18,9 +18,10 @@ import numpy as np
 import tqdm
 import xxhash
 
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log, warn
-from towerfeed.inputs.base.threads import check_cancelled, cores
+from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File, read_ranges
 from towerfeed.inputs.files.stores import concurrently

@@ -12,8 +12,9 @@ import google_crc32c
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate, Pool
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled, cores
+from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch

@@ -9,9 +9,10 @@ from collections.abc import Mapping, Sequence
 import tqdm
 
 from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
-from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.records import encoding, manifest, photos
 from towerfeed.inputs.sources import blocks

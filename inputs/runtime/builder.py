@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Pool
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.seeds import derive_key
-from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.ragged import spans
 from towerfeed.inputs.columns.schema import Batch, Take

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.seeds import row_seeds
-from towerfeed.inputs.base.threads import Threads, cores
+from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.runtime.builder import BatchBuilder
 from towerfeed.inputs.runtime.meter import Meter

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from towerfeed.inputs.base.threads import cores
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Schema

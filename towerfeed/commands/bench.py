@@ -11,7 +11,7 @@ from towerfeed import Feed, transforms
 from towerfeed.commands import target
 from towerfeed.flags import feed_from_flags, program
 from towerfeed.inputs.adapters.numpy import open_steps
-from towerfeed.inputs.base.threads import cores
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.columns.roles import column_with, named_as_mask
 from towerfeed.inputs.columns.schema import Role
 from towerfeed.inputs.inspect.captions import printable

@@ -16,8 +16,9 @@ from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.any_path import from_path
 from towerfeed.datasets.discovery.search import Search
 from towerfeed.datasets.images.images import from_images
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.threads import Threads, check_cancelled, cores
+from towerfeed.inputs.base.threads import Threads, check_cancelled
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.files import paths, signatures, storage

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from towerfeed.inputs.adapters.resolved import MapFunction
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
+from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.base.threads import cores
 from towerfeed.inputs.runtime.producer import SEEDS
 
 _STATEFUL_RANDOM = re.compile(

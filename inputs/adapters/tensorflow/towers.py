@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from towerfeed.inputs.adapters.numpy import array_steps
 from towerfeed.inputs.adapters.resolved import ResolvedFeed
-from towerfeed.inputs.adapters.steps import Resources, Steps, ahead
+from towerfeed.inputs.adapters.steps import Resources, Steps, ahead, producer_steps
 from towerfeed.inputs.adapters.tensorflow import private
 from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline, mapped_steps
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, flat_arrays, from_flat, split_rows
@@ -125,7 +124,7 @@ def _any_towers(
     if feed.maps:
         steps = map(split, mapped_steps(feed, resources))
     else:
-        steps = array_steps(feed, resources)[0]
+        steps = producer_steps(feed, resources)
     if all(map(_is_cpu, devices)):
         return map(lambda step: [tower(step, n) for n in numbers], steps)
     copiers = [resources.add(Threads(1, f"copier-{n}")) for n in numbers]
