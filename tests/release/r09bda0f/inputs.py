@@ -167,6 +167,9 @@ def tables(root):
         write(path(f"{kind}_large/a.{kind}"), large, 3, **plain)
         write(path(f"{kind}_units/a.{kind}"), texts, 90, **plain)
         write(path(f"{kind}_tokens/a.{kind}"), corpus, 270, **plain)
+    # Values that repeat, so that a sample of them decides the size of a row, and not the footer.
+    repeats = pa.table({"text": ["x" * (100 + 700 * (n // 8)) for n in range(160)]})
+    write_parquet(path("parquet_repeats/a.parquet"), repeats, 160, compression="none")
     write_arrow(path("arrow_file/a.feather"), table(37), new=pa.ipc.new_file, compression="lz4")
 
 

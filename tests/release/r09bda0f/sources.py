@@ -321,6 +321,24 @@ SMALL |= {
             "own, in blocks",
         )
     },
+    "parquet, repeated text": opened("parquet", "parquet_repeats"),
+    "dataset of uneven rows": lambda _: towerfeed.from_dataset(
+        Items(100, lambda n: {"data": blob(n, n**3 % 9973)})
+    ),
+    # Item 19 is among the 32 that give the columns, and item 18 is not.
+    "dataset, typed by a sample": lambda _: towerfeed.from_dataset(
+        Items(100, lambda n: {"x": 0.5 if n == 19 else 1, "y": 1 if n == 18 else np.int8(1)})
+    ),
+    "concat of a dataset and units": lambda f: concat(
+        [SMALL["dataset of uneven rows"](f), towerfeed.from_parquet(f / "parquet_large", ["data"])]
+    ),
+    # The most files of which all are sampled, and one more.
+    **{
+        f"images, {count} listed": lambda f, count=count: towerfeed.from_images(
+            sorted((f / "many/0").iterdir())[:count]
+        )
+        for count in (64, 65)
+    },
     "concat of mixtures": _twice(WAYS["a mixture"]),
 }
 
