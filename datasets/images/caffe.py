@@ -69,8 +69,8 @@ class _Database:
             yield
         except self._lmdb.Error as error:
             raise DataError(
-                f"{self.path} cannot be opened as LMDB ({error}). If this process has it open, "
-                "close it; otherwise replace it with a whole copy."
+                f"{self.path} cannot be opened as LMDB ({error}). Check that it is LMDB and "
+                "readable, and that this process has closed it. Else replace it with a whole copy."
             ) from error
 
     @contextlib.contextmanager
@@ -82,7 +82,7 @@ class _Database:
 
 def _check_unchanged(path: str, stat: object) -> None:
     if not os.path.exists(path) or File.at(path) != stat:
-        raise DataError(f"{path} has changed since it was opened. Restore it and restart.")
+        raise DataError(f"{path} has changed since it was opened. Start the program again.")
 
 
 class _Datums(PartedSource):
@@ -136,7 +136,8 @@ class _Datums(PartedSource):
         if (image.shape, image.dtype) != (column.shape, column.dtype):
             raise DataError(
                 f"{key!r} in {self.name} is {image.dtype} {list(image.shape)}, but the first "
-                f"image is {column}. For encoded images, pass `size`."
+                f"image is {column}. For encoded images, pass `size` to from_lmdb. Raw ones "
+                "must be stored alike."
             )
         return image
 

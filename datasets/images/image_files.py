@@ -147,8 +147,11 @@ def folder_at(path: Any, name: str) -> str:
     path = local(path, name)
     if not os.path.exists(path) and re.search(r"[*?]", path):
         raise MissingDataError(
-            f"{path} is a pattern, not a folder. Pass the folder, or sorted(glob.glob(pattern))."
+            f"{path} is a pattern, not a folder. Pass the folder, or "
+            f"sorted(glob.glob({path!r}, recursive=True))."
         )
+    if os.path.isfile(path):
+        raise DataError(f"{path} is not a folder. Pass the folder, or a list of image files.")
     return existing(path, "folder")
 
 

@@ -43,8 +43,10 @@ def read_file(path: str, any_size: bool = False) -> bytes:
                 )
             return file.read()
     except FileNotFoundError as error:
-        cause = "is a link to nothing" if os.path.islink(path) else "does not exist any more"
-        raise MissingDataError(f"{path} {cause}. Restore the file, or remove it.") from error
+        cause = "does not exist any more. Restore the file, or call from_images again without it"
+        if os.path.islink(path):
+            cause = "is a link to nothing. Restore the file, or remove the link and start again"
+        raise MissingDataError(f"{path} {cause}.") from error
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from error
 
@@ -189,7 +191,10 @@ class SizedImages(Images):
             check_cancelled()
             classes = picture.decode_mask(read_file(path), path)
             if not 0 <= classes.min() <= classes.max() <= 255:
-                raise DataError(f"{path} has classes past 255. Leave out `size`, and use a recipe.")
+                raise DataError(
+                    f"{path} has classes past 255. Leave out `size`, and resize in the recipe: "
+                    "transforms.Compose(transforms.Resize(size), masks='segmentation')."
+                )
             mask[:] = Image.fromarray(classes).resize((width, height), Image.Resampling.NEAREST)
         return masks
 

@@ -106,7 +106,8 @@ def render(
             if outcome == fused.BAD_BOX:
                 raise picture.Unreadable("", "its pixels do not match its header")
             if outcome > fused.MAX_SCRATCH_BYTES:
-                raise picture.Unreadable("", "resizing it would take more than 4 GiB")
+                cause = "resizing it would take more than 4 GiB. Shrink the file, or crop it first."
+                raise picture.Unreadable("", picture.Unsupported(cause))
             if outcome == fused.NOT_COVERED and not isinstance(image, np.ndarray):
                 image = picture.decode(bytes(image), channels=channels)
             (outcome,) = attempt([image], row, outcome) or [fused.DONE]

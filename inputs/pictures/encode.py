@@ -43,7 +43,10 @@ def reencode(data: bytes, *, max_side: int | None = None, quality: int = DEFAULT
         else:
             image = _shrink(data, max_side, channels)
         if max(image.size) > _LONGEST_SIDE:
-            raise ValueError(f"a JPEG has at most {_LONGEST_SIDE} pixels a side: pass max_side")
+            cause = (
+                f"a JPEG has at most {_LONGEST_SIDE} pixels a side. Pass a max_side within that."
+            )
+            raise picture.Unreadable("", picture.Unsupported(cause))
     image.info.clear()
     sampling = "4:2:0" if channels == 3 else "4:4:4"
     with tempfile.TemporaryFile() as file:  # Into memory, Pillow encodes with the GIL held.
@@ -62,7 +65,8 @@ def shrink_mask(data: bytes, *, max_side: int | None = None) -> bytes:
     if (height, width) == classes.shape:
         return data
     if not 0 <= classes.min() <= classes.max() < 2**16:
-        raise picture.Unreadable("The mask", "only class numbers from 0 to 65535 can be shrunk")
+        cause = "only class numbers from 0 to 65535 can be shrunk. Renumber them, or drop max_side."
+        raise picture.Unreadable("The mask", picture.Unsupported(cause))
     image = Image.fromarray(classes).resize((width, height), Image.Resampling.NEAREST)
     encoded = io.BytesIO()
     (image.convert("I;16") if image.mode == "I" else image).save(encoded, "PNG")

@@ -26,6 +26,10 @@ Colour = tuple[int, int, int]
 
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 0x0100, 0x0101
 _FEW_LEVELS = 70  # of 256: a 14-bit sensor fills 64, and stuck pixels add some
+_TOO_LARGE = (
+    "Shrink it with another program or, if you trust it, raise PIL.Image.MAX_IMAGE_PIXELS and pass "
+    "`size` to from_images."
+)
 _SCALE_IT = (
     "Save such images with 8 bits, or leave them encoded (from_images without `size`) and start "
     "the recipe with a MapRows that decodes them and scales them to uint8 by the range that you "
@@ -147,7 +151,9 @@ def hidden_damage(data: bytes) -> str | None:
 
 def _unknown(data: bytes) -> str:
     if _FILE_NAME.fullmatch(data):
-        return "it holds a file's name, not its bytes: from_images opens a list of names"
+        return Unsupported("it holds a file's name, not its bytes. Pass the names to from_images.")
+    if re.match(rb"(?s).{4}ftyp(hei[cx]|mif1)", data):
+        return Unsupported("it is HEIC. Convert it, or call pillow_heif.register_heif_opener().")
     if data[:4] in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
         return Unsupported(
             "it is a TIFF that Pillow cannot open, such as one of floats in colour. If other "
@@ -167,16 +173,18 @@ def opened(
     try:
         with open_stored(data) as stored:
             if stored.format == "EPS":
-                raise ValueError("PostScript is a program, which is not run")
+                cause = "PostScript is a program, which is not run. Save it as PNG or JPEG."
+                raise Unreadable(name, Unsupported(cause))
             if stored.width * stored.height > limit:
-                raise ValueError(
-                    f"{stored.width} x {stored.height} exceeds the limit of {limit} pixels"
-                )
+                cause = f"{stored.width} x {stored.height} exceeds the limit of {limit} pixels. "
+                raise Unreadable(name, Unsupported(cause + _TOO_LARGE))
             yield stored
     except MemoryError:
         raise
     except Unreadable as error:
         raise Unreadable(name, error.cause) from None
+    except Image.DecompressionBombError as error:
+        raise Unreadable(name, Unsupported(f"{error} {_TOO_LARGE}")) from error
     except Image.UnidentifiedImageError as error:
         raise Unreadable(name, _unknown(data)) from error
     except Exception as error:  # On damaged files, Pillow's readers raise errors of many types.

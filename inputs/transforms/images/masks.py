@@ -16,7 +16,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Role
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import SAMPLED_ROWS
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Setting
+from towerfeed.inputs.transforms.transform import Setting, Target
 
 FILL = 255
 Size = tuple[int, int]
@@ -96,7 +96,7 @@ def warn_of_unnamed(setting: Setting, image: str, size: Size | None) -> UnnamedM
     """
     # Pairs of digits move their second image themselves.
     known = {image, column_with(setting.schema, Role.SPARE_IMAGE), *setting.target.masks}
-    unsure, left = UnnamedMasks(image, setting.target.masks, []), []
+    unsure, left = UnnamedMasks(image, setting.target, []), []
     for name, column in with_released_roles(setting.schema).items():
         if name in known or name in setting.keys:
             continue
@@ -112,10 +112,10 @@ def warn_of_unnamed(setting: Setting, image: str, size: Size | None) -> UnnamedM
 
 @dataclasses.dataclass
 class UnnamedMasks:
-    """Columns that may be masks of `image`, though they are not among its `masks`."""
+    """Columns that may be masks of `image`, though they are not among those of `target`."""
 
     image: str
-    masks: tuple[str, ...]
+    target: Target
     names: list[str]
 
     def check(self, rows: Rows, sizes: np.ndarray) -> None:
@@ -126,10 +126,12 @@ class UnnamedMasks:
 
     def warn(self, left: list[str]) -> None:
         if left:
+            key = f"key={self.target.key!r}, " if self.target.key else ""
             warn(
                 f"The recipe moves the pixels of {self.image!r} but not those of "
                 f"{', '.join(map(repr, left))}, so they will not line up. To move them together, "
-                f"give Feed recipe=transforms.Compose(steps, masks={[*self.masks, *left]})."
+                f"give Feed recipe=transforms.Compose(steps, {key}"
+                f"masks={[*self.target.masks, *left]})."
             )
 
 

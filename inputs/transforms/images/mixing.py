@@ -180,7 +180,8 @@ def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
     if spec.size is None or spec.dtype.name not in _TYPES:
         raise ValueError(
             f"Mixing takes images of one size, in one of {tuple(_TYPES)}, but {name!r} has rows of "
-            f"{schema[name]}. Put it after RandomResizedCrop and Normalize."
+            f"{schema[name]}. Convert arrays to one of those, and put it after "
+            "RandomResizedCrop if the images are files."
         )
     if not setting.evaluate and any(isinstance(mix, CutMix) for mix in mixes):
         warn_of_unnamed(setting, name, spec.size)

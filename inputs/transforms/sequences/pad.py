@@ -122,10 +122,12 @@ class _Padding(Transform):
         width = step.length or -(-longest // step.multiple) * step.multiple
         item = Column(column.shape[1:], self._fillers[name].dtype).nbytes
         if longest > width or len(rows) * width * item > MAX_BATCH_BYTES:
-            limit = f"length={width}" if step.length else f"{MAX_BATCH_BYTES >> 30} GiB a step"
+            limit = f"length={width}. Raise `length`"
+            if longest <= width:
+                limit = f"{MAX_BATCH_BYTES >> 30} GiB a step. Lower batch_size"
             raise DataError(
                 f"{rows.describe(lengths.argmax())} has {lengths.max()} "
-                f"{name!r}, too many for {limit}. Raise `length`, cut such rows with MapRows, or "
-                "use towerfeed.pack."
+                f"{name!r}, too many for {limit}, cut such rows with MapRows before "
+                "PadSequences(length=...), or use towerfeed.pack."
             )
         return width

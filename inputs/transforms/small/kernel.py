@@ -51,7 +51,7 @@ class Plan:
             raise ValueError(
                 f"A recipe takes uint8 or float32 images of a known layout, not rows of {column}. "
                 "Convert them, or say where the channels are: from_arrays(..., layout='HWC'). "
-                "Encoded images need a step that gives them one size first, such as Resize."
+                "Encoded images need a step that gives them one size first: Resize((32, 32))."
             )
         shape = column.shape if len(column.shape) == 3 else (*column.shape, 1)
         height, width, channels = (*shape[1:], shape[0]) if layout == "CHW" else shape

@@ -79,7 +79,8 @@ def test_a_header_past_the_pixel_limit_is_refused():
     at = data.index(b"\xff\xc0") + 5
     huge = data[:at] + struct.pack(">HH", 60000, 60000) + data[at + 4 :]
     for failures in batch.sizes([huge])[1], crop(huge, 0, 0, 4, 4)[1], batch.decode([huge])[1]:
-        assert failures == {0: "60000 x 60000 exceeds the limit of 178956970 pixels"}
+        assert list(failures) == [0]
+        assert failures[0].startswith("60000 x 60000 exceeds the limit of 178956970 pixels. Shrink")
 
 
 @pytest.mark.parametrize("exif", [None, 1, 3])
