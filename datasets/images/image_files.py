@@ -14,6 +14,7 @@ from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.paths import is_leftover
 
 SIZED_SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pbm", ".pgm", ".png", ".ppm"),
@@ -51,6 +52,7 @@ class FolderWalk:
     others: list[str] = dataclasses.field(default_factory=list)
     broken: list[str] = dataclasses.field(default_factory=list)
     loops: list[str] = dataclasses.field(default_factory=list)
+    backups: list[str] = dataclasses.field(default_factory=list)
 
     def top(self, folder: str) -> tuple[dict[str, list[str]], list[str], list[str]]:
         """The images in and below each sub-folder, by its name; those beside them; broken links."""
@@ -77,7 +79,11 @@ class FolderWalk:
             if any(os.path.commonpath([real, passed]) == real for passed in route):
                 self.loops.append(folder)
                 return None
-        return None if real == self.skipped else (*route, real)
+        if real == self.skipped:
+            return None
+        if is_leftover(folder, ("", *SUFFIXES)):
+            self.backups.append(folder)
+        return *route, real
 
     def _entries(self, folder: str) -> Iterable[tuple[str, bool]]:
         """(path, whether it is a folder) for folders and images. Only links need a system call."""
@@ -125,6 +131,13 @@ class FolderWalk:
             warn(f"{self.loops[0]} leads back to a folder above it, so it is not followed.")
         if self.broken:
             warn(f"{self.broken[0]} is a link to nothing, so any images behind it are missing.")
+        if self.backups:
+            warn(
+                f"{self.backups[0]} is named as a backup or an unfinished download, but its images "
+                "are read. If they should not be, move it out. If they should, rename it."
+            )
+        if leftovers := [path for path in self.others if is_leftover(path, SUFFIXES)]:
+            warn(f"Skipped {len(leftovers)} backup(s) or partial download(s), like {leftovers[0]}.")
         if inner := [path for path in self.others if os.path.dirname(path) != folder]:
             log.warning(
                 "Ignoring %d files that are not named as images, such as %s.", len(inner), inner[0]

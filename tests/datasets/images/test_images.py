@@ -358,3 +358,20 @@ def test_with_a_size_letters_are_classes_and_only_pillow_limits_a_file(tmp_path,
         assert (found["image"].ravel().tolist(), found["label"].tolist()) == ([1, 0], [0, 1])
         with pytest.raises(DataError, match="limit of 20 pixels"):
             picture.decode(png(IMAGES[0]))
+
+
+@pytest.mark.parametrize("name", ["a.png~", "b.png.part", "a.PNG.bak", "b.png.crdownload"])
+@pytest.mark.parametrize("folder", ["", "cat"])
+def test_a_backup_or_partial_download_is_left_out_with_a_warning(tmp_path, folder, name):
+    for file in "a.png", name:
+        save(tmp_path / folder / file, png(IMAGES[0]))
+    with pytest.warns(UserWarning, match=f"Skipped 1 backup.*{name}"):
+        assert towerfeed.from_images(tmp_path).paths == [str(tmp_path / folder / "a.png")]
+
+
+@pytest.mark.parametrize("name", ["cat.bak", "cat~", "cat/b.png.download"])
+def test_a_folder_that_is_named_as_a_backup_gives_a_warning(tmp_path, name):
+    for folder in "cat", name:
+        save(tmp_path / folder / "a.png", png(IMAGES[0]))
+    with pytest.warns(UserWarning, match=f"{name} is named as a backup"):
+        assert len(towerfeed.from_images(tmp_path)) == 2
