@@ -25,6 +25,7 @@ FINDS_HIDDEN_DAMAGE = contextvars.ContextVar("finds_hidden_damage", default=Fals
 Colour = tuple[int, int, int]
 
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 0x0100, 0x0101
+_TIFF_BITS, _TIFF_PLANAR = 0x0102, 0x011C
 _FEW_LEVELS = 70  # of 256: a 14-bit sensor fills 64, and stuck pixels add some
 _TOO_LARGE = (
     "Shrink it with another program or, if you trust it, raise PIL.Image.MAX_IMAGE_PIXELS and pass "
@@ -217,6 +218,20 @@ def _packing(stored: Any) -> str:
     return arguments if isinstance(arguments, str) else arguments[0]
 
 
+def _hides_low_bytes(data: bytes, stored: Any) -> bool:
+    """Whether it holds deep colours whose low bytes Pillow cannot be made to give."""
+    if stored.mode not in ("RGB", "RGBA"):
+        return False
+    if stored.format == "JPEG2000":  # The SIZ segment has the first channel's bits, less one.
+        return data[data.find(b"\xff\x4f\xff\x51") + 42] & 127 >= 8
+    tags = stored.tag_v2 if stored.format == "TIFF" else {}
+    planar = tags.get(_TIFF_PLANAR) == 2 and 16 in tags.get(_TIFF_BITS, ())
+    if planar and stored.tile[0][0] == "raw":  # Pillow would take each byte for a pixel.
+        cause = f"Pillow misreads uncompressed 16-bit planes of colour. {_SCALE_IT}"
+        raise Unreadable("", Unsupported(cause))
+    return planar
+
+
 def _deep_colours(data: bytes, packing: str) -> np.ndarray:
     """The upright uint16 colours of a file of which Pillow gives only the high bytes."""
 
@@ -234,10 +249,12 @@ def _deep_colours(data: bytes, packing: str) -> np.ndarray:
     return unpacked(packing) << 8 | unpacked(packing[:-1] + "BL"[big])
 
 
-def _warn_if_flattened(image: Image.Image, deep: Callable[[], np.ndarray]) -> None:
-    """`image` is 8 bits of the samples that `deep` gives."""
+def _warn_if_flattened(image: Image.Image, deep: Callable[[], np.ndarray] | None) -> None:
+    """`image` is 8 bits of the samples that `deep` gives, if they can be had."""
     kept = np.count_nonzero(np.reshape(image.histogram(), (-1, 256))[:3].sum(0))
-    if kept <= _FEW_LEVELS and np.count_nonzero(np.bincount(deep().ravel())) >= 2 * kept:
+    if kept > _FEW_LEVELS:
+        return
+    if deep is None or np.count_nonzero(np.bincount(deep().ravel())) >= 2 * kept:
         # It names no file, so that Python shows it once and not for each.
         warn(
             "Some 16-bit images use a narrow part of their range, and only their high byte is "
@@ -249,7 +266,7 @@ def eight_bit(
     data: bytes, stored: Image.Image, background: Colour | None, channels: int | None
 ) -> Image.Image:
     """The `opened` file `data`, upright, in mode "L" or "RGB"."""
-    packing = _packing(stored)
+    packing, hidden = _packing(stored), _hides_low_bytes(data, stored)
     image = _upright(stored)
     if image.mode.startswith("I;16") or (image.mode == "I" and stored.format in ("PPM", "PNG")):
         deep, clear = np.asarray(image), image.info.get("transparency")
@@ -262,8 +279,8 @@ def eight_bit(
         kind = "floats" if image.mode == "F" else "signed or 32-bit integers"
         cause = f"its pixels are {kind}, which have no fixed range. {_SCALE_IT}"
         raise Unreadable("", Unsupported(cause))
-    elif ";16" in packing:
-        _warn_if_flattened(image, lambda: _deep_colours(data, packing))
+    elif hidden or ";16" in packing:
+        _warn_if_flattened(image, None if hidden else lambda: _deep_colours(data, packing))
     grey = channels == 1 if channels else Image.getmodebase(image.mode) == "L"
     if background is not None and image.has_transparency_data:
         behind = Image.new("RGBA", image.size, (*background, 255))
@@ -313,10 +330,12 @@ def decode_mask(data: bytes, name: str = "The mask") -> np.ndarray:
     They are a palette's indices, grey levels, or 0 and 1. A colour file must be grey throughout.
     """
     with opened(data, name) as stored:
-        packing = _packing(stored)
+        packing, hidden = _packing(stored), _hides_low_bytes(data, stored)
         image = _upright(stored)
         values = np.asarray(image)
-        if image.mode in ("RGB", "RGBA") and ";16" in packing:
+        if hidden:
+            _warn_if_flattened(image, None)
+        elif image.mode in ("RGB", "RGBA") and ";16" in packing:
             deep = _deep_colours(data, packing)
             values = deep if (deep % 257).any() else values  # Else they are 8 bits, stretched.
         if image.mode in ("LA", "PA") or (

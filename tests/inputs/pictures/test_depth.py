@@ -84,6 +84,35 @@ def test_a_colour_mask_of_stretched_bytes_gives_those_and_one_of_colours_is_refu
         picture.decode_mask(png(np.dstack([classes, classes * 0, classes])))
 
 
+def planar_tiff(deflate):
+    plane = THERMAL.astype("<u2").tobytes()
+    body = zlib.compress(plane) if deflate else plane
+    tags = {256: 32, 257: 24, 258: 16, 259: 8 if deflate else 1, 262: 2, 277: 3, 278: 24, 284: 2}
+    entries = [struct.pack("<HHIH2x", tag, 3, 1, value) for tag, value in tags.items()]
+    entries += [struct.pack("<HHII", tag, 4, 3, at) for tag, at in ((273, 8), (279, 20))]
+    head = b"II*\0" + struct.pack("<7I", 32 + len(body), *[32] * 3, *[len(body)] * 3)
+    return head + body + struct.pack("<H", 10) + b"".join(sorted(entries)) + bytes(4)
+
+
+def test_planes_of_colour_warn_or_are_refused_where_pillow_would_misread_them():
+    for decode in picture.decode, picture.decode_mask:
+        with pytest.warns(UserWarning, match=NARROW):
+            np.testing.assert_array_equal(
+                np.atleast_3d(decode(planar_tiff(True)))[..., 0], THERMAL >> 8
+            )
+        with pytest.raises(DataError, match="cannot be used: Pillow misreads"):
+            decode(planar_tiff(False))
+
+
+def test_colour_jpeg_2000_warns_only_if_it_is_deep():
+    data = bytearray(saved(np.zeros((8, 8, 3), np.uint8), "JPEG2000", no_jp2=True))
+    with warnings.catch_warnings(action="error"):
+        picture.decode(bytes(data))
+    data[42:51:3] = [15] * 3
+    with pytest.warns(UserWarning, match=NARROW):
+        picture.decode(bytes(data))
+
+
 def test_a_twelve_bit_tiff_keeps_its_high_eight_bits():
     body = int("".join(f"{v:012b}" for v in (0, 0x7F8, 0x123, 0xFFF)), 2).to_bytes(6)
     assert picture.decode(tiff(body, (1, 4), 12)).ravel().tolist() == [0, 0x7F, 0x12, 0xFF]
