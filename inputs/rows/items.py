@@ -58,7 +58,10 @@ def _encoded(image: Image.Image) -> bytes:
     stream = io.BytesIO()
     if image.mode in ("RGB", "L"):
         image.save(stream, "PPM")
-    elif image.mode in ("I", "F", "I;16B", "I;16L") and not np.isin(image, range(256)).all():
+    elif (
+        image.mode in ("I", "F", "I;16B", "I;16L")
+        and not np.isin(np.asarray(image), range(256)).all()
+    ):
         image.save(stream, "TIFF")  # Converting would clip them.
     else:
         kept = image if image.mode in ("1", "P", "LA", "RGBA", "I;16") else image.convert("RGB")

@@ -39,7 +39,7 @@ class Chain:
     transforms: tuple[Transform, ...] = ()
     needs: Needs = dataclasses.field(default_factory=Needs)
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    constants: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    constants: dict[str, int] = dataclasses.field(default_factory=dict)
     identity: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def __call__(self, rows: Rows) -> Rows:
@@ -50,8 +50,8 @@ class Chain:
     def then(self, last: Transform | None) -> Chain:
         if last is None:
             return self
-        transforms = (*self.transforms, last)
-        return Chain(last.schema, transforms, self.needs | last.needs, *last.extra_keys)
+        transforms, (aliases, constants) = (*self.transforms, last), last.extra_keys
+        return Chain(last.schema, transforms, self.needs | last.needs, aliases, dict(constants))
 
 
 def steps_of(recipe: Any) -> tuple[Step, ...]:
