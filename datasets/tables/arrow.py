@@ -16,7 +16,7 @@ from towerfeed.datasets.tables import table_files
 from towerfeed.datasets.tables.arrow_in_memory import InMemoryTable
 from towerfeed.datasets.tables.arrow_ipc import IdleReaders, IpcReader
 from towerfeed.datasets.tables.arrow_leaves import Leaf, Statistics, leaves_of, unnest
-from towerfeed.datasets.tables.arrow_messages import Messages
+from towerfeed.datasets.tables.arrow_messages import Message, Messages
 from towerfeed.datasets.tables.column_plan import ColumnPlan, select
 from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, table_index
 from towerfeed.inputs.base.errors import DataError
@@ -33,9 +33,18 @@ _AHEAD_BYTES = 2**16, 2**22  # Usually, and to index a remote file.
 _CACHE = re.compile(r"cache-[0-9a-f]+.*\.arrow")
 
 
+def _messages(reader: IpcReader) -> Iterator[Message]:
+    for message in (walk := reader.messages.walk()):
+        yield message
+        # Deltas take linear time only if all are known at once. That adds to `decoded`, which
+        # decides the units, so it waits until the fact "compressed" is settled.
+        if reader.messages.has_deltas and reader.decoded > reader.messages.file.size:
+            yield from list(walk)
+
+
 def _walk(reader: IpcReader) -> Iterator[tuple[int, Iterator[Any]]]:
     """Each record batch's length and its parts, in which only nulls and lengths are sure."""
-    for number, message in enumerate(reader.messages.walk()):
+    for number, message in enumerate(_messages(reader)):
         count, length = (message.stop - message.body) // _PART_BYTES + 1, message.rows
         cuts = itertools.pairwise(length * part // count for part in range(count + 1))
         part = functools.partial(reader.rows, number, length, values=False)
@@ -57,7 +66,7 @@ def _values(file: File, name: str) -> Iterator[Any]:
 
 
 def _index(file: File) -> Index:
-    reader, lengths, rows, decoded = _walker(file), [], 0, 0
+    reader, lengths, rows = _walker(file), [], 0
     leaves, messages = leaves_of(reader.schema), reader.messages
     statistics = {name: Statistics() for name, leaf in leaves.items() if leaf.dtype}
     for length, parts in _walk(reader):
@@ -66,14 +75,13 @@ def _index(file: File) -> Index:
                 seen.add(part.column(leaves[name].path[0]), leaves[name], rows)
             rows += len(part)
         lengths.append(length)
-        decoded += reader.batch.get_total_buffer_size()
     facts = {
         "leaves": json.dumps(leaves),
         "fields": json.dumps(reader.schema.names),
         "surveys": {name: vars(seen) for name, seen in statistics.items()},
         "stream": messages.is_stream,
         "closed": messages.closed,
-        "compressed": decoded > file.size,
+        "compressed": reader.decoded > file.size,
     }
     offsets, needs = np.array(messages.offsets, np.int64), np.array(messages.needs, np.int32)
     return table_index(lengths, file.size, facts, offsets=offsets, needs=needs)

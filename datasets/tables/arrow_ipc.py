@@ -5,6 +5,7 @@ With a Python file object, so does a program that exits during a slow read.
 """
 
 import contextlib
+import itertools
 import mmap
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.datasets.tables.arrow_leaves import VIEWS, has_dictionary, pa
-from towerfeed.datasets.tables.arrow_messages import Messages
+from towerfeed.datasets.tables.arrow_messages import Message, Messages
 from towerfeed.inputs.base.threads import Lock
 
 _WHOLE_BYTES = 2**20, 2**25  # Local and remote. Of a larger batch, only what is needed is read.
@@ -34,6 +35,7 @@ class IpcReader:
         self.messages, self._fields = messages, list(fields)
         self.schema = pa.ipc.open_stream(messages.schema).schema
         self._options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=self._fields)
+        self.decoded = 0  # The bytes of all batches so far, each with its dictionaries.
         self._has_dictionaries = any(map(has_dictionary, self.schema.types))
         self._close()
 
@@ -45,7 +47,7 @@ class IpcReader:
         self._loaded: dict[int, int] = {}  # For a dictionary's first message: how many were read.
         self._valid: dict[tuple[int, ...], tuple[Any, int]] = {}
         self._replacements, self._number = 0, -1
-        self.batch: Any = None  # The latest. If `_shift` is set, only parts of it are filled.
+        self._batch: Any = None  # The latest. If `_shift` is set, only parts of it are filled.
         self._shift: int | None = None  # From its addresses to offsets in the file.
 
     def _open(self, size: int) -> None:
@@ -78,34 +80,35 @@ class IpcReader:
         try:
             if number != self._number:
                 self._decode(number, values and high - low == length)
-            if len(self.batch) != length:
+                self.decoded += self._batch.get_total_buffer_size()
+            if len(self._batch) != length:
                 raise pa.ArrowInvalid("a batch has other rows than it says")
             if self._shift is None:
-                return self.batch.slice(low, high - low)
+                return self._batch.slice(low, high - low)
             if self._mapping:
                 first = self._top + -self._top % mmap.PAGESIZE
                 self._mapping.madvise(mmap.MADV_DONTNEED, first)
-            columns = [self._part(column, low, high, values) for column in self.batch.columns]
-            return self._checked(pa.record_batch(columns, self.batch.schema))
+            columns = [self._part(column, low, high, values) for column in self._batch.columns]
+            return self._checked(pa.record_batch(columns, self._batch.schema))
         except BaseException:
             self._close()
             raise
 
     def _decode(self, number: int, all_rows: bool) -> None:
         messages, file = self.messages, self.messages.file
-        needed = list(messages.dictionaries(number))
+        needed = messages.dictionaries(number)
         start, stop = messages.span(number)
         all_fields = len(self._fields) in (0, len(self.schema))
-        filled, self._shift = stop, None
-        if stop - start > _WHOLE_BYTES[file.is_remote] and not (all_rows and all_fields):
+        filled, whole, self._shift = stop, _WHOLE_BYTES[file.is_remote], None
+        if stop - start > whole and not (all_rows and all_fields):
             header = messages.at(start)
             if messages.native and not header.compressed:
                 filled = header.body
-            elif not (all_fields or file.is_remote or messages.is_stream or _is_large(needed)):
+            elif not (all_fields or file.is_remote or messages.is_stream or _size(needed) > whole):
                 with pa.OSFile(file.path) as source:  # It reads just the fields' own bytes.
                     batch = pa.ipc.open_file(source, options=self._options).get_batch(number)
                 file.check()
-                self._number, self.batch = number, self._checked(batch)
+                self._number, self._batch = number, self._checked(batch)
                 return
         first = self._add_dictionaries(needed, stop - start)
         messages.read_into(start, self._memory[self._top : self._top + filled - start])
@@ -115,27 +118,19 @@ class IpcReader:
             raise pa.ArrowInvalid("a batch is not where it should be")
         if filled < stop:
             self._shift = start - self._top - self._address
-        self._number, self.batch = number, batch if filled < stop else self._checked(batch)
+        self._number, self._batch = number, batch if filled < stop else self._checked(batch)
 
-    def _add_dictionaries(self, needed: list[tuple[Any, int]], room: int) -> int:
+    def _add_dictionaries(self, needed: list[list[Message]], room: int) -> int:
         """Copies in those that Arrow lacks, with `room` after them. Gives where they start."""
-
-        def lacking() -> list[Any]:
-            loaded = self._loaded
-            parts = (found[loaded.get(found[0][1].start, 0) : count] for found, count in needed)
-            return sorted(message for part in parts for _, message in part)
-
-        if self._top + room + sum(m.stop - m.start for m in lacking()) > len(self._memory):
-            self._loaded = {}
-            self._open(2 * (room + sum(m.stop - m.start for m in lacking())))
+        lacking = [parts[self._loaded.get(parts[0].start, 0) :] for parts in needed]
+        if self._top + room + _size(lacking) > len(self._memory):
+            self._open(2 * (room + _size(lacking := needed)))
         first = self._top
-        for message in lacking():
-            self._top += message.stop - message.start
-            place = self._memory[self._top - message.stop + message.start : self._top]
-            self.messages.read_into(message.start, place)
-        counts = {found[0][1].start: count for found, count in needed}
-        self._replacements += counts.keys() != self._loaded.keys()
-        self._loaded = {at: max(count, self._loaded.get(at, 0)) for at, count in counts.items()}
+        for message in sorted(itertools.chain(*lacking)):
+            start, self._top = self._top, self._top + message.stop - message.start
+            self.messages.read_into(message.start, self._memory[start : self._top])
+        self._replacements += any(parts[0].start not in self._loaded for parts in needed)
+        self._loaded = {parts[0].start: len(parts) for parts in needed}
         return first
 
     def _part(self, column: Any, low: int, high: int, values: bool) -> Any:
@@ -240,9 +235,8 @@ def _addresses(array: Any) -> list[int]:
     return [buffer.address for buffer in array.buffers() if buffer]
 
 
-def _is_large(dictionaries: list[tuple[Any, int]]) -> bool:
-    sizes = (message.stop - message.start for found, _ in dictionaries for _, message in found)
-    return sum(sizes) > _WHOLE_BYTES[0]
+def _size(dictionaries: list[list[Message]]) -> int:
+    return sum(message.stop - message.start for message in itertools.chain(*dictionaries))
 
 
 class IdleReaders:

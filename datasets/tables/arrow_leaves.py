@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towerfeed.inputs.base.checks import optional
-from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 pa: Any = optional("pyarrow", "arrow")
@@ -167,13 +166,7 @@ def to_numpy(values: Any) -> np.ndarray:
     plain = _plain(values.type)
     if pa.types.is_decimal(values.type) and plain == pa.float64():
         values = values.cast(pa.string())  # Arrow's direct cast may miss the nearest float.
-    try:
-        array = (values if values.type == plain else values.cast(plain)).to_numpy(False)
-    except pa.ArrowInvalid:
-        if not pa.types.is_decimal(values.type):
-            raise
-        row = next(row for row, value in enumerate(values.to_pylist()) if abs(value) >= 2**63)
-        raise Misfit(row, f"holds {values[row]}, which int64 cannot") from None
+    array = (values if values.type == plain else values.cast(plain)).to_numpy(False)
     return array if array.flags.writeable else array.copy()
 
 

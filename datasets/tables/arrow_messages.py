@@ -82,14 +82,16 @@ class Messages:
         offsets: For a stream: where the messages of each batch start, then their end.
         needs: For a stream, for each batch: the first and last batch that bring its dictionaries.
         closed: After `walk`, whether a stream has its end mark.
+        has_deltas: Whether `walk` has met a message that adds to a dictionary.
     """
 
     def __init__(self, file: File, ahead: int, found: tuple[Any, Any] | None = None) -> None:
         """`found` is the `offsets` and `needs` of an earlier `walk`, which only a stream needs."""
         self.file, self._ahead, self._held = file, ahead, (0, b"")
-        (self.offsets, self.needs), self.closed = found or ([], []), True
-        # By id, each dictionary and then its deltas, with the numbers of the batches they precede.
-        self._dictionaries: dict[int, list[list[tuple[int, Message]]]] = {}
+        self.offsets, self.needs = found or ([], [])
+        self.closed, self.has_deltas = True, False
+        # By id, each version: the first batch that has it, and its message and deltas.
+        self._dictionaries: dict[int, list[tuple[int, list[Message]]]] = {}
         self._scanned, self._batch_starts = range(0), dict[int, int]()
         self.is_stream = self._read(0, min(6, file.size)) != b"ARROW1"
         schema = self._stream_schema() if self.is_stream else self._footer_schema()
@@ -167,6 +169,7 @@ class Messages:
                 deltas.append(message.content.number(2, "B"))
                 continue
             if deltas:
+                self.has_deltas |= any(deltas)
                 count, last = count or len(deltas), len(self.offsets) - 1
                 first = last if len(deltas) == count and not any(deltas) else first
             self.offsets.append(at)
@@ -175,8 +178,8 @@ class Messages:
             yield message
         self.closed = at < self.file.size
         if self.closed and (end := self._header(at)[0]) < self.file.size:
-            if not self._read(end, 4 if end + 4 <= self.file.size else 1).strip(b"\0"):
-                raise unreadable(self.file, f"is damaged: it has zeros from byte {at}", "arrow")
+            if not any(self._read(end, min(4, self.file.size - end))):
+                raise unreadable(self.file, f"is damaged from byte {at} on", "arrow")
             raise DataError(
                 f"{self.file.path} is damaged, or is several streams: it goes on after its end "
                 f"mark, at byte {end}. Restore it, or keep each stream in a file of its own."
@@ -185,17 +188,21 @@ class Messages:
     def _note(self, number: int, message: Message) -> None:
         versions = self._dictionaries.setdefault(message.content.number(0, "q"), [])
         if not (versions and message.content.number(2, "B")):  # It is no delta.
-            versions.append([])
-        versions[-1].append((number, message))
+            versions.append((number, []))
+        versions[-1][1].append(message)
 
-    def dictionaries(self, number: int) -> Iterator[tuple[list[tuple[int, Message]], int]]:
-        """For each dictionary of a batch, its first message and deltas, and how many it needs."""
+    def dictionaries(self, number: int) -> list[list[Message]]:
+        """For each dictionary of a batch, its message and all its known deltas.
+
+        Later deltas do no harm, and Arrow copies a dictionary whenever it is given more.
+        """
         if self.is_stream:
-            self._scan(int(self.needs[2 * number]), int(self.needs[2 * number + 1]))
-        for versions in self._dictionaries.values():
-            if found := bisect.bisect(versions, number, key=lambda version: version[0][0]):
-                version = versions[found - 1]
-                yield version, bisect.bisect(version, number, key=lambda pair: pair[0])
+            first, batches = int(self.needs[2 * number]), range(len(self.needs) // 2)
+            stop = bisect.bisect(batches, first, key=lambda batch: self.needs[2 * batch])
+            self._scan(first, int(self.needs[2 * stop - 1]))
+        every = self._dictionaries.values()
+        places = (bisect.bisect(versions, number, key=lambda pair: pair[0]) for versions in every)
+        return [versions[at - 1][1] for versions, at in zip(every, places, strict=True) if at]
 
     def _scan(self, first: int, last: int) -> None:
         if first != self._scanned.start:

@@ -98,7 +98,7 @@ class _ColumnDecoder:
 
     def _items(self, values: Any, column: Column) -> np.ndarray:
         if not values.null_count:
-            return convert(to_numpy(values), column) if len(values) else _empty(0, column)
+            return _converted(values, column) if len(values) else _empty(0, column)
         nulls = values.is_null().to_numpy(False)
         items = _empty(len(values), column)
         items[nulls] = self._filler(column, int(nulls.argmax()))
@@ -141,6 +141,18 @@ class _ColumnDecoder:
                 f"towerfeed.from_images. For rows with no file, pass {fill}"
             )
         return f"Pass {fill}, or leave it out of keys"
+
+
+def _converted(values: Any, column: Column) -> np.ndarray:
+    try:
+        return convert(to_numpy(values), column)
+    except pa.ArrowInvalid:
+        if not pa.types.is_decimal(values.type):
+            raise
+    if column.dtype != np.int64:  # Their digits may fit the type that a schema gives.
+        return convert(to_numpy(values.cast(pa.string())), column)
+    row = next(row for row, value in enumerate(values.to_pylist()) if not -(2**63) <= value < 2**63)
+    raise Misfit(row, f"holds {values[row]}, which int64 cannot. Give 'float64' for it in schema")
 
 
 def _empty(count: int, column: Column) -> np.ndarray:
@@ -194,13 +206,9 @@ class ColumnPlan:
         labelled = {}
         for name, stored in selection.names.items():
             self._add_null_structs(stored)
-            try:
-                leaf = _agreed(name, self.shards, selection)
-            except _Disagreement:
-                if not empty_in:
-                    raise
+            if empty_in and _disagreement(name, _typed(stored, self.shards), selection):
                 self._untype_empty(stored, empty_in)
-                leaf = _agreed(name, self.shards, selection)
+            leaf = _agreed(name, self.shards, selection)
             self._decoders[name] = self._decoder(name, leaf, statistics)
             if leaf.classes:
                 at = next(n for n, s in enumerate(shards) if s.leaves.get(stored) is leaf)
@@ -288,51 +296,56 @@ class ColumnPlan:
         return columns
 
 
-class _Disagreement(DataError):
-    """Shards hold different types."""
-
-
 def _described(leaf: Leaf) -> str:
     return "lists of " * len(leaf.sizes) + leaf.kind + (f" {leaf.tensor}" if leaf.tensor else "")
 
 
-def _agreed(name: str, shards: Sequence[TableLeaves], selection: Selection) -> Leaf:
-    """The leaf that stands for all shards'. One of nothing but nulls agrees with any."""
-    stored = selection.names[name]
-    distinct = _distinct(shards)
-    held = [(shard.name, shard.leaves[stored]) for shard in distinct if stored in shard.leaves]
-    lacking = [shard.name for shard in distinct if stored not in shard.leaves]
-    if lacking and name not in selection.fill:
-        raise DataError(
-            f"{lacking[0]} has no column {stored!r}, which {held[0][0]} has. Leave it out of keys, "
-            f"or pass fill={{{name!r}: value}}."
-        )
+def _typed(stored: str, shards: Sequence[TableLeaves]) -> list[tuple[str, Leaf]]:
+    """The shards' names and leaves, without those of nothing but nulls unless all are."""
+    held = [(s.name, s.leaves[stored]) for s in _distinct(shards) if stored in s.leaves]
     typed = [pair for pair in held if pair[1].kind != "null"]
     deepest = max(held, key=lambda pair: len(pair[1].sizes))
-    typed = sorted(typed or [deepest], key=lambda pair: not pair[1].classes)
-    first, leaf = typed[0]
+    return sorted(typed or [deepest], key=lambda pair: not pair[1].classes)
+
+
+def _disagreement(name: str, typed: list[tuple[str, Leaf]], selection: Selection) -> str:
+    stored, (first, leaf) = selection.names[name], typed[0]
     for where, other in typed:
-        if not other.dtype:
-            raise DataError(
-                f"In {where}, {stored!r} is {other.kind}, which cannot be read. "
-                "Leave it out of keys."
-            )
         numbers = all(each.kind == each.dtype for each in (leaf, other))
         castable = numbers and (len(other.sizes), other.tensor) == (len(leaf.sizes), leaf.tensor)
-        if _described(other) != _described(leaf) and not (
-            castable and selection.is_overridden(name)
-        ):
+        settled = castable and selection.is_overridden(name)
+        if _described(other) != _described(leaf) and not settled:
             remedy = f"Pass schema={{{name!r}: dtype}}" if castable else "Leave it out of keys"
-            raise _Disagreement(
+            return (
                 f"The shards disagree: {stored!r} holds {_described(leaf)} in {first}, and "
                 f"{_described(other)} in {where}. {remedy}."
             )
         if other.classes not in ("", leaf.classes):
-            raise DataError(
+            return (
                 f"The shards disagree: {stored!r} has other class names in {where} than in "
                 f"{first}. Read them as separate sources."
             )
-    return leaf
+    return ""
+
+
+def _agreed(name: str, shards: Sequence[TableLeaves], selection: Selection) -> Leaf:
+    """The leaf that stands for all shards'."""
+    typed = _typed(stored := selection.names[name], shards)
+    lacking = next((shard.name for shard in shards if stored not in shard.leaves), None)
+    if lacking and name not in selection.fill:
+        raise DataError(
+            f"{lacking} has no column {stored!r}, which {typed[0][0]} has. Leave it out of keys, "
+            f"or pass fill={{{name!r}: value}}."
+        )
+    for where, leaf in typed:
+        if not leaf.dtype:
+            raise DataError(
+                f"In {where}, {stored!r} is {leaf.kind}, which cannot be read. "
+                "Leave it out of keys."
+            )
+    if problem := _disagreement(name, typed, selection):
+        raise DataError(problem)
+    return typed[0][1]
 
 
 def _shape(
@@ -344,6 +357,8 @@ def _shape(
             whole.widen(level, low, high)
     lengths = [low if low == high and low else None for low, high in whole.ranges]
     shape = lengths + leaf.sizes[len(lengths) :]
+    if leaf.kind == "null" and not shape and filler is not None and not len(filler):
+        return (None,)  # Only `fill` tells that these nulls are lists.
     if None in shape[1:] and (len(lengths) < len(shape) or not whole.ranges[-1][1]):
         return (None,)  # No list has a value, so nothing tells the inner lengths.
     if None in shape[1:]:

@@ -110,9 +110,7 @@ def _index(options: CsvOptions, file: File) -> Index:
 
 def _warn_of_quotes(file: File, index: Index) -> bool:
     if line := index.facts.get("stray"):
-        cause = "a quoted value spans lines that would each be a row without it"
-        remedy = "If quotes are plain text in this file, rows are lost: pass quotes=False."
-        warn(str(line_error(file.path, line, cause, remedy)))
+        warn(csv_syntax.stray_quote_warning(file.path, line))
     return bool(line)
 
 

@@ -12,6 +12,7 @@ from towerfeed.datasets.tables.arrow_leaves import pa, pc
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.files.lines import line_error, quoted
+from towerfeed.inputs.files.signatures import RESTORE, ZEROS
 
 arrow_csv: Any = optional("pyarrow.csv", "arrow")
 
@@ -122,7 +123,9 @@ def read_layout(stream: IO[bytes], name: str, options: CsvOptions) -> CsvLayout:
     start = sum(map(len, lines[:last])) + len(_BOM) * head.startswith(_BOM)
     padded = len(cells) > 1 and all(cell[:1] == " " for cell in cells[1:] if cell)
     names = [cell.strip() for cell in cells]
-    return CsvLayout(delimiter, options.quotes, names, start, last + 1, padded, note)
+    layout = CsvLayout(delimiter, options.quotes, names, start, last + 1, padded, note)
+    stray = swallowed(b"".join(lines[:last]), layout, 1)
+    return layout._replace(note=stray_quote_warning(name, stray)) if stray else layout
 
 
 def _like_its_values(cells: list[str], below: list[list[str]]) -> str | None:
@@ -140,7 +143,8 @@ def _like_its_values(cells: list[str], below: list[list[str]]) -> str | None:
 def _doubt(name: str, cells: list[str], line: int, titled: bool, below: list[list[str]]) -> str:
     named = [cell.strip() for cell in cells if cell.strip()]
     numbers = [cell for cell in named if _NUMBER.fullmatch(cell)]
-    remedy = f"If that is the header, pass header={line}. If there is none, pass header=[names]."
+    remedy = f"If that is the header, pass header={line}. If there is none, pass header=[names]"
+    remedy += ", and delete the lines above this one." if titled else "."
     if numbers and numbers != list(map(str, range(max(2, len(numbers))))):  # pandas' own names
         cause = f"the header has a number, {quoted(numbers[0])}, for a name"
         if numbers == named:
@@ -178,9 +182,11 @@ def has_zeros(data: bytes, last: bool) -> bool:
 
 def _refuse_zeros(data: bytes, last: bool, name: str, line: int) -> None:
     if has_zeros(data, last):
-        line += _count_lines(data, (data + bytes(_BLOCK_BYTES)).index(bytes(_BLOCK_BYTES)))
-        cause = "it is damaged: zero bytes stand in place of its text (an unfinished download?)"
-        raise line_error(name, line, cause, "Restore the file, or leave it out of the paths.")
+        before = (data + bytes(_BLOCK_BYTES)).partition(bytes(_BLOCK_BYTES))[0]
+        # A binary file is not damaged. The zeros may also have cut a character.
+        _require_text(before.rstrip(bytes(range(128, 256))), name, line)
+        cause = f"it is damaged: zeros follow, {ZEROS}"
+        raise line_error(name, line + _count_lines(before), cause, RESTORE)
 
 
 def swallowed(run: bytes, layout: CsvLayout, records: int) -> int:
@@ -195,6 +201,12 @@ def swallowed(run: bytes, layout: CsvLayout, records: int) -> int:
         return 0
     ends = [0, *(row.line for row in _rows(lines, layout.delimiter, True)), len(lines)]
     return next((end + 1 for end, after in itertools.pairwise(ends) if after > end + 1), 0)
+
+
+def stray_quote_warning(name: str, line: int) -> str:
+    cause = "a quoted value spans lines that would each be a row without it"
+    remedy = "If quotes are plain text in this file, rows are lost: pass quotes=False."
+    return str(line_error(name, line, cause, remedy))
 
 
 def runs(stream: IO[bytes], layout: CsvLayout, size: int, name: str) -> Iterator[tuple[int, bytes]]:

@@ -181,6 +181,18 @@ def _first(held: Held, fact: str) -> Any:
     return next(((path, *vars(cells)[fact]) for path, cells in held if vars(cells)[fact]), None)
 
 
+def _why_text(held: Held, decimal: str | None) -> str:
+    """For a column that fits no way: where it stops being numbers, if it partly is."""
+    if odd := _first(held, "odd"):
+        return f"{odd[0]}, line {odd[1]}: {odd[2]!r} is no number"
+    if decimal and _fitting(held, None) and (marked := _first(held, "marked")):
+        return f"{marked[0]}, line {marked[1]}: {marked[2]!r} does not fit decimal={decimal!r}"
+    typed = [(path, cells) for path, cells in held if cells.filled and cells.ways]
+    if typed and (other := next((p for p in held if not _fitting([typed[0], p], None)), None)):
+        return f"{other[0]} has values of another type than {typed[0][0]}"
+    return ""
+
+
 def are_ids(name: str, cell: Any, lost: bool, marked: bool) -> bool:
     """Warns of a cell in a column of floats, and says whether the column is better read as text.
 
@@ -214,10 +226,9 @@ def choose_ways(
         if wanted.is_text if overridden else blank and isinstance(fill, (str, bytes)):
             return "text"
         if not ways:
-            if not overridden and (odd := _first(held, "odd")):
-                cause = f"{odd[2]!r} is no number, so all of {stored!r} is read as text"
+            if not overridden and (doubt := _why_text(held, decimal)):
                 remedy = f"Correct it, or pass {as_text} to say so."
-                warn(str(line_error(odd[0], odd[1], cause, remedy)))
+                warn(f"{doubt}, so all of {stored!r} is read as text. {remedy}")
             return "text"
         if ways[0].startswith("int") and not overridden and (spaced := _first(held, "spaced")):
             cause = f"{spaced[2]!r} is read as one number, with spaces between its thousands"
@@ -238,7 +249,8 @@ def choose_ways(
         if not likely and not semicolons and "," not in value:
             likely = own & {"."}
         if len(likely) != 1:
-            remedy = f"Pass decimal='.' or decimal=',', or {as_text} for text."
+            marks = " or ".join(f"decimal={mark!r}" for mark in ".," if mark in own)
+            remedy = f"Pass {marks}, or {as_text} for text."
             raise line_error(path, line, f"{value!r} can be read in two ways", remedy)
         return next(way for way in ways if way[-1] in likely)
 

@@ -134,7 +134,8 @@ class _Parser:
         hot = SparseRows.from_lengths(lengths, flat.astype(np.int64), np.ones(len(flat), "f4"))
         if (high := hot.columns >= self.num_labels).any():
             line, cause = numbers[hot.rows[high.argmax()]], f"a label is {self.num_labels} or more"
-            raise line_error(self.name, line, cause, "Raise num_labels.")
+            remedy = "Raise num_labels." if self.num_labels < MAX_LABELS else "Number them from 0."
+            raise line_error(self.name, line, cause, remedy)
         return hot
 
 

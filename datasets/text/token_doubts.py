@@ -6,6 +6,7 @@ Any bytes can be tokens, so these make only warnings.
 import numpy as np
 
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.signatures import ZEROS
 
 _SAMPLE_BYTES = 2**14
 _ZERO_BYTES = 4096  # The least that a file system leaves unwritten.
@@ -19,8 +20,8 @@ def doubt_of(file: File, dtype: np.dtype, offset: int, eos: int | None, bare: bo
     sample = file.read(max(offset, file.size - _SAMPLE_BYTES))
     if sample.endswith(bytes(_ZERO_BYTES)):
         return (
-            f"{file.path} ends in {_ZERO_BYTES} or more zero bytes, which are read as tokens. "
-            "Unless they are padding, it was never written to its end: restore it."
+            f"{file.path} ends in {_ZERO_BYTES} or more zero bytes, {ZEROS}. They are read as "
+            "tokens. Unless they are padding, fetch or write it again."
         )
     tokens = np.frombuffer(sample, dtype)
     if bare and (cause := _wrong_type(tokens, eos)):

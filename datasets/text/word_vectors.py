@@ -83,7 +83,7 @@ def _read(stream: IO[bytes], name: str) -> tuple[dict[str, int], np.ndarray]:
             count += 1
             words.setdefault(" ".join(fields[:-size]), count)
             values.fromlist(vector)
-            if not -3e38 < sum(vector) < 3e38:
+            if not -3e38 < sum(vector) < 3e38 and not np.isfinite(values[-width:]).all():
                 raise line_error(name, number, "a number is not finite", "Remove the word.")
         if len(values) * values.itemsize > MAX_TABLE_BYTES:
             raise DataError(f"{name} passes the limit of 32 GiB of vectors. Keep fewer words.")

@@ -128,6 +128,21 @@ def test_a_large_dictionary_is_not_read_for_every_batch(tmp_path, monkeypatch, b
     assert sum(bytes_read) < 5 * sum(path.stat().st_size for path in paths)
 
 
+def test_deltas_reach_arrow_in_few_steps(tmp_path, monkeypatch):
+    words, steps = pa.array([f"{n:0100}" for n in range(2000)]), []
+    parts = (pa.DictionaryArray.from_arrays([n - 1], words[:n]) for n in range(10, 2001, 10))
+    table, add = pa.table({"a": pa.chunked_array(parts)}), arrow_ipc.IpcReader._add_dictionaries
+
+    def counted(reader, *given):
+        steps.append((first := add(reader, *given)) < reader._top)
+        return first
+
+    monkeypatch.setattr(arrow_ipc.IpcReader, "_add_dictionaries", counted)
+    path = write_arrow(tmp_path / "a", table, emit_dictionary_deltas=True)
+    assert rows(from_arrow(path)) == right(table)
+    assert len(steps) == 400 and sum(steps) < 40
+
+
 def test_a_dictionary_is_checked_again_when_it_is_replaced(tmp_path):
     parts = [pa.table({"a": pa.array(words).dictionary_encode()}) for words in (["ab"], ["cd"])]
     path = write_arrow(tmp_path / "a", pa.concat_tables(parts))
@@ -193,7 +208,7 @@ def test_a_stream_that_was_never_written_to_its_end_is_refused(tmp_path):
     content = write_arrow(tmp_path / "a", pa.table({"x": range(100)}), 50).read_bytes()
     for kept in (len(content) // 4, len(content) - 100):
         (path := tmp_path / str(kept)).write_bytes(content[:kept].ljust(len(content), b"\0"))
-        with pytest.raises(DataError, match="is damaged: it has zeros"):
+        with pytest.raises(DataError, match=r"is damaged from byte .* It ends in zeros"):
             from_arrow(path)
 
 

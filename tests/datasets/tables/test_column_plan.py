@@ -61,8 +61,11 @@ def test_times_are_counts_and_decimals_are_numbers(opened):
 
 def test_a_whole_decimal_past_int64_is_named(opened):
     source = opened({"id": pa.array([1, 2**70], pa.decimal128(38, 0))})
-    with pytest.raises(DataError, match=f"row 1 of 'id' holds {2**70}"):
+    with pytest.raises(DataError, match=f"row 1 of 'id' holds {2**70}.*'float64'"):
         rows(source)
+    ids = {"id": pa.array([1, 2**64 - 1], pa.decimal128(38, 0))}
+    assert rows(opened(ids, schema={"id": "float64"})) == {"id": [1, 2**64]}
+    assert rows(opened(ids, schema={"id": "uint64"})) == {"id": [1, 2**64 - 1]}
 
 
 def test_structs_maps_and_tensors_become_columns(opened):
@@ -122,6 +125,7 @@ def test_structs_maps_and_tensors_become_columns(opened):
         ([[[1], None], None], {"fill": {"a": 0}}, [[[1], [0]], [[0], [0]]]),
         ([[[1], None, [2, 3]]], {"fill": {"a": []}, "schema": {"a": JOINED}}, [[1, 2, 3]]),
         ([[[]], []], {}, [[], []]),
+        ([None, None], {"fill": {"a": []}}, [[], []]),
         ([b"\1\2", None], {"schema": {"a": ((None,), "u1")}, "fill": {"a": []}}, [[1, 2], []]),
         ([[1], [2]], {"schema": {"a": ((), "uint8")}}, [1, 2]),
         ([[1, 2, 3, 4]], {"schema": {"a": ((None, 2), "int8")}}, [[[1, 2], [3, 4]]]),

@@ -113,7 +113,9 @@ def test_what_cells_become(opened, cells, options, expected):
     [
         ('a,b\n"x\ny",1\n\n,\nz,\n', "line 6 has a null in 'b'. Pass fill="),
         ("a;b\nx;2\ny;1.234\n", "line 3: '1.234' can be read in two ways. Pass decimal="),
-        ('a,b\nx,"1,2"\n', "line 2: '1,2' can be read in two ways"),
+        ('a,b\nx,"1,2"\n', "line 2: '1,2' can be read in two ways. Pass decimal=',', or schema"),
+        ("Title\n1,2\n3,4\n", r"header=\[names\], and delete the lines above"),
+        (b"\xd0\xcf\x11\xe0 a workbook" + bytes(9000), "byte 0xd0 is not UTF-8"),
         ('a,b\n"x\ny",1\nz,1,2\nw,3\n', "line 4: 'z,1,2' has 3 values, and the header 2"),
         ('a,b\nx,1\n"y,2\nz,3\n', "line 3: a quoted value does not end"),
         ('a\tb\n"x\t1\n"y\t2\n', "line 2: a quoted value does not end.*quotes=False"),
@@ -266,6 +268,20 @@ def test_stray_quotes_that_join_rows_are_pointed_out(
     with pytest.warns(UserWarning, match=f"line {opens + 2}: a quoted value spans.*quotes=False"):
         opened(text, warns=True)
     assert rows(opened(text, quotes=False))["text"] == texts
+
+
+def test_a_stray_quote_in_the_header_is_pointed_out(opened):
+    with pytest.warns(UserWarning, match="line 1: a quoted value spans"):
+        opened('"a\tb\nx\ty\nz"\tw\nv\tu\n', warns=True)
+
+
+def test_numbers_that_become_text_by_another_file_or_by_decimal_are_pointed_out(tmp_path):
+    (tmp_path / "0.csv").write_text("k,a\nx,1.5\n")
+    (tmp_path / "1.csv").write_text("k,a\nx,many\n")
+    with pytest.warns(UserWarning, match=r"1\.csv has values of another type than .*0\.csv"):
+        assert rows(from_csv(tmp_path))["a"] == [b"1.5", b"many"]
+    with pytest.warns(UserWarning, match="line 2: '1.5' does not fit decimal=','"):
+        assert rows(from_csv(tmp_path / "0.csv", decimal=","))["a"] == [b"1.5"]
 
 
 def test_a_stray_quote_that_leaves_too_few_values_names_the_way_out(opened):

@@ -147,3 +147,17 @@ def test_a_bad_line_is_named(tmp_path, line, cause):
     path = save(tmp_path / "a.txt", f"1 1:1\n\n# note\n{line}\n1 1:1\n".encode())
     with pytest.raises(DataError, match=f"{path}, line 4: .*{cause}"):
         towerfeed.from_libsvm(path, 4)
+
+
+@pytest.mark.parametrize("last", [b"", b"1 2:", b"1 2:5", b"1 2:5 # a note"])
+def test_a_file_that_was_never_written_to_its_end_is_refused(tmp_path, last):
+    with pytest.raises(DataError, match="line 2: zeros follow"):
+        towerfeed.from_libsvm(save(tmp_path / "a", b"1 1:1\n" + last + bytes(100)), 4)
+
+
+def test_a_label_past_the_limit_is_not_sent_to_num_labels(tmp_path):
+    path = save(tmp_path / "a", b"7 1:1\n99999999 1:1\n")
+    with pytest.raises(DataError, match=r"line 1: a label is 5 or more\. Raise num_labels"):
+        towerfeed.from_libsvm(path, 4, multilabel=True, num_labels=5)
+    with pytest.raises(DataError, match=r"line 2: .* Number them from 0"):
+        towerfeed.from_libsvm(path, 4, multilabel=True)

@@ -130,3 +130,13 @@ def test_a_word_cut_inside_a_character_costs_only_that_word(tmp_path, word, lost
     with pytest.warns(UserWarning, match="/v has 1 words that are cut .* line 2"):
         source = towerfeed.from_tokens(save(tmp_path / "t", text(documents)), vectors, CLASSES)
     assert_same(everything(source), windows(documents, VECTORS, 3))
+
+
+@pytest.mark.parametrize("cut", ["tokens", "vectors"])
+def test_a_file_that_was_never_written_to_its_end_is_refused(tmp_path, cut):
+    texts = {"tokens": b"a\tO\n# more", "vectors": b"a 2e38 2e38\n# more"}
+    paths = [
+        save(tmp_path / name, text + bytes(99 * (name == cut))) for name, text in texts.items()
+    ]
+    with pytest.raises(DataError, match=f"{cut}, line 2: zeros follow"):
+        towerfeed.from_tokens(*paths, ["O"])
