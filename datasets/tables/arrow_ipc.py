@@ -31,6 +31,8 @@ class IpcReader:
     Arrow reads a stream from one buffer: the schema, the dictionaries so far, and the latest batch.
     """
 
+    _batch: Any
+
     def __init__(self, messages: Messages, fields: Sequence[int] = ()) -> None:
         self.messages, self._fields = messages, list(fields)
         self.schema = pa.ipc.open_stream(messages.schema).schema
@@ -47,7 +49,7 @@ class IpcReader:
         self._loaded: dict[int, int] = {}  # For a dictionary's first message: how many were read.
         self._valid: dict[tuple[int, ...], tuple[Any, int]] = {}
         self._replacements, self._number = 0, -1
-        self._batch: Any = None  # The latest. If `_shift` is set, only parts of it are filled.
+        self._batch = None  # The latest. If `_shift` is set, only parts of it are filled.
         self._shift: int | None = None  # From its addresses to offsets in the file.
 
     def _open(self, size: int) -> None:
@@ -68,6 +70,7 @@ class IpcReader:
     def rest(self) -> int:
         """Keeps only what would be slow to get again, and gives about its bytes."""
         self.messages.forget()
+        self._number, self._batch = -1, None
         if not self._has_dictionaries:
             self._close()
         return len(self._memory) + len(self.messages.schema) + 2**16
@@ -153,10 +156,15 @@ class IpcReader:
         if isinstance(kind, pa.StructType):
             for number in range(kind.num_fields):
                 self._fill(array.field(number), low, high, values)
+        elif isinstance(array, _LISTS) and high - low == len(array):
+            # Arrow checks even items that no list refers to.
+            if not isinstance(kind, pa.FixedSizeListType):
+                self._read(buffers[1], 0, buffers[1].size, 8)
+            self._fill(array.values, 0, len(array.values), values)
         elif isinstance(kind, pa.FixedSizeListType):
             self._fill(array.values, low * kind.list_size, high * kind.list_size, values)
         elif large or binary or kind == pa.string() or isinstance(kind, pa.ListType):
-            if len(array):
+            if len(array):  # An empty one may have no offsets.
                 offsets = self._read(buffers[1], low, high + 1, 64 if large else 32)
                 low, high = offsets.view("<i8" if large else "<i4")[[0, -1]].tolist()
             if kind.num_fields:
@@ -168,8 +176,8 @@ class IpcReader:
             sizes, _, numbers, starts = views[views[:, 0] > _INLINE_BYTES].T.astype(np.int64)
             for number in np.intersect1d(numbers, np.arange(len(buffers) - 2)).tolist():
                 own, data = numbers == number, buffers[2 + number]
-                ends = starts[own].min(), (starts + sizes)[own].max()
-                self._read(data, *np.clip(ends, 0, data.size).tolist(), 8)  # A null's is anything.
+                ends = np.clip([starts[own].min(), (starts + sizes)[own].max()], 0, data.size)
+                self._read(data, ends.item(0), ends.item(1), 8)  # A null may point anywhere.
         elif kind.num_fields or pa.types.is_null(kind):
             for buffer in filter(None, buffers):
                 self._read(buffer, 0, buffer.size, 8)

@@ -88,7 +88,8 @@ class Messages:
     def __init__(self, file: File, ahead: int, found: tuple[Any, Any] | None = None) -> None:
         """`found` is the `offsets` and `needs` of an earlier `walk`, which only a stream needs."""
         self.file, self._ahead, self._held = file, ahead, (0, b"")
-        self.offsets, self.needs = found or ([], [])
+        self.offsets: Any = found[0] if found else []
+        self.needs: Any = found[1] if found else []
         self.closed, self.has_deltas = True, False
         # By id, each version: the first batch that has it, and its message and deltas.
         self._dictionaries: dict[int, list[tuple[int, list[Message]]]] = {}

@@ -128,6 +128,15 @@ def test_a_large_dictionary_is_not_read_for_every_batch(tmp_path, monkeypatch, b
     assert sum(bytes_read) < 5 * sum(path.stat().st_size for path in paths)
 
 
+def test_items_that_no_list_refers_to_do_no_harm(tmp_path, in_parts):
+    words = [f"word {n}" for n in range(9)]
+    path = write_arrow(tmp_path / "a", pa.table({"a": [words[:2], words[2:]], "b": [0, 1]}))
+    offsets = (np.array([0, 2, last], "i4").tobytes() for last in (9, 5))
+    path.write_bytes(path.read_bytes().replace(*offsets))
+    expected = right(pa.ipc.open_stream(path).read_all().select(["a"]))
+    assert rows(from_arrow(path, ["a"])) == expected == right({"a": [words[:2], words[2:5]]})
+
+
 def test_deltas_reach_arrow_in_few_steps(tmp_path, monkeypatch):
     words, steps = pa.array([f"{n:0100}" for n in range(2000)]), []
     parts = (pa.DictionaryArray.from_arrays([n - 1], words[:n]) for n in range(10, 2001, 10))
