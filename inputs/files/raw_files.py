@@ -21,7 +21,11 @@ from towerfeed.inputs.files.files import File
 
 REPLACE = "Replace it with a fresh copy."
 MAX_DEFLATE_RATIO = 1032
-_UNPACKERS = {"bzip2": bz2.BZ2Decompressor, "xz": lzma.LZMADecompressor, "zlib": zlib.decompressobj}
+_UNPACKERS: dict[str, Callable[[], Any]] = {
+    "bzip2": bz2.BZ2Decompressor,
+    "xz": lzma.LZMADecompressor,
+    "zlib": zlib.decompressobj,
+}
 
 
 @dataclasses.dataclass(eq=False)

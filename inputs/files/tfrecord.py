@@ -1,5 +1,6 @@
 """TFRecord framing: length, checksum of the length, payload, checksum of the payload."""
 
+import functools
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -63,9 +64,14 @@ def _checksum_of(data: bytes) -> bytes:
     return struct.pack("<I", _masked(google_crc32c.value(data)) & 0xFFFFFFFF)
 
 
+@functools.lru_cache(4096)
+def _header(length: int) -> bytes:
+    packed = struct.pack("<Q", length)
+    return packed + _checksum_of(packed)
+
+
 def frame(payload: bytes) -> bytes:
-    length = struct.pack("<Q", len(payload))
-    return b"".join((length, _checksum_of(length), payload, _checksum_of(payload)))
+    return b"".join((_header(len(payload)), payload, _checksum_of(payload)))
 
 
 def payload_length(head: bytes) -> int | None:
