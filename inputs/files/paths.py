@@ -25,8 +25,8 @@ _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _NUMBERED = re.compile(r"(.*?)(\d+)(-of-(\d+))")
 # What editors, backups, browsers, gsutil, Hadoop and other copiers put around a file's name.
 _LEFTOVER = re.compile(
-    r"^(~\$|#)|(\.~\d+~|[~#]|_\.gstmp|\._copying_|\.[0-9a-f]{8}\.partial|\.(bak\d*|backup|old|orig"
-    r"|save|swp|te?mp|part|partial|filepart|incomplete|aria2|!qb|(cr|op)?download))$"
+    r"^(~\$|#(?=.*#$))|(\.~\d+~|[~#]|_\.gstmp|\._copying_|\.[0-9a-f]{8}\.partial|\.(bak\d*|backup"
+    r"|old|orig|save|swp|te?mp|part|partial|filepart|incomplete|aria2|!qb|(cr|op)?download))$"
 )
 _COPY = re.compile(r"( ?\(\d+\)|[ _.-]+(copy|backup|bak|old|orig)( ?\d+)?)(?=\.|$)|\.\d+$", re.I)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval|dev)(?:ing|idation|id)?(?![a-z])")

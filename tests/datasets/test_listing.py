@@ -127,7 +127,7 @@ def test_a_leftover_does_not_pick_the_reader(tmp_path):
 
 
 def test_what_may_be_data_is_still_read(tmp_path):
-    for number, name in enumerate(["0.part", "1.part", "extra.csv"]):
+    for number, name in enumerate(["#news.csv", "0.part", "extra.csv"]):
         write(tmp_path / name, ".csv", [number])
     assert values(towerfeed.from_csv(tmp_path)) == [0, 1, 2]
     write(tmp_path / "extra (1).csv", ".csv", [3])
