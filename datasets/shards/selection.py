@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -167,7 +168,7 @@ def _numbers(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The numbers in rows of `counts` bytes objects, and each row's count of them."""
     parts, ends = items.tolist(), offsets_of(counts)
-    if any(part.startswith(npy.MAGIC) for part in parts):
+    if any(map(bytes.startswith, parts, itertools.repeat(npy.MAGIC))):
         for at, part in enumerate(parts):
             try:
                 parts[at] = _raw(part, column, is_raw)
@@ -175,7 +176,7 @@ def _numbers(
                 raise Misfit(ends.searchsorted(at, "right") - 1, error.cause) from None
     elif not is_raw:
         return items, counts
-    sizes = np.diff(offsets_of(list(map(len, parts)))[ends])
+    sizes = np.diff(offsets_of(np.fromiter(map(len, parts), np.int64, len(parts)))[ends])
     counts, rest = np.divmod(sizes, column.dtype.itemsize)
     if rest.any():
         raise Misfit(rest.argmax(), f"has {sizes[rest.argmax()]} bytes, not items of {column}")

@@ -80,6 +80,9 @@ class _Cells:
                 return f"that is not one row of {column}"
             self._rows[at] = value[np.arange(1)]
             return ""
+        if value.shape == shape and value.dtype == column.dtype and not self._is_text:
+            self._rows[at] = value  # Most values need none of what follows.
+            return ""
         if self._ragged and value.ndim:
             shape = (len(value), *shape[1:])
             value = value if len(value) else np.empty(shape, self._dtype)
