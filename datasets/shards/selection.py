@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -163,24 +162,33 @@ def _raw(item: bytes, column: Column, is_raw: bool) -> bytes:
     return _cast(array.ravel(), column.dtype).tobytes()
 
 
+def _joined(parts: list[bytes]) -> tuple[np.ndarray, np.ndarray]:
+    lengths = np.fromiter(map(len, parts), np.int64, len(parts))
+    return np.frombuffer(bytearray().join(parts), np.uint8), offsets_of(lengths)
+
+
 def _numbers(
     items: np.ndarray, counts: np.ndarray, column: Column, is_raw: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The numbers in rows of `counts` bytes objects, and each row's count of them."""
     parts, ends = items.tolist(), offsets_of(counts)
-    if any(map(bytes.startswith, parts, itertools.repeat(npy.MAGIC))):
+    raw, offsets = _joined(parts)
+    # First bytes rule out nearly all parts, at once.
+    firsts = raw.take(offsets[:-1], mode="clip") if len(raw) else raw
+    if any(parts[at].startswith(npy.MAGIC) for at in np.flatnonzero(firsts == npy.MAGIC[0])):
         for at, part in enumerate(parts):
             try:
                 parts[at] = _raw(part, column, is_raw)
             except Misfit as error:
                 raise Misfit(ends.searchsorted(at, "right") - 1, error.cause) from None
+        raw, offsets = _joined(parts)
     elif not is_raw:
         return items, counts
-    sizes = np.diff(offsets_of(np.fromiter(map(len, parts), np.int64, len(parts)))[ends])
+    sizes = np.diff(offsets[ends])
     counts, rest = np.divmod(sizes, column.dtype.itemsize)
     if rest.any():
         raise Misfit(rest.argmax(), f"has {sizes[rest.argmax()]} bytes, not items of {column}")
-    return np.frombuffer(bytearray().join(parts), column.dtype.newbyteorder("<")), counts
+    return raw.view(column.dtype.newbyteorder("<")), counts
 
 
 def convert(values: Any, column: Column) -> Any:

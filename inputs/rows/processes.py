@@ -12,6 +12,7 @@ import threading
 import traceback
 import weakref
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from multiprocessing.context import SpawnProcess
 from typing import Any
 
@@ -103,12 +104,13 @@ class _Process(SpawnProcess):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(target=_serve, args=arguments, daemon=False)
-        self._owner = os.getpid()
+        self._owner, self.stopped = os.getpid(), False
 
     def join(self, timeout: float | None = None) -> None:
         """It never ends by itself, so with no `timeout` it is killed."""
         if self._owner == os.getpid():
             if timeout is None:
+                self.stopped = True
                 self.kill()
             super().join(timeout)
 
@@ -139,6 +141,8 @@ class _Worker:
                     raise EOFError
             return self._connection.recv()
         except (EOFError, ConnectionError):
+            if self._process.stopped:  # The program is ending.
+                raise CancelledError from None
             self._process.join(1)
             raise GeneratorError(
                 f"A worker process died with exit code {self._process.exitcode} (-9 often means "
