@@ -32,7 +32,7 @@ def own_data(work: str, settings: Settings) -> Iterator[Figure]:
     arrays = {"x": rng.random((rows, 256), np.float32), "label": rng.integers(0, 10, rows)}
     paths = {name: os.path.join(work, f"{name}.dat") for name in arrays}
     for name, path in paths.items():
-        towerfeed.write_nnef(arrays[name], path)
+        towerfeed.write_nnef(np.asarray(arrays[name]), path)
     slices = tf.data.Dataset.from_tensor_slices(arrays).shuffle(rows).repeat().batch(BATCH)
     parts = towerfeed.from_arrays(arrays), towerfeed.from_nnef(paths)
     mixture = towerfeed.mix([towerfeed.Part(parts[0], 1), towerfeed.Part(parts[1], 9)])
