@@ -26,7 +26,7 @@ lint: $(VENV)/.installed-dev
 # Installs lite/ into a new environment, checks its size, and runs a PyTorch job there.
 light:
 	@set -e; work=$$(mktemp -d); trap 'rm -rf "$$work" lite/build lite/*.egg-info' EXIT; \
-	$(PYTHON) -m venv "$$work/venv"; \
+	unset PYTHONPYCACHEPREFIX; $(PYTHON) -m venv "$$work/venv"; \
 	"$$work/venv/bin/pip" install --quiet ./lite; \
 	size=$$(du -sm "$$work/venv" | cut -f1); \
 	echo "The light install takes $$size MiB besides the framework."; \
