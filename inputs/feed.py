@@ -37,9 +37,9 @@ class Feed:
     """A stream of batches that depends only on the data, the options and the seed.
 
     Args:
-        source: SourceLikething with `len()`, a `schema` and `read(rows)`.
-        batch_size: Rows in a step, over all towers.
-        num_gpus: Towers; 0 is one on the CPU.
+        source: Anything with `len()`, a `schema` and `read(rows)`.
+        batch_size: Rows in a step, over all devices and processes.
+        num_gpus: TensorFlow's towers; 0 is one on the CPU. PyTorch and JAX do not use it.
         seed: Any integer. None draws one for training, and is 0 for evaluation.
         evaluate: One pass in stored order with no random augmentation, padded to whole steps.
         eval_shard: (k, n) or "k/n", to evaluate only the k-th of n runs of rows.

@@ -28,11 +28,9 @@ def _innermost(source: Source) -> Iterator[Source]:
     """The sources that are read for it: itself, unless it is in memory or made from others."""
     if source.loaded:
         return
-    held = [v if isinstance(v, (list, tuple)) else [v] for v in vars(source).values()]
-    inner = [one for values in held for one in values if isinstance(one, Source)]
-    for one in inner:
-        yield from _innermost(one)
-    if not inner:
+    for base in source.made_from:
+        yield from _innermost(base)
+    if not source.made_from:
         yield source
 
 

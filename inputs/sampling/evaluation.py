@@ -21,7 +21,7 @@ from towerfeed.inputs.sources.source import Source
 _WINDOW_BYTES = 2**26  # Stored order needs no more than enough to read ahead.
 
 
-class _Run(WindowSequence):
+class _RunWindows(WindowSequence):
     """Rows [low, high) of a source. A place is a row."""
 
     def __init__(self, source: Source, starts: np.ndarray, low: int, high: int, size: int) -> None:
@@ -42,7 +42,7 @@ class _Rows:
     def __init__(self, source: Source, order: Order, may_load: bool) -> None:
         access, lanes, self._source = source.access, order.lanes or 1, source
         self._size = min(order.shuffle_bytes or _WINDOW_BYTES, _WINDOW_BYTES) // lanes
-        self._runs: dict[int, _Run] = {}
+        self._runs: dict[int, _RunWindows] = {}
         self._starts, self.reach = None, MAX_POSITION
         if access.singly:
             return
@@ -57,7 +57,9 @@ class _Rows:
         if self._starts is None:
             return iter([Piece(slots, rows, self._source, rows)])
         if low not in self._runs:
-            self._runs.setdefault(low, _Run(self._source, self._starts, low, high, self._size))
+            self._runs.setdefault(
+                low, _RunWindows(self._source, self._starts, low, high, self._size)
+            )
         return self._runs[low].pieces(rows, slots)
 
 

@@ -56,19 +56,19 @@ class Joined(PartedSource):
 
     def __init__(self, parts: Sequence[Source], name: str, access: Access) -> None:
         super().__init__(name, parts[0].schema, [len(part) for part in parts], access)
-        self._parts = parts
+        self.made_from = parts
         if all(_same_classes(part, parts[0]) for part in parts):
             self.classes = parts[0].classes
 
     def open_part(self, part: int, keys: Keys) -> Reader:
-        return self._parts[part].open(keys)
+        return self.made_from[part].open(keys)
 
     def origin(self, row: int) -> str | None:
         part, row = self.part_of(row)
-        return self._parts[part].origin(row)
+        return self.made_from[part].origin(row)
 
     def fact(self, fact: Fact) -> np.ndarray:
-        return np.concatenate([part.fact(fact) for part in self._parts])
+        return np.concatenate([part.fact(fact) for part in self.made_from])
 
     def locate(self, rows: np.ndarray) -> Located:
         if not self.access.resident:
@@ -76,7 +76,7 @@ class Joined(PartedSource):
         numbers, located = self.part_starts.searchsorted(rows, "right") - 1, Located()
         for number in np.unique(numbers).tolist():
             slots = np.flatnonzero(numbers == number)
-            own = self._parts[number].locate(rows[slots] - self.part_starts[number])
+            own = self.made_from[number].locate(rows[slots] - self.part_starts[number])
             located += [(takes, slots[places]) for takes, places in own]
         return located
 
@@ -112,7 +112,7 @@ class Concat(Joined):
     def stream_fingerprint(self) -> str:
         if self.access.hashed_whole:
             return self.fingerprint
-        return fingerprint_of("concat", [part.stream_fingerprint for part in self._parts])
+        return fingerprint_of("concat", [part.stream_fingerprint for part in self.made_from])
 
 
 def concat(sources: Sequence[SourceLike]) -> Source:

@@ -29,7 +29,7 @@ class Derived(Source):
     ) -> None:
         self._rows = range(len(base)) if rows is None else rows
         super().__init__(base.name, schema, len(self._rows), access)
-        self._base, self.classes = base, base.classes
+        self._base, self.made_from, self.classes = base, [base], base.classes
         self.mixture_parts = tuple(self._push_into(part, rows) for part in base.mixture_parts)
 
     def _over(self, base: Source, rows: np.ndarray | None) -> Source:
@@ -141,7 +141,7 @@ class SideBySide(Derived):
     """The columns of equally long sources that are read in blocks."""
 
     def __init__(self, *sources: Source) -> None:
-        first, self._sources = sources[0], sources
+        first = sources[0]
         for source in sources:
             if len(source) != len(first):
                 raise DataError(
@@ -151,10 +151,11 @@ class SideBySide(Derived):
         schema = {name: column for source in sources for name, column in source.schema.items()}
         access = Access(threads=min(source.access.threads for source in sources))
         super().__init__(first, None, schema, access)
+        self.made_from = sources
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
-        wanted = [s for s in self._sources if keys is None or not s.schema.keys().isdisjoint(keys)]
+        wanted = [s for s in self.made_from if keys is None or not s.schema.keys().isdisjoint(keys)]
         with contextlib.ExitStack() as stack:
             reads = [stack.enter_context(source.open()) for source in wanted]
             yield lambda rows: {n: v for read in reads for n, v in read(rows).items()}

@@ -110,7 +110,7 @@ class Mixture(Joined):
 
     def index(self, rows: np.ndarray) -> np.ndarray:
         def in_part(part: int, own: np.ndarray) -> Batch:
-            return {"index": self._parts[part].index(own - self.part_starts[part])}
+            return {"index": self.made_from[part].index(own - self.part_starts[part])}
 
         return read_in_groups(self.part_starts, rows, in_part)["index"]
 

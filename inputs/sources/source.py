@@ -54,10 +54,12 @@ class Source:
     Attributes:
         name: What messages call this source.
         classes: The names that `label` indexes, or None.
+        made_from: The sources whose rows it reads, if any.
         mixture_parts: For a mixture, or a source made from one, the parts that a feed reads.
     """
 
     classes: Any = None
+    made_from: Sequence[Source] = ()
     mixture_parts: tuple[MixturePart, ...] = ()
 
     def __init__(

@@ -27,7 +27,7 @@ class Work(Protocol):
     threads: int
 
     def key(self, *purpose: object) -> int:
-        """A 64-bit key for `order.hash64`, from the feed's seed and a purpose."""
+        """A 64-bit key for `hash64`, from the feed's seed and a purpose."""
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         """An aligned array with stale content, from buffers that are used again."""

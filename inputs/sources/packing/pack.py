@@ -44,6 +44,7 @@ class Packed(Source):
         self, base: Source, keys: list[str], predicted: str | None, layout: Layout, access: Access
     ) -> None:
         self._base, self._keys, self._predicted, self._layout = base, keys, predicted, layout
+        self.made_from = [base]
         schema = _schema(base.schema, keys, predicted, layout.length)
         size = sum(column.nbytes or 8 * layout.length for column in schema.values())
         units = np.unique(layout.run_rows) if access.in_units else None
