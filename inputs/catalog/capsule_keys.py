@@ -12,7 +12,7 @@ from towerfeed.inputs.columns.schema import Column, Role
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.small.kernel import draws, run_plan
 from towerfeed.inputs.transforms.small.recipe import Recipe
-from towerfeed.inputs.transforms.transform import ExtraKeys, Setting, Step, Transform
+from towerfeed.inputs.transforms.transform import BindContext, ExtraKeys, Step, Transform
 
 _PAIR_KEY = derive_key("pairs", "draws")
 KEYS = ("images", "labels", "recons_image", "recons_label", "height", "depth")
@@ -29,33 +29,33 @@ class CapsuleKeys(Step):
     num_classes: int
     about: Mapping[str, Any]
 
-    def bind(self, setting: Setting) -> Transform:
+    def bind(self, context: BindContext) -> Transform:
         if not isinstance(self.recipe, Recipe):
             raise ValueError(
                 f"recipe must be a towerfeed.Recipe, not {self.recipe!r}. Steps from "
                 "towerfeed.transforms go to towerfeed.Feed."
             )
-        return _Keys(self, setting)
+        return _Keys(self, context)
 
 
 class _Keys(Transform):
-    def __init__(self, step: CapsuleKeys, setting: Setting) -> None:
-        self._step, self._paired, recipe = step, "spare_image" in setting.schema, step.recipe
+    def __init__(self, step: CapsuleKeys, context: BindContext) -> None:
+        self._step, self._paired, recipe = step, "spare_image" in context.schema, step.recipe
         if self._paired and (recipe.normalize != "scale" or recipe.mean or recipe.std):
             raise ValueError(
                 "num_targets=2 adds two images and clips them at 1, so its recipe needs "
                 "normalize='scale' and no mean or std. Rescale afterwards, with feed.map."
             )
         # A pair's shifts are part of the data set, so evaluation keeps them.
-        evaluate = setting.evaluate and not self._paired
-        self.recipe_transform = recipe.bind(dataclasses.replace(setting, evaluate=evaluate))
+        evaluate = context.evaluate and not self._paired
+        self.recipe_transform = recipe.bind(dataclasses.replace(context, evaluate=evaluate))
         plan = self.recipe_transform.plan
         self._labels = {"label": "recons_label"}
         aliases, targets = {"recons_image": "images"}, []
         if self._paired:
             self._labels["spare_label"] = "spare_label"
             aliases, targets = {}, ["recons_image", "spare_image"]
-        self.schema = {n: c for n, c in setting.schema.items() if n not in ("image", "label")}
+        self.schema = {n: c for n, c in context.schema.items() if n not in ("image", "label")}
         self.schema["images"] = plan.output
         self.schema |= dict.fromkeys(
             targets, dataclasses.replace(plan.output, role=Role.RECONSTRUCTION)

@@ -46,15 +46,15 @@ def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> list[Panel]:
         elif (arrays := _channels_last(name, values, schedule)) is not None:
             found[name] = list(arrays)
     flat = [name for name in found if np.ndim(batch[name]) == 3 and roles[name] is not Role.IMAGE]
-    firm = [name for name in found if name not in flat and not named_as_mask(name)]
-    sizes = {_size(found[name]) for name in firm}
+    certain = [name for name in found if name not in flat and not named_as_mask(name)]
+    sizes = {_size(found[name]) for name in certain}
     for name in flat:
         if not named_as_mask(name) and not (
-            _size(found[name]) in sizes if firm else min(_size(found[name])) >= _LEAST_SIDE
+            _size(found[name]) in sizes if certain else min(_size(found[name])) >= _LEAST_SIDE
         ):
             del found[name]
-    masks = [name for name in found if name not in firm and _holds_classes(found[name])]
-    masks = [name for name in masks if firm or named_as_mask(name)]
+    masks = [name for name in found if name not in certain and _holds_classes(found[name])]
+    masks = [name for name in masks if certain or named_as_mask(name)]
     images = {n: _colours(found[n], real, schedule) for n in found if n not in masks}
     shown = [Panel(name, pictures) for name, pictures in images.items()]
     for name in masks:

@@ -33,17 +33,17 @@ def collect(
     `hint` says how the caller takes pictures of any size, for the message of one that differs.
     A column that varies past its first axis is an object array of arrays.
     """
-    columns = {name: _Cells(column, count) for name, column in schema.items()}
+    columns = {name: _ColumnBuilder(column, count) for name, column in schema.items()}
     for at, row in enumerate(rows):
         check_cancelled()
         if row.keys() != schema.keys():
             raise Misfit(at, f"gave the keys {list(row)}, not {list(schema)}. Make them alike.")
-        for name, cells in columns.items():
-            value = converted(at, convert, name, row[name], cells.column)
-            if problem := cells.put(at, value):
-                remedy = _remedy(name, value, cells.column, hint)
+        for name, builder in columns.items():
+            value = converted(at, convert, name, row[name], builder.column)
+            if problem := builder.put(at, value):
+                remedy = _remedy(name, value, builder.column, hint)
                 raise Misfit(at, f"gave a {name!r} {problem}. {remedy}")
-    return {name: cells.values() for name, cells in columns.items()}
+    return {name: builder.values() for name, builder in columns.items()}
 
 
 def _remedy(name: str, value: Any, column: Column, hint: str) -> str:
@@ -62,7 +62,7 @@ def _remedy(name: str, value: Any, column: Column, hint: str) -> str:
     return f"To take both, pass schema={{{name!r}: {shape, dtype}}}.{picture}"
 
 
-class _Cells:
+class _ColumnBuilder:
     """One column's rows so far."""
 
     def __init__(self, column: Column, count: int) -> None:

@@ -27,7 +27,7 @@ _SENDABLE = "Define its functions and classes at the top level of a file, or pas
 _pools: "weakref.WeakSet[ProcessPool]" = weakref.WeakSet()
 
 
-class _Lease:
+class _ThreadToken:
     """Only a thread's own storage refers to one, so it goes when the thread does."""
 
 
@@ -173,7 +173,7 @@ class ProcessPool:
         return ProcessPool, (self._function, self._count, self._name)
 
     def __call__(self, *arguments: Any) -> Any:
-        self._lease()
+        self._count_thread()
         worker = self._idle.get()
         try:
             check_cancelled()
@@ -189,15 +189,15 @@ class ProcessPool:
             raise error from cause
         return result
 
-    def _lease(self) -> None:
-        if not hasattr(self._local, "lease"):
+    def _count_thread(self) -> None:
+        if not hasattr(self._local, "token"):
             with self._lock:
                 self._threads += 1
-            self._local.lease = _Lease()
-            weakref.finalize(self._local.lease, self._release, os.getpid()).atexit = False
+            self._local.token = _ThreadToken()
+            weakref.finalize(self._local.token, self._release, os.getpid()).atexit = False
 
     def _release(self, owner: int) -> None:
-        if owner != os.getpid():  # A fork drops the leases of its parent's threads.
+        if owner != os.getpid():  # A fork drops the tokens of its parent's threads.
             return
         with self._lock:
             self._threads -= 1

@@ -10,7 +10,7 @@ import numpy as np
 from towerfeed.inputs.base.buffers import Allocate, Pool
 from towerfeed.inputs.base.threads import Threads, check_cancelled
 from towerfeed.inputs.columns.batches import join
-from towerfeed.inputs.columns.bundles import takes_of
+from towerfeed.inputs.columns.interleaved import takes_of
 from towerfeed.inputs.columns.schema import Batch, Take
 from towerfeed.inputs.sampling.stream import Piece, Window
 from towerfeed.inputs.sources.source import Keys, Source

@@ -182,7 +182,7 @@ class ChunkedArray:
                 part.check()
 
 
-class _Cursor:
+class _ChunkReader:
     """Reads a column by whole chunks, and keeps the last: a narrow one's may span many units."""
 
     def __init__(self, stored: ChunkedArray, column: Column) -> None:
@@ -244,7 +244,9 @@ class ChunkedSource(Source):
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
         getters = {
-            n: _Cursor(each, self.schema[n]) if isinstance(each, ChunkedArray) else each.__getitem__
+            n: _ChunkReader(each, self.schema[n])
+            if isinstance(each, ChunkedArray)
+            else each.__getitem__
             for n, each in self._columns.items()
             if keys is None or n in keys
         }

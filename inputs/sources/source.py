@@ -15,7 +15,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
 from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
 from towerfeed.inputs.columns.batches import blank, count_rows, declared, mean_row_bytes
-from towerfeed.inputs.columns.bundles import takes_of
+from towerfeed.inputs.columns.interleaved import takes_of
 from towerfeed.inputs.columns.schema import Batch, Schema, Take, check_schema, describe
 from towerfeed.inputs.sources.access import Access, How, RowNumbers
 from towerfeed.inputs.sources.facts import Fact

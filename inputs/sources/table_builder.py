@@ -10,7 +10,7 @@ import numpy as np
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import join
-from towerfeed.inputs.columns.bundles import Bundled
+from towerfeed.inputs.columns.interleaved import InterleavedColumns
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.sources.access import Access
@@ -59,7 +59,9 @@ class TableBuilder:
         return [functools.partial(self._fill, share) for share in self._shares]
 
     def _allocate(self, count: int, allocate: Allocate) -> Any:
-        return Bundled({name: self._source.schema[name] for name in self._names}, count, allocate)
+        return InterleavedColumns(
+            {name: self._source.schema[name] for name in self._names}, count, allocate
+        )
 
     def _fill(self, share: np.ndarray) -> None:
         with self._source.open(self._keys) as read:

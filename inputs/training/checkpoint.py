@@ -13,6 +13,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.training import variables as values
+from towerfeed.inputs.training.variables import SavedVariable
 
 CHECKPOINT_VERSION = 1
 
@@ -42,9 +43,9 @@ class Checkpoint:
             raise ValueError(f"checkpoint_dir must be a folder, and {self._folder} is a file.")
         self.path = os.path.join(self._folder, "checkpoint.npz")
         self.feed, self.step = feed, 0
-        self._required, self._objects = values.slots_and_objects(variables)
+        self._required, self._objects = values.variables_and_objects(variables)
         # A file may lack all of the optional ones, as those of an earlier `fit` do.
-        self._slots = self._required + values.slots_and_objects(_optional)[0]
+        self._variables = self._required + values.variables_and_objects(_optional)[0]
         if os.path.exists(self.path):
             about, arrays = self._read()
             try:
@@ -68,12 +69,12 @@ class Checkpoint:
         if step is not None:
             steps_done = integer("step", step, self.step) - self.step
         steps_done = integer("steps_done", steps_done)
-        arrays = [values.to_array(slot.value) for slot in self._slots]
+        arrays = [values.to_array(variable.value) for variable in self._variables]
         about = {
             "checkpoint_version": CHECKPOINT_VERSION,
             "step": self.step + steps_done,
             "feed": self.feed.state(steps_done),
-            "slots": [[slot.key, slot.dtype] for slot in self._slots],
+            "slots": [[variable.key, variable.dtype] for variable in self._variables],
             "objects": [values.pack(o.state_dict(), arrays, "state_dict()") for o in self._objects],
             "arrays": len(arrays),
         }
@@ -109,24 +110,24 @@ class Checkpoint:
 
     def _assign(self, about: dict[str, Any], arrays: list[np.ndarray]) -> None:
         notes, states = about.get("slots", [[None, None]] * len(arrays)), about.get("objects", [])
-        slots = self._required if len(notes) == len(self._required) else self._slots
-        if (len(notes), len(states)) != (len(slots), len(self._objects)):
-            raise self._misfit(
+        variables = self._required if len(notes) == len(self._required) else self._variables
+        if (len(notes), len(states)) != (len(variables), len(self._objects)):
+            raise self._mismatch(
                 f"it holds {len(notes)} variables and {len(states)} state dicts, and here are "
-                f"{len(slots)} and {len(self._objects)}"
+                f"{len(variables)} and {len(self._objects)}"
             )
-        for number, (slot, array, note) in enumerate(zip(slots, arrays, notes, strict=False)):
-            if found := _difference(slot, array, *note):
-                raise self._misfit(f"variable {slot.key or number} {found}")
+        for at, (variable, array, note) in enumerate(zip(variables, arrays, notes, strict=False)):
+            if found := _difference(variable, array, *note):
+                raise self._mismatch(f"variable {variable.key or at} {found}")
         for target, state in zip(self._objects, states, strict=True):
             try:
                 values.load_state(target, values.unpack(state, arrays))
             except (KeyError, RuntimeError, TypeError, ValueError) as error:
-                raise self._misfit(f"{type(target).__name__} says {error!r}") from error
-        for slot, array in zip(slots, arrays, strict=False):
-            slot.write(array)
+                raise self._mismatch(f"{type(target).__name__} says {error!r}") from error
+        for variable, array in zip(variables, arrays, strict=False):
+            variable.write(array)
 
-    def _misfit(self, cause: str) -> DataError:
+    def _mismatch(self, cause: str) -> DataError:
         return DataError(
             f"{self.path} does not fit: {cause}. Build the same model and optimizer first, or use "
             "another checkpoint folder."
@@ -138,15 +139,15 @@ def _member(archive: zipfile.ZipFile, name: str) -> np.ndarray:
     return np.load(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
 
 
-def _difference(slot: values.Slot, array: np.ndarray, key: str | None, dtype: str | None) -> str:
-    """Why `array`, saved under `key` as `dtype` if those are known, cannot go into `slot`."""
-    if key and slot.key and key != slot.key:
+def _difference(variable: SavedVariable, array: np.ndarray, key: Any, dtype: Any) -> str:
+    """Why `array`, saved under `key` as `dtype` if those are known, cannot go into `variable`."""
+    if key and variable.key and key != variable.key:
         return f"stands where {key} was saved"
-    if array.shape != tuple(slot.value.shape):
-        return f"was saved with shape {array.shape} but has {tuple(slot.value.shape)}"
+    if array.shape != tuple(variable.value.shape):
+        return f"was saved with shape {array.shape} but has {tuple(variable.value.shape)}"
     if array.dtype.kind == "V":  # Raw bytes, which only the same type can take.
-        own = values.to_array(slot.value).dtype == array.dtype
-        fits = own and dtype in (None, slot.dtype)
+        own = values.to_array(variable.value).dtype == array.dtype
+        fits = own and dtype in (None, variable.dtype)
     else:
-        fits = array.dtype.kind in "biu" or not slot.dtype.startswith(("bool", "int", "uint"))
-    return "" if fits else f"was saved as {dtype or array.dtype} but is {slot.dtype}"
+        fits = array.dtype.kind in "biu" or not variable.dtype.startswith(("bool", "int", "uint"))
+    return "" if fits else f"was saved as {dtype or array.dtype} but is {variable.dtype}"

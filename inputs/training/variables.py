@@ -18,7 +18,7 @@ _TAKES = (
 
 
 @dataclasses.dataclass(frozen=True)
-class Slot:
+class SavedVariable:
     """A value that is overwritten in place. `key` is its key, if it came in a dict."""
 
     value: Any
@@ -42,22 +42,22 @@ class Slot:
             value.assign(array)
 
 
-def slots_and_objects(variables: Any) -> tuple[list[Slot], list[Any]]:
-    """The slots in `variables`, and the objects that load a state of their own.
+def variables_and_objects(variables: Any) -> tuple[list[SavedVariable], list[Any]]:
+    """The single variables in `variables`, and the objects that load a state of their own.
 
     Raises:
         ValueError: Something in it could be saved but never restored.
     """
-    slots, objects = [], []
+    singles, objects = [], []
     for where, key, value in _leaves(variables, "variables", None):
         if hasattr(value, "load_state_dict"):
             pack(value.state_dict(), [], f"{where}.state_dict()", convert=lambda value: value)
             objects.append(value)
         elif _is_writable(value) and _is_plain(value):
-            slots.append(Slot(value, key))
+            singles.append(SavedVariable(value, key))
         else:
             raise _refusal(where, value)
-    return slots, objects
+    return singles, objects
 
 
 def _leaves(value: Any, where: str, key: str | None) -> Iterator[tuple[str, str | None, Any]]:

@@ -14,7 +14,14 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import with_released_roles
 from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Target, Transform, described
+from towerfeed.inputs.transforms.transform import (
+    BindContext,
+    Needs,
+    Step,
+    Target,
+    Transform,
+    described,
+)
 
 Steps = Step | Sequence[Step]
 
@@ -96,8 +103,8 @@ def bind(
     keys, seen = frozenset(t.key or "image" for _, t in unpacked), collections.Counter[str]()
     for place, step, target in groups:
         chain = chain if step.takes_any_size else of_one_size(chain)
-        setting = Setting(chain.schema, evaluate, place, sampler(chain), target, keys, seen)
-        chain = chain.then(step.bind(setting))
+        context = BindContext(chain.schema, evaluate, place, sampler(chain), target, keys, seen)
+        chain = chain.then(step.bind(context))
     chain = of_one_size(chain)
     chain = dataclasses.replace(chain, schema=with_released_roles(chain.schema))
     if not chain.transforms:

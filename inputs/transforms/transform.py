@@ -74,7 +74,7 @@ class Target(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
+class BindContext:
     """What a step is bound to. A Transform must not keep it.
 
     Attributes:
@@ -103,11 +103,16 @@ class Step:
         """Whether it takes images that differ in size."""
         return False
 
+    @property
+    def changes_only_its_image(self) -> bool:
+        """Whether it touches no other row, and no column but the image and its masks."""
+        return False
+
     def unpacked(self, target: Target) -> list[tuple[Step, Target]]:
         """The steps that are bound in its place."""
         return [(self, target)]
 
-    def bind(self, setting: Setting) -> Transform | None:
+    def bind(self, context: BindContext) -> Transform | None:
         """Checks the step against its input. None skips it."""
         raise NotImplementedError
 

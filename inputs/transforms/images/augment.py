@@ -24,7 +24,7 @@ _OPS = ("Identity", *_WARPS, *_BLENDS, "Posterize", "Solarize", "AutoContrast", 
 _MOST_OPS, _MOST_BINS = 64, 2**16
 
 
-class _Reach(NamedTuple):
+class _MaxMagnitudes(NamedTuple):
     """The magnitudes of the last bin. `shift` is pixels: one number, or [rows, 2] for y and x."""
 
     shear: float
@@ -53,21 +53,23 @@ class _Augment(ColourStep):
         spec.check_channels("fill", self.fill)
         return super().after(spec).resized(spec.size)
 
-    def _plan(self, job: Job, on: np.ndarray, draws: np.ndarray, bins: Any, reach: _Reach) -> None:
+    def _plan(
+        self, job: Job, on: np.ndarray, draws: np.ndarray, bins: Any, most: _MaxMagnitudes
+    ) -> None:
         """`draws` is [rows, turns, 2 or more]: for the operation, and for its sign."""
         ops, last = below(draws[..., 0], len(_OPS)), self.num_magnitude_bins - 1
         chosen = {name: (ops == number) & on[:, None] for number, name in enumerate(_OPS)}
         signed = np.where(draws[..., 1] < 0.5, -1, 1) * bins / last
-        shift = np.broadcast_to(reach.shift, job.sizes.shape)
+        shift = np.broadcast_to(most.shift, job.sizes.shape)
         amounts = {
-            "ShearX": signed * reach.shear,
-            "ShearY": signed * reach.shear,
+            "ShearX": signed * most.shear,
+            "ShearY": signed * most.shear,
             # The small addition keeps a whole number of pixels whole.
             "TranslateX": np.trunc(signed * (shift[:, 1:] + 1e-9)),
             "TranslateY": np.trunc(signed * (shift[:, :1] + 1e-9)),
-            "Rotate": signed * reach.degrees,
-            **dict.fromkeys(_BLENDS, 1 + signed * reach.blend),
-            "Posterize": np.rint(8 - bins * reach.bits / last).astype(np.int64),
+            "Rotate": signed * most.degrees,
+            **dict.fromkeys(_BLENDS, 1 + signed * most.blend),
+            "Posterize": np.rint(8 - bins * most.bits / last).astype(np.int64),
             "Solarize": 255 - 255 * bins // last,
         }
         stage = KernelStage(job, ops.shape[1])
@@ -123,7 +125,9 @@ class RandAugment(_Augment):
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         draws = job.draw(self, 2 * self.num_ops).reshape(len(on), self.num_ops, 2)
-        self._plan(job, on, draws, self.magnitude, _Reach(0.3, job.sizes * 150 / 331, 30, 0.9, 4))
+        self._plan(
+            job, on, draws, self.magnitude, _MaxMagnitudes(0.3, job.sizes * 150 / 331, 30, 0.9, 4)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,4 +141,4 @@ class TrivialAugmentWide(_Augment):
     def plan(self, job: Job, on: np.ndarray) -> None:
         draws = job.draw(self, 3)[:, None]
         bins = below(draws[..., 2], self.num_magnitude_bins)
-        self._plan(job, on, draws, bins, _Reach(0.99, 32, 135, 0.99, 6))
+        self._plan(job, on, draws, bins, _MaxMagnitudes(0.99, 32, 135, 0.99, 6))

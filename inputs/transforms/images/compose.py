@@ -13,9 +13,8 @@ from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.job import Draws
 from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp, bind_mixing
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
-from towerfeed.inputs.transforms.images.step import ImageStep, ImageTransform, Series
-from towerfeed.inputs.transforms.small.recipe import Recipe
-from towerfeed.inputs.transforms.transform import Setting, Step, Target, Transform
+from towerfeed.inputs.transforms.images.step import ImageStep, ImageTransform, Sequential
+from towerfeed.inputs.transforms.transform import BindContext, Step, Target, Transform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +52,8 @@ def _held(steps: object, holder: str) -> tuple[Step, ...]:
     return tuple(step for step, _ in unpacked)
 
 
-def _series(checked: Steps) -> Series:
-    return Series(cast(Sequence[ImageStep], checked))
+def _sequential(checked: Steps) -> Sequential:
+    return Sequential(cast(Sequence[ImageStep], checked))
 
 
 class _RandomBranch(ImageStep):
@@ -72,7 +71,7 @@ class _RandomBranch(ImageStep):
         return tuple(found)
 
     def _check(self) -> None:
-        inner = [step for step in self.walk() if not isinstance(step, (_RandomBranch, Series))]
+        inner = [step for step in self.walk() if not isinstance(step, (_RandomBranch, Sequential))]
         if not inner:
             raise ValueError(f"{type(self).__name__} needs at least one step.")
         if len({isinstance(step, (MixUp, CutMix)) for step in inner}) > 1:
@@ -93,8 +92,8 @@ class _RandomBranch(ImageStep):
             by_chance=not alike or any(after.by_chance for after in specs),
         )
 
-    def bind(self, setting: Setting) -> Transform | None:
-        return super().bind(setting) if self.takes_any_size else bind_mixing(self, setting)
+    def bind(self, context: BindContext) -> Transform | None:
+        return super().bind(context) if self.takes_any_size else bind_mixing(self, context)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +108,8 @@ class RandomApply(_RandomBranch):
         arguments.store(self, transforms=self._image_steps(self.transforms), p=p)
         self._check()
 
-    def inner(self) -> Sequence[Series]:
-        return _series(self.transforms), Series(())
+    def inner(self) -> Sequence[Sequential]:
+        return _sequential(self.transforms), Sequential(())
 
     def plan(self, job: Draws, on: np.ndarray) -> None:
         applied = job.draw(self, 1)[:, 0] < self.p
@@ -136,8 +135,8 @@ class RandomChoice(_RandomBranch):
             raise ValueError(f"p must be {count} weights, not all of them 0, but is {self.p!r}.")
         arguments.store(self, p=p)
 
-    def inner(self) -> Sequence[Series]:
-        return [_series(steps) for steps in self.transforms]
+    def inner(self) -> Sequence[Sequential]:
+        return [_sequential(steps) for steps in self.transforms]
 
     def plan(self, job: Draws, on: np.ndarray) -> None:
         ends = np.cumsum(self.p or ())
@@ -170,7 +169,7 @@ class Views(Step):
         for name, steps in self.views:
             head: Any = tuple(itertools.takewhile(lambda step: isinstance(step, ImageStep), steps))
             view = Target(name, tuple(f"{name}_{mask}" for mask in target.masks))
-            heads[name] = Series(head)
+            heads[name] = Sequential(head)
             rest += [(step, view) for step in steps[len(head) :]]
         return [(_ViewHeads(heads), target), *rest]
 
@@ -178,7 +177,7 @@ class Views(Step):
 def _view_steps(recipe: Any) -> tuple[Step, ...]:
     steps = _held(recipe, "Views")
     for step in steps:
-        if not (isinstance(step, Recipe) or (isinstance(step, ImageStep) and step.takes_any_size)):
+        if not step.changes_only_its_image:
             raise ValueError(
                 f"A view changes only its own image, so it cannot hold {type(step).__name__}. Put "
                 "that before or after Views, in Compose(steps, key=name) if it is for one view."
@@ -192,5 +191,5 @@ class _ViewHeads(Step):
 
     takes_any_size = True
 
-    def bind(self, setting: Setting) -> Transform:
-        return ImageTransform(setting, image_of(setting), self.heads, views=True)
+    def bind(self, context: BindContext) -> Transform:
+        return ImageTransform(context, image_of(context), self.heads, views=True)

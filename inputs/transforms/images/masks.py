@@ -16,7 +16,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Role
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import SAMPLED_ROWS
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Setting, Target
+from towerfeed.inputs.transforms.transform import BindContext, Target
 
 FILL = 255
 Size = tuple[int, int]
@@ -84,21 +84,21 @@ def move_masks(
     return errors
 
 
-def masks_of(setting: Setting, size: Size | None) -> tuple[Mask, ...]:
+def masks_of(context: BindContext, size: Size | None) -> tuple[Mask, ...]:
     """A step's masks, for images of this size."""
-    return tuple(_mask(setting, name, size) for name in setting.target.masks)
+    return tuple(_mask(context, name, size) for name in context.target.masks)
 
 
-def warn_of_unnamed(setting: Setting, image: str, size: Size | None) -> UnnamedMasks:
+def warn_of_unnamed(context: BindContext, image: str, size: Size | None) -> UnnamedMasks:
     """For a step that moves pixels: warns of columns that look like masks, and do not follow.
 
     Gives those of which only the values can tell.
     """
     # Pairs of digits move their second image themselves.
-    known = {image, column_with(setting.schema, Role.SPARE_IMAGE), *setting.target.masks}
-    unsure, left = UnnamedMasks(image, setting.target, []), []
-    for name, column in with_released_roles(setting.schema).items():
-        if name in known or name in setting.keys:
+    known = {image, column_with(context.schema, Role.SPARE_IMAGE), *context.target.masks}
+    unsure, left = UnnamedMasks(image, context.target, []), []
+    for name, column in with_released_roles(context.schema).items():
+        if name in known or name in context.keys:
             continue
         has_sides = len(column.shape) in ((0,) if column.is_text else (2, 3))
         unsized = size is None or column.is_text
@@ -144,10 +144,10 @@ def _has_size(value: np.ndarray | Column | bytes, size: object) -> bool:
         return False
 
 
-def _mask(setting: Setting, name: str, size: Size | None) -> Mask:
-    column = setting.schema[name]
+def _mask(context: BindContext, name: str, size: Size | None) -> Mask:
+    column = context.schema[name]
     if column.is_text and not column.shape:
-        rows = setting.sample()
+        rows = context.sample()
         return Mask(name, np.result_type(np.uint8, *map(_depth, rows[name] if len(rows) else ())))
     if len(column.shape) not in (2, 3) or column.dtype.kind not in "biuf":
         raise ValueError(

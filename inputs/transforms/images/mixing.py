@@ -21,7 +21,7 @@ from towerfeed.inputs.transforms.images.masks import Mask, masks_of, warn_of_unn
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.images.step import ImageStep, spread
 from towerfeed.inputs.transforms.rows import Rows, partner_positions
-from towerfeed.inputs.transforms.transform import Needs, Setting, Transform
+from towerfeed.inputs.transforms.transform import BindContext, Needs, Transform
 
 _MOST_CLASSES = 2**24
 
@@ -42,7 +42,7 @@ _TYPES: dict[str, tuple[Any, Callable[[Value], Value], Callable[[Value], Value]]
 
 
 @jit.once
-def _blender(dtype: np.dtype) -> Compiled:
+def _blend_kernel(dtype: np.dtype) -> Compiled:
     item, widen, narrow = _TYPES[dtype.name]
 
     def body(k: Kernel, images: Value, size: Value, pairs: Value, shares: Value, n: Value) -> None:
@@ -119,8 +119,8 @@ class _Mix(ImageStep):
 
     takes_any_size = False
 
-    def bind(self, setting: Setting) -> Transform:
-        return bind_mixing(self, setting)
+    def bind(self, context: BindContext) -> Transform:
+        return bind_mixing(self, context)
 
     def _share(self, draws: np.ndarray) -> np.ndarray:
         """Beta(alpha, alpha) from two uniform draws, through the polar spec of Student's t."""
@@ -138,7 +138,7 @@ class MixUp(_Mix):
 
     def plan(self, job: _Pairs, on: np.ndarray) -> None:
         own, images = self._share(job.draw(self, 2)), job.images
-        shares, blend = own.astype(np.float32), _blender(images.dtype)
+        shares, blend = own.astype(np.float32), _blend_kernel(images.dtype)
 
         def mix(pairs: np.ndarray) -> None:
             blend(images, images[0].size, pairs, shares[pairs[:, 0]], len(pairs))
@@ -172,10 +172,10 @@ class CutMix(_Mix):
         job.note("box", mixed, lambda: np.hstack([first, last - first]))
 
 
-def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
+def bind_mixing(step: ImageStep, context: BindContext) -> Transform:
     """For a MixUp or CutMix, or a RandomApply or RandomChoice of those."""
     mixes = [inner for inner in step.walk() if isinstance(inner, _Mix)]
-    name, schema = image_of(setting), setting.schema
+    name, schema = image_of(context), context.schema
     spec = ImageSpec.of(name, schema[name])
     if spec.size is None or spec.dtype.name not in _TYPES:
         raise ValueError(
@@ -183,9 +183,9 @@ def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
             f"{schema[name]}. Convert arrays to one of those, and put it after "
             "RandomResizedCrop if the images are files."
         )
-    if not setting.evaluate and any(isinstance(mix, CutMix) for mix in mixes):
-        warn_of_unnamed(setting, name, spec.size)
-    masks = masks_of(setting, spec.size)
+    if not context.evaluate and any(isinstance(mix, CutMix) for mix in mixes):
+        warn_of_unnamed(context, name, spec.size)
+    masks = masks_of(context, spec.size)
     if masks and any(isinstance(mix, MixUp) for mix in mixes):
         raise ValueError("MixUp cannot blend masks. Use CutMix, or put it outside the Compose.")
     if any(schema[mask.name].is_text for mask in masks):
@@ -193,9 +193,9 @@ def bind_mixing(step: ImageStep, setting: Setting) -> Transform:
     if len({(mix.labels_getter, mix.num_classes) for mix in mixes}) > 1:
         raise ValueError("Steps that mix must have the same num_classes and labels_getter.")
     label, classes = _labels(mixes[0], schema)
-    seen = step.count_in(setting)
+    seen = step.count_in(context)
     schema = schema | {label: Column((classes,), np.float32)}
-    return _Mixing(None if setting.evaluate else step, seen, schema, name, spec, masks, label)
+    return _Mixing(None if context.evaluate else step, seen, schema, name, spec, masks, label)
 
 
 def _labels(step: _Mix, schema: Schema) -> tuple[str, int]:

@@ -10,7 +10,7 @@ import numpy.typing as npt
 from towerfeed.inputs.base.limits import MAX_CHANNELS
 from towerfeed.inputs.columns.roles import image_key, stored_layout
 from towerfeed.inputs.columns.schema import Column, describe
-from towerfeed.inputs.transforms.transform import Setting
+from towerfeed.inputs.transforms.transform import BindContext
 
 _UINT8 = np.dtype(np.uint8)
 
@@ -68,10 +68,10 @@ class ImageSpec:
             )
 
 
-def image_of(setting: Setting) -> str:
+def image_of(context: BindContext) -> str:
     """The name of the column that an image step works on. Checks its masks' names too."""
-    key, masks = setting.target
-    columns = {name: column for name, column in setting.schema.items() if name != "index"}
+    key, masks = context.target
+    columns = {name: column for name, column in context.schema.items() if name != "index"}
     for name in masks if key is None else (key, *masks):
         if name not in columns:
             raise ValueError(f"Compose names {name!r}, but the columns are {describe(columns)}.")

@@ -17,7 +17,7 @@ from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.masks import masks_of, move_masks, warn_of_unnamed
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.rows import Rows, Work
-from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
+from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
 
 _RUN_ROWS = 16  # Their pixels stay in the cache from stage to stage.
 _ONE_PASS_ROWS = 64  # A run costs about 100 microseconds of the GIL, whatever its length.
@@ -29,6 +29,10 @@ class ImageStep(Step):
     @property
     def takes_any_size(self) -> bool:
         return all(step.takes_any_size for step in self.inner())
+
+    @property
+    def changes_only_its_image(self) -> bool:
+        return self.takes_any_size  # Only mixing does neither.
 
     def inner(self) -> Sequence[ImageStep]:
         """The steps that it holds."""
@@ -58,23 +62,23 @@ class ImageStep(Step):
         for step in self.inner():
             yield from step.walk()
 
-    def count_in(self, setting: Setting) -> collections.Counter[str]:
-        """Adds its steps to `setting.seen`, and gives what that held before."""
-        before = setting.seen.copy()
-        setting.seen.update(type(step).__name__ for step in self.walk())
+    def count_in(self, context: BindContext) -> collections.Counter[str]:
+        """Adds its steps to `context.seen`, and gives what that held before."""
+        before = context.seen.copy()
+        context.seen.update(type(step).__name__ for step in self.walk())
         return before
 
     def joined(self, following: Step) -> Step | None:
         fuses = isinstance(following, ImageStep) and following.takes_any_size
-        return Series((self, following)) if fuses and self.takes_any_size else None  # type: ignore[arg-type]
+        return Sequential((self, following)) if fuses and self.takes_any_size else None  # type: ignore[arg-type]
 
-    def bind(self, setting: Setting) -> Transform | None:
-        name = image_of(setting)
-        return ImageTransform(setting, name, {name: self}, views=False)
+    def bind(self, context: BindContext) -> Transform | None:
+        name = image_of(context)
+        return ImageTransform(context, name, {name: self}, views=False)
 
 
 @dataclasses.dataclass(frozen=True)
-class Series(ImageStep):
+class Sequential(ImageStep):
     steps: Sequence[ImageStep]
 
     def inner(self) -> Sequence[ImageStep]:
@@ -116,11 +120,11 @@ class _Output(NamedTuple):
 
 
 def _output(
-    name: str, prefix: str, step: ImageStep, stored: ImageSpec, setting: Setting
+    name: str, prefix: str, step: ImageStep, stored: ImageSpec, context: BindContext
 ) -> _Output:
     start = dataclasses.replace(stored, layout="HWC") if stored.dtype == np.uint8 else stored
-    trained, seen = step.after(start), step.count_in(setting)
-    step = Series(step.in_evaluation()) if setting.evaluate else step
+    trained, seen = step.after(start), step.count_in(context)
+    step = Sequential(step.in_evaluation()) if context.evaluate else step
     spec = step.after(start)
     if trained.by_chance or spec.size != trained.size:
         raise ValueError(
@@ -153,13 +157,13 @@ class ImageTransform(Transform):
     """
 
     def __init__(
-        self, setting: Setting, name: str, steps: dict[str, ImageStep], views: bool
+        self, context: BindContext, name: str, steps: dict[str, ImageStep], views: bool
     ) -> None:
-        schema, stored = setting.schema, ImageSpec.of(name, setting.schema[name])
-        outputs = [_output(n, f"{n}_" * views, step, stored, setting) for n, step in steps.items()]
+        schema, stored = context.schema, ImageSpec.of(name, context.schema[name])
+        outputs = [_output(n, f"{n}_" * views, step, stored, context) for n, step in steps.items()]
         moves = any(output.spec.moved for output in outputs)
-        self._unnamed = warn_of_unnamed(setting, name, stored.size) if moves else None
-        masks = masks_of(setting, stored.size)
+        self._unnamed = warn_of_unnamed(context, name, stored.size) if moves else None
+        masks = masks_of(context, stored.size)
         self._name, self._stored, self._outputs, self._masks = name, stored, outputs, masks
         self._encoded, self._columns = schema[name].is_text, Schema()
         for output in outputs:

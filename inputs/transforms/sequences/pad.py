@@ -13,7 +13,7 @@ from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import spans
 from towerfeed.inputs.columns.schema import Column, Lengths, describe
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
+from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
 
 MAX_LENGTH = 2**24
 Filler = float | str | bytes
@@ -39,14 +39,14 @@ class PadSequences(Step):
             object.__setattr__(self, "length", integer("length", self.length, 1, MAX_LENGTH))
         object.__setattr__(self, "multiple", integer("multiple", self.multiple, 1, MAX_LENGTH))
 
-    def bind(self, setting: Setting) -> Transform:
-        ragged = {name: column for name, column in setting.schema.items() if column.ragged}
+    def bind(self, context: BindContext) -> Transform:
+        ragged = {name: column for name, column in context.schema.items() if column.ragged}
         # Rows that all happen to have one length are not ragged, and get their masks too.
-        lists = {n: c for n, c in setting.schema.items() if len(c.shape) == 1 and not c.sparse}
+        lists = {n: c for n, c in context.schema.items() if len(c.shape) == 1 and not c.sparse}
         if not ragged and not lists:
             raise ValueError(
                 f"PadSequences needs a column of sequences, and there are only "
-                f"{describe(setting.schema)}. Leave it out."
+                f"{describe(context.schema)}. Leave it out."
             )
         padded = ragged or lists
         if self.length is None and any(c.lengths is Lengths.COMPUTED for c in padded.values()):
@@ -54,7 +54,7 @@ class PadSequences(Step):
                 "After MapRows, PadSequences needs `length`: a rank cannot know how long the "
                 "other ranks' rows have become. Pass PadSequences(length=...)."
             )
-        return _Padding(self, setting.schema, padded)
+        return _Padding(self, context.schema, padded)
 
 
 def _filler(value: Any, name: str, column: Column) -> np.ndarray:

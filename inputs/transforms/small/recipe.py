@@ -16,7 +16,7 @@ from towerfeed.inputs.transforms.images.masks import FILL, masks_of, move_masks,
 from towerfeed.inputs.transforms.images.spec import image_of
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.small.kernel import Plan, draws, run_plan
-from towerfeed.inputs.transforms.transform import Setting, Step, Transform
+from towerfeed.inputs.transforms.transform import BindContext, Step, Transform
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +54,8 @@ class Recipe(Step):
     layout: str | None = None
     contrast_about: str = "crop"
 
+    changes_only_its_image = True
+
     def __post_init__(self) -> None:
         # Equal recipes get equal fields, so that they compare, hash and save alike.
         fields: dict[str, Any] = {
@@ -89,10 +91,10 @@ class Recipe(Step):
         """This recipe without its random steps. The caller centres the crop."""
         return dataclasses.replace(self, shift=0, flip=False, brightness=0, contrast=None, cutout=0)
 
-    def bind(self, setting: Setting) -> RecipeTransform:
-        name = image_of(setting)
-        plan = Plan.make(self, setting.schema[name], setting.evaluate)
-        if plan.dtype == np.float32 and self.normalize == "scale" and len(rows := setting.sample()):
+    def bind(self, context: BindContext) -> RecipeTransform:
+        name = image_of(context)
+        plan = Plan.make(self, context.schema[name], context.evaluate)
+        if plan.dtype == np.float32 and self.normalize == "scale" and len(rows := context.sample()):
             low, high = rows[name].min(), rows[name].max()
             if low < high and low >= -1 and high <= 1:
                 warn(
@@ -102,18 +104,18 @@ class Recipe(Step):
         size, kept = (plan.height, plan.width), plan.recipe
         resized = size != (plan.out_height, plan.out_width)
         if resized or kept.flip or kept.shift or (kept.pad and not plan.centred):
-            warn_of_unnamed(setting, name, size)
-        return RecipeTransform(plan, name, setting)
+            warn_of_unnamed(context, name, size)
+        return RecipeTransform(plan, name, context)
 
 
 class RecipeTransform(Transform):
     """Runs a Recipe on the column `name`, straight from where its rows lie."""
 
-    def __init__(self, plan: Plan, name: str, setting: Setting) -> None:
-        self.plan, self._name, self.schema = plan, name, setting.schema | {name: plan.output}
-        self._masks = masks_of(setting, (plan.height, plan.width))
+    def __init__(self, plan: Plan, name: str, context: BindContext) -> None:
+        self.plan, self._name, self.schema = plan, name, context.schema | {name: plan.output}
+        self._masks = masks_of(context, (plan.height, plan.width))
         self.schema |= {m.name: m.column((plan.out_height, plan.out_width)) for m in self._masks}
-        self._purpose = ("draws", setting.place) if setting.place else ("draws",)
+        self._purpose = ("draws", context.place) if context.place else ("draws",)
 
     def __call__(self, rows: Rows) -> Rows:
         out = rows.work.empty((len(rows), *self.plan.output.shape), np.float32)

@@ -24,7 +24,7 @@ from towerfeed.inputs.rows.items import array_of
 from towerfeed.inputs.rows.processes import MAX_WORKERS, ProcessPool, pickled
 from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Needs, Setting, Step, Transform
+from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
 
 _RUNS_EACH = 2  # of a step, for each thread or process
 _NAME = "The function of MapRows"
@@ -65,15 +65,15 @@ class MapRows(Step):
     def takes_any_size(self) -> bool:
         return True
 
-    def bind(self, setting: Setting) -> Transform | None:
-        setting.seen["MapRows"] += 1
-        if self.training_only and setting.evaluate:
+    def bind(self, context: BindContext) -> Transform | None:
+        context.seen["MapRows"] += 1
+        if self.training_only and context.evaluate:
             return None
-        if any(column.padded for column in setting.schema.values()):
+        if any(column.padded for column in context.schema.values()):
             raise ValueError("In a recipe with MapRows, give PadSequences a `length`.")
         if self.processes:
             pickled(self.fn, _NAME)
-        return _Mapping(self, setting)
+        return _Mapping(self, context)
 
 
 def _results(fn: Callable[..., Any], tasks: list[Task]) -> Iterator[Row]:
@@ -99,15 +99,15 @@ def _naming(rows: Rows, start: int) -> contextlib.AbstractContextManager[None]:
 class _Mapping(Transform):
     needs = Needs(all_cores=True)
 
-    def __init__(self, step: MapRows, setting: Setting) -> None:
-        self._given, self._number = setting.schema, setting.seen["MapRows"] - 1
-        if not len(rows := setting.sample()):
+    def __init__(self, step: MapRows, context: BindContext) -> None:
+        self._given, self._number = context.schema, context.seen["MapRows"] - 1
+        if not len(rows := context.sample()):
             raise DataError(
                 "MapRows learns its columns from the source's first rows, and none of them can be "
                 "read. Repair or remove them."
             )
         made = self._columns(step, rows)
-        self.schema = made | {"index": setting.schema["index"]}
+        self.schema = made | {"index": context.schema["index"]}
         self._map, self._processes = functools.partial(_mapped, step.fn, made), step.processes
 
     def _columns(self, step: MapRows, rows: Rows) -> Schema:

@@ -44,11 +44,11 @@ class Decoding(Step, Transform):
 
     bad: tuple = ()
 
-    def bind(self, setting):
+    def bind(self, context):
         half = (
-            {"half": towerfeed.Column((), ml_dtypes.bfloat16)} if "half" in setting.schema else {}
+            {"half": towerfeed.Column((), ml_dtypes.bfloat16)} if "half" in context.schema else {}
         )
-        vars(self)["schema"] = setting.schema | half
+        vars(self)["schema"] = context.schema | half
         return self
 
     def __call__(self, rows):

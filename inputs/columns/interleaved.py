@@ -56,7 +56,7 @@ def _take_kernel(size: int) -> Compiled:
     return Compiled(body, 7)
 
 
-class _Bundle:
+class _Group:
     def __init__(self, names: list[str], column: Column, count: int, allocate: Allocate) -> None:
         self.names, self._column = names, column
         self.table = allocate((count, len(names), *column.shape), column.dtype)
@@ -76,33 +76,33 @@ class _Bundle:
         return {name: Take(out[j, :count], None) for j, name in enumerate(self.names)}
 
 
-class Bundled(dict[str, np.ndarray]):
-    """Room for `count` rows of a schema's dense columns. Narrow ones are views of bundles."""
+class InterleavedColumns(dict[str, np.ndarray]):
+    """Room for `count` rows of a schema's dense columns. Narrow ones are interleaved in groups."""
 
     def __init__(self, schema: Schema, count: int, allocate: Allocate) -> None:
         dense = {name: column for name, column in schema.items() if kind_of(column) is DENSE}
         alike = collections.defaultdict(list)
         for name, column in dense.items():
             alike[column].append(name)
-        self.bundles = [
-            _Bundle(names, column, count, allocate)
+        self.groups = [
+            _Group(names, column, count, allocate)
             for column, names in alike.items()
             if column.nbytes <= _NARROW_BYTES and len(names) >= _LEAST_COLUMNS
         ]
-        self.update((n, b.table[:, j]) for b in self.bundles for j, n in enumerate(b.names))
+        self.update((n, g.table[:, j]) for g in self.groups for j, n in enumerate(g.names))
         self._apart = [name for name in dense if name not in self]
         self.update((n, allocate((count, *dense[n].shape), dense[n].dtype)) for n in self._apart)
 
     def put(self, start: int, stop: int, batch: Batch) -> None:
-        for bundle in self.bundles:
-            bundle.put(start, stop, batch)
+        for group in self.groups:
+            group.put(start, stop, batch)
         for name in self._apart:
             self[name][start:stop] = batch[name]
 
 
 def takes_of(columns: Batch, rows: np.ndarray, allocate: Allocate = np.empty) -> dict[str, Take]:
-    """The given rows of each column. Those in bundles are copied now, in one pass."""
+    """The given rows of each column. Those in groups are copied now, in one pass."""
     takes = {name: Take(values, rows) for name, values in columns.items()}
-    for bundle in getattr(columns, "bundles", ()):
-        takes |= bundle.take(rows, allocate)
+    for group in getattr(columns, "groups", ()):
+        takes |= group.take(rows, allocate)
     return takes
