@@ -12,7 +12,7 @@ from towerfeed.inputs.files.stores import changed
 _PUT_BACK = "Put that file back, or to take the fill value for what is lacking, pass `array[:]`"
 
 
-class Part(NamedTuple):
+class PartFile(NamedTuple):
     """A file of `size` bytes that holds values of the rows from `start` to `stop`."""
 
     path: str
@@ -69,7 +69,7 @@ def remedy_for(array: Any) -> str | None:
     return "Check that its parts are those that it was made with." if array.is_virtual else None
 
 
-def checked_parts(array: Any) -> list[Part]:
+def checked_parts(array: Any) -> list[PartFile]:
     """A virtual or externally stored array's files, which must hold all that it takes of them."""
     if not _is(array, "Dataset") or not array.size or array.file.driver == "ros3":
         return []
@@ -82,7 +82,7 @@ def _lacking(array: Any, path: str, cause: str, remedy: str = _PUT_BACK) -> Data
     )
 
 
-def _external(array: Any) -> Iterator[Part]:
+def _external(array: Any) -> Iterator[PartFile]:
     prefix = os.fsdecode(array.id.get_access_plist().get_efile_prefix())
     done, row = 0, array.nbytes // len(array) if array.shape else array.nbytes
     for name, offset, size in array.external or ():
@@ -94,11 +94,11 @@ def _external(array: Any) -> Iterator[Part]:
             raise _lacking(array, path, "does not exist", remedy)
         if (found := os.path.getsize(path)) < offset + size:
             raise _lacking(array, path, f"has only {found} of {offset + size} bytes")
-        yield Part(path, found, done // row, -(-(done + size) // row))
+        yield PartFile(path, found, done // row, -(-(done + size) // row))
         done += size
 
 
-def _virtual(array: Any, seen: set[Any]) -> Iterator[Part]:
+def _virtual(array: Any, seen: set[Any]) -> Iterator[PartFile]:
     h5py = sys.modules["h5py"]
     seen = seen | {array.id}
     for target, name, inner, selected in array.virtual_sources():
@@ -124,7 +124,7 @@ def _virtual(array: Any, seen: set[Any]) -> Iterator[Part]:
         paths = [path] * (name != ".") + [each.path for each in (*deeper, *_external(part))]
         whole = (0,), (*array.shape, 0)
         first, last = target.get_select_bounds() if array.shape and not unlimited else whole
-        yield from (Part(each, os.path.getsize(each), first[0], last[0] + 1) for each in paths)
+        yield from (PartFile(each, os.path.getsize(each), first[0], last[0] + 1) for each in paths)
 
 
 def _is_unlimited(space: Any) -> bool:
