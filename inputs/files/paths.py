@@ -25,8 +25,8 @@ _BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
 _NUMBERED = re.compile(r"(.*?)(\d+)(-of-(\d+))")
 # What editors, backups, browsers, gsutil, Hadoop and other copiers put around a file's name.
 _LEFTOVER = re.compile(
-    r"^(~\$|#(?=.*#$))|(\.~\d+~|[~#]|_\.gstmp|\._copying_|\.[0-9a-f]{8}\.partial|\.(bak\d*|backup"
-    r"|old|orig|save|swp|te?mp|part|partial|filepart|incomplete|aria2|!qb|(cr|op)?download))$"
+    r"^#(.*)#$|^~\$|(?:\.~\d+~|~|_\.gstmp|\._copying_|\.[0-9a-f]{8}\.partial|\.(?:bak\d*|backup"
+    r"|old|orig|save|swp|te?mp|part|partial|filepart|incomplete|aria2|!qb|(?:cr|op)?download))$"
 )
 _COPY = re.compile(r"( ?\(\d+\)|[ _.-]+(copy|backup|bak|old|orig)( ?\d+)?)(?=\.|$)|\.\d+$", re.I)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval|dev)(?:ing|idation|id)?(?![a-z])")
@@ -147,7 +147,7 @@ def is_leftover(path: str, forms: Container[str] = ()) -> bool:
     Those are other files' names, stems and extensions, with 0 for each number. The mark alone does
     not say so: Dask names its CSV files 0.part, 1.part and so on.
     """
-    name, marks = _LEFTOVER.subn("", base_name(path).lower())
+    name, marks = _LEFTOVER.subn(r"\1", base_name(path).lower())
     like_data = _form(name) in forms or os.path.splitext(name)[1] in forms
     return bool(marks and (like_data or _TYPES.search(name.removesuffix(".gz"))))
 

@@ -201,3 +201,13 @@ def test_deleted_rows_of_a_delta_table_are_refused(delta):
     commit(delta, 2, ("add", path, {"deletionVector": {"storageType": "u"}}), ("remove", path, {}))
     with pytest.raises(towerfeed.DataError, match=r"1\.parquet as deleted"):
         towerfeed.from_parquet(delta)
+
+
+def test_a_hash_sign_marks_a_backup_only_at_both_ends(tmp_path):
+    for number, name in enumerate(["c", "c#"]):
+        write(tmp_path / name, ".csv", [number])
+    with warnings.catch_warnings(action="error"):
+        assert values(towerfeed.from_csv(tmp_path)) == [0, 1]
+    write(tmp_path / "#c#", ".csv", [7])
+    with pytest.warns(UserWarning, match="Skipped 1 backup"):
+        assert values(towerfeed.from_csv(tmp_path)) == [0, 1]

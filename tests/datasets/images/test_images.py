@@ -375,3 +375,10 @@ def test_a_folder_that_is_named_as_a_backup_gives_a_warning(tmp_path, name):
         save(tmp_path / folder / "a.png", png(IMAGES[0]))
     with pytest.warns(UserWarning, match=f"{name} is named as a backup"):
         assert len(towerfeed.from_images(tmp_path)) == 2
+
+
+@pytest.mark.filterwarnings("error")
+def test_classes_such_as_c_sharp_are_no_backups(tmp_path):
+    for name in "C", "C#":
+        save(tmp_path / name / "a.png", png(IMAGES[0]))
+    assert towerfeed.from_images(tmp_path).classes == ["C", "C#"]
