@@ -319,6 +319,8 @@ def from_token_file(
                 "files, open each type by itself, and join them with towerfeed.concat or mix."
             )
     source = TokenFiles(parts, eos)
+    if eos is not None and all(part.idx for part in parts):
+        warn(f"eos is ignored: an .idx says where the documents of {source.name} end. Drop eos.")
     doubts = (doubt_of(p.file, p.dtype, p.offset, None if p.idx else eos, p.bare) for p in parts)
     if doubt := next(filter(None, doubts), None):
         warn(doubt)

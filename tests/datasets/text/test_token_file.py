@@ -262,3 +262,9 @@ def test_another_tools_index_is_never_read_as_tokens(tmp_path):
     with pytest.raises(DataError, match=r"not a Megatron index.*its \.bin"):
         from_token_file(index, "uint16")
     assert tokens(from_token_file(data, "uint16")) == [[1]]
+
+
+def test_an_eos_that_an_index_overrules_is_pointed_out(tmp_path):
+    path = write_megatron(tmp_path / "a", [[[1, 0, 2]]])
+    with pytest.warns(UserWarning, match="eos is ignored"):
+        assert tokens(from_token_file(path, eos=0)) == [[1, 0, 2]]
