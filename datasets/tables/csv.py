@@ -160,8 +160,10 @@ class CsvFiles(TableFiles):
         any(map(_warn_of_quotes, files, found))  # The first is enough.
         self._options, self._unchecked = options, {n for n, i in enumerate(found) if _is_early(i)}
         self._layouts = [CsvLayout(*index.facts.pop("layout")) for index in found]
-        if notes := [layout.note for layout in self._layouts if layout.note]:
-            warn(notes[0])
+        for file, layout in zip(files, self._layouts, strict=True):
+            if layout.note:  # It names the file where it was indexed, which a copy's index keeps.
+                warn(layout.note.replace(layout.note.partition(", line ")[0], file.path))
+                break
         tables = list(map(_named_columns, self._layouts, found))
         columns: dict[str, csv_types.Held] = {}
         for file, table in zip(files, tables, strict=True):

@@ -2,6 +2,7 @@ import csv
 import functools
 import gzip
 import io
+import shutil
 import warnings
 
 import numpy as np
@@ -18,6 +19,7 @@ from towerfeed.datasets.tables import csv as csv_files
 from towerfeed.datasets.tables import csv_syntax
 from towerfeed.datasets.tables.table_files import indexed
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.index_cache import beside_data
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 NAN = float("nan")
@@ -365,3 +367,12 @@ def test_an_early_index_hides_no_doubt(indexed_early, text, message):
 def test_an_early_index_hides_no_zeros(indexed_early):
     with pytest.raises(DataError, match="line 3: it is damaged"):
         rows(from_csv(indexed_early("n,text\n1,a\n2,b" + "\0" * 100)[0]))
+
+
+def test_a_copys_warnings_name_the_copy(tmp_path):
+    (old := tmp_path / "old").mkdir()
+    (old / "a.csv").write_text("Sales\na,b\nx,1\nTotal,1\n")
+    with beside_data(), pytest.warns(UserWarning, match="title"):
+        from_csv(old)
+    with pytest.warns(UserWarning, match=r"new/a.csv, line 2: .*new/a.csv, line 4: 'Total'"):
+        from_csv(shutil.copytree(old, tmp_path / "new", copy_function=shutil.copy))
