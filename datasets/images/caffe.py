@@ -90,11 +90,13 @@ class _Datums(PartedSource):
 
     def __init__(self, path: str, size: tuple[int, int] | None) -> None:
         self._database, self._size, self._channels = _Database.at(path), size, None
+        self._first_size = size
         with self._database.cursor() as cursor:
             if not cursor.first():
                 raise DataError(f"{path} has no entries. Check that it was committed.")
             image = self._image(cursor.key(), self._datum(*cursor.item()))
             self._channels = image.shape[0] if image.shape[0] in (1, 3) else None
+            self._first_size = image.shape[1], image.shape[2]
             step, self._keys, count = blocks.rows_per_block(image.nbytes + 4), [], 0
             for count, key in enumerate(cursor.iternext(values=False), 1):
                 if (count - 1) % step == 0:
@@ -119,7 +121,9 @@ class _Datums(PartedSource):
 
     def _image(self, key: bytes, datum: Any) -> np.ndarray:
         if datum.encoded:
-            pixels = picture.decode(datum.data, self._name(key), self._size, self._channels)
+            # Images of several sizes are sound, so `verify` takes them as `size` would.
+            size = self._first_size if picture.FINDS_HIDDEN_DAMAGE.get() else self._size
+            pixels = picture.decode(datum.data, self._name(key), size, self._channels)
             return pixels.transpose(2, 0, 1)
         shape, data = (datum.channels, datum.height, datum.width), datum.data
         flat = np.frombuffer(data, np.uint8) if data else np.array(datum.float_data, np.float32)

@@ -9,6 +9,7 @@ import towerfeed
 from tests.builders import database, datum, png, rows
 from tests.support import assert_same, everything
 from towerfeed import DataError
+from towerfeed.commands import verify
 
 
 @pytest.mark.parametrize("kind", ["raw", "float", "encoded"])
@@ -95,3 +96,11 @@ def test_labels_are_read_without_decoding_images(tmp_path):
     database(tmp_path, map(datum, [png(np.zeros((2, 2), np.uint8)), b"no picture"], [4, 7]))
     with towerfeed.from_lmdb(tmp_path).open(["label"]) as read:
         assert read(np.arange(2))["label"].tolist() == [4, 7]
+
+
+def test_verify_takes_encoded_images_of_several_sizes(tmp_path, capsys):
+    files = [png(np.zeros((side, 9, 3), np.uint8)) for side in (4, 8)]
+    for name, last, code in ("good", files[1], 0), ("bad", files[1][:45], 1):
+        path = database(tmp_path / name, [datum(data, 0) for data in [*files, last]])
+        assert verify.run_on(None, {name: towerfeed.from_lmdb(path)}) == code
+        assert capsys.readouterr().out.count("00000002") == code
