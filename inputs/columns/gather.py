@@ -3,7 +3,7 @@
 import numpy as np
 
 from towerfeed.inputs.columns.schema import Deferred, Take
-from towerfeed.inputs.native.jit import CACHE_LINE, I16, I32, I64, U8, Compiled, Kernel, Value, once
+from towerfeed.inputs.native.jit import CACHE_LINE, I16, I32, I64, U8, Kernel, Value, compiled
 
 # Rows in flight: shuffled rows miss the cache, and one miss at a time is slow.
 _AHEAD, _NARROW_AHEAD = 6, 24
@@ -20,23 +20,19 @@ def dense_rows(take: Take) -> Take:
     return Take(table, np.ascontiguousarray(rows, np.int64))
 
 
-@once
-def _kernel(size: int, width: int) -> Compiled:
+@compiled(7)
+def _kernel(size: int, width: int, k: Kernel, *arguments: Value) -> None:
     ahead = _AHEAD if size > CACHE_LINE else _NARROW_AHEAD
-
-    def body(k: Kernel, *arguments: Value) -> None:
-        out, slots, count, table, table_rows, stride, rows = arguments
-        for i in k.range(count):
-            target = out + k.load(slots + i * 8) * (size * width)
-            for j in k.range(width):
-                entry = i * width + j
-                later = (entry + ahead).at_most(count * width - 1)
-                k.prefetch(table + k.load(rows + later * 8) * stride, min(size, 1024))
-                row = k.load(rows + entry * 8)
-                k.require_below(row, table_rows)
-                k.copy(target + j * size, table + row * stride, size)
-
-    return Compiled(body, 7)
+    out, slots, count, table, table_rows, stride, rows = arguments
+    for i in k.range(count):
+        target = out + k.load(slots + i * 8) * (size * width)
+        for j in k.range(width):
+            entry = i * width + j
+            later = (entry + ahead).at_most(count * width - 1)
+            k.prefetch(table + k.load(rows + later * 8) * stride, min(size, 1024))
+            row = k.load(rows + entry * 8)
+            k.require_below(row, table_rows)
+            k.copy(target + j * size, table + row * stride, size)
 
 
 def gather(out: np.ndarray, slots: np.ndarray, take: Take) -> None:
@@ -59,30 +55,24 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - ends + lengths, lengths) + np.arange(ends[-1] if len(ends) else 0)
 
 
-@once
-def _runs_kernel(narrow: int) -> Compiled:
+@compiled(9)
+def _runs_kernel(narrow: int, k: Kernel, *arguments: Value) -> None:
     """Copies bytes, or widens unsigned items of `narrow` bytes to twice that."""
     item, wide = {0: (U8, U8), 2: (I16, I32), 4: (I32, I64)}[narrow]
-
-    def body(k: Kernel, *arguments: Value) -> None:
-        out, room, targets, count, table, limit, size, firsts, lengths = arguments
-        for i in k.range(count):
-            at, first, length = (k.load(array + i * 8) for array in (targets, firsts, lengths))
-            for start, stop in ((at, room), (first, limit)):
-                k.require_below(start, stop + 1)
-                k.require_below(length, stop - start + 1)
-            k.prefetch(table + k.load(firsts + (i + 2).at_most(count - 1) * 8) * size, 256)
-            origin, total = table + first * size, length * size
-            if not narrow:
-                k.copy(out + at * size, origin, total)
-                continue
-            target, whole = out + at * size * 2, total >> 5
-            for j in k.range(whole):
-                k.store(target + j * 64, k.load(origin + j * 32, item, 32 // narrow).to(wide))
-            for j in k.range(total // narrow, whole * (32 // narrow)):
-                k.store(target + j * narrow * 2, k.load(origin + j * narrow, item).to(wide))
-
-    return Compiled(body, 9)
+    out, room, targets, count, table, limit, size, firsts, lengths = arguments
+    for i in k.range(count):
+        at, first, length = (k.load(array + i * 8) for array in (targets, firsts, lengths))
+        for start, stop in ((at, room), (first, limit)):
+            k.require_below(start, stop + 1)
+            k.require_below(length, stop - start + 1)
+        k.prefetch(table + k.load(firsts + (i + 2).at_most(count - 1) * 8) * size, 256)
+        origin, total = table + first * size, length * size
+        if not narrow:
+            k.copy(out + at * size, origin, total)
+            continue
+        target = out + at * size * 2
+        for j, lanes in k.vectors(total // narrow, 32 // narrow):
+            k.store(target + j * narrow * 2, k.load(origin + j * narrow, item, lanes).to(wide))
 
 
 def copy_runs(

@@ -12,7 +12,7 @@ from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns.batches import kind_of
 from towerfeed.inputs.columns.kind import DENSE
 from towerfeed.inputs.columns.schema import Batch, Column, Schema, Take
-from towerfeed.inputs.native.jit import CACHE_LINE, Compiled, Kernel, Value, once
+from towerfeed.inputs.native.jit import CACHE_LINE, Kernel, Value, compiled
 
 _NARROW_BYTES = 16
 _LEAST_COLUMNS = 4
@@ -24,36 +24,32 @@ def _blocks(k: Kernel, count: Value) -> Iterator[tuple[Value, Value]]:
         yield start, (start + _BLOCK).at_most(count)
 
 
-@once
-def _put_kernel(size: int) -> Compiled:
-    def body(k: Kernel, table: Value, count: Value, width: Value, columns: Value) -> None:
-        for start, stop in _blocks(k, count):
-            for j in k.range(width):
-                column = k.load(columns + j * 8)
-                for i in k.range(stop, start):
-                    k.copy(table + (i * width + j) * size, column + i * size, size)
-
-    return Compiled(body, 4)
-
-
-@once
-def _take_kernel(size: int) -> Compiled:
-    def body(k: Kernel, *arguments: Value) -> None:
-        out, pitch, count, table, table_rows, width, rows = arguments
-        stride = width * size
-        for start, stop in _blocks(k, count):
+@compiled(4)
+def _put_kernel(
+    size: int, k: Kernel, table: Value, count: Value, width: Value, columns: Value
+) -> None:
+    for start, stop in _blocks(k, count):
+        for j in k.range(width):
+            column = k.load(columns + j * 8)
             for i in k.range(stop, start):
-                k.require_below(k.load(rows + i * 8), table_rows)
-                later = table + k.load(rows + (i + _BLOCK).at_most(count - 1) * 8) * stride
-                for offset in k.steps(stride.at_most(1024), CACHE_LINE):
-                    k.prefetch(later + offset, 1)
-                k.prefetch(later + stride - 1, 1)
-            for j in k.range(width):
-                target, origin = out + j * pitch, table + j * size
-                for i in k.range(stop, start):
-                    k.copy(target + i * size, origin + k.load(rows + i * 8) * stride, size)
+                k.copy(table + (i * width + j) * size, column + i * size, size)
 
-    return Compiled(body, 7)
+
+@compiled(7)
+def _take_kernel(size: int, k: Kernel, *arguments: Value) -> None:
+    out, pitch, count, table, table_rows, width, rows = arguments
+    stride = width * size
+    for start, stop in _blocks(k, count):
+        for i in k.range(stop, start):
+            k.require_below(k.load(rows + i * 8), table_rows)
+            later = table + k.load(rows + (i + _BLOCK).at_most(count - 1) * 8) * stride
+            for offset in k.steps(stride.at_most(1024), CACHE_LINE):
+                k.prefetch(later + offset, 1)
+            k.prefetch(later + stride - 1, 1)
+        for j in k.range(width):
+            target, origin = out + j * pitch, table + j * size
+            for i in k.range(stop, start):
+                k.copy(target + i * size, origin + k.load(rows + i * 8) * stride, size)
 
 
 class _Group:

@@ -1,12 +1,11 @@
 """The seeded permutation. Any change to its numbers needs a new ORDER_VERSION."""
 
-import functools
 import math
 
 import numpy as np
 
 from towerfeed.inputs.base.seeds import below, hash64
-from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
 
 _NARROW = 4096
 _LANES = 16
@@ -21,9 +20,12 @@ def _encipher(k: Kernel, rounds: int, x: Value, epoch_key: Value, side: Value) -
     return left.get() * side + right.get()
 
 
-def _permute_body(rounds: int, each: bool, k: Kernel, *arguments: Value) -> None:
+@compiled(7)
+def _permute_kernel(wide: bool, each: bool, k: Kernel, *arguments: Value) -> None:
     """A round waits for the one before it, so whole vectors of rows go through each together."""
     out, positions, count, sizes, *shuffle = arguments
+    # A Feistel network with narrow halves needs more rounds before pairs of rows are uniform.
+    rounds = 6 if wide else 16
 
     def load(i: Value, lanes: int) -> list[Value]:
         position = k.load(positions + i * 8, lanes=lanes)
@@ -42,12 +44,6 @@ def _permute_body(rounds: int, each: bool, k: Kernel, *arguments: Value) -> None
             with k.loop_while(lambda row=row, size=size: row.get() >= size):  # type: ignore[misc]
                 row.set(_encipher(k, rounds, row.get(), epoch_key, side))
             k.store(out + i * 8, row.get())
-
-
-@once
-def _permute_kernel(wide: bool, each: bool) -> Compiled:
-    # A Feistel network with narrow halves needs more rounds before pairs of rows are uniform.
-    return Compiled(functools.partial(_permute_body, 6 if wide else 16, each), 7)
 
 
 def permute(positions: np.ndarray, size: int, key: int, epoch_length: int = 0) -> np.ndarray:

@@ -14,7 +14,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from towerfeed.inputs.native import jit
-from towerfeed.inputs.native.jit import I64, U8, Compiled, Kernel, Value, Variable
+from towerfeed.inputs.native.jit import I64, U8, Kernel, Value, Variable
 from towerfeed.inputs.pictures import jpeg_header, levels, libjpeg, resample
 from towerfeed.inputs.pictures.jpeg_header import HEADER_BYTES, JpegHeader
 
@@ -41,21 +41,17 @@ def _image(k: Kernel, table: Value, objects: Value, row: Value) -> list[Value]:
     return [field.get() for field in fields]
 
 
-@jit.once
-def sizes_kernel() -> Compiled:
-    """(table, objects, count, sizes): writes upright sizes, or 0. Gives how many it missed."""
-
-    def body(k: Kernel, table: Value, objects: Value, count: Value, sizes: Value) -> None:
-        header, missed = k.stack(HEADER_BYTES), k.variable()
-        for row in k.range(count):
-            data, length, *size, _ = _image(k, table, objects, row)
-            covered = k.call(jpeg_header.reader(), data, length, header).equals(1)
-            for at, side in enumerate(JpegHeader.at(k, header).upright()):
-                k.store(sizes + row * 16 + 8 * at, covered.choose(side, size[at]))
-            missed.set(missed.get() + (~covered & length.differs(_ARRAY)).to(I64))
-        k.leave(missed.get())
-
-    return Compiled(body, 4, brief=True)
+@jit.compiled(4, brief=True)
+def sizes_kernel(k: Kernel, table: Value, objects: Value, count: Value, sizes: Value) -> None:
+    """Writes upright sizes, or 0. Gives how many it missed."""
+    header, missed = k.stack(HEADER_BYTES), k.variable()
+    for row in k.range(count):
+        data, length, *size, _ = _image(k, table, objects, row)
+        covered = k.call(jpeg_header.reader(), data, length, header).equals(1)
+        for at, side in enumerate(JpegHeader.at(k, header).upright()):
+            k.store(sizes + row * 16 + 8 * at, covered.choose(side, size[at]))
+        missed.add((~covered & length.differs(_ARRAY)).to(I64))
+    k.leave(missed.get())
 
 
 def _copy_rows(
@@ -105,107 +101,90 @@ def _stored_stride(header: JpegHeader, channels: int) -> Value:
     return (header.width * channels).rounded_up(32)
 
 
-@jit.once
-def _window(channels: int, interpolation: str, files: bool) -> Compiled:
+@jit.compiled(10)
+def _window(channels: int, interpolation: str, files: bool, k: Kernel, *arguments: Value) -> None:
     """Leaves one row's window at the start of the scratch, as uint8 HWC."""
-
-    def body(k: Kernel, data: Value, length: Value, *arguments: Value) -> None:
-        array_height, array_width, array_stride, geometry = arguments[:4]
-        out_height, out_width, scratch, scratch_bytes = arguments[4:]
-        top, left, height, width, tall, wide, window_top, window_left, flip = k.fields(geometry, 9)
-        for start, count, side in ((window_top, out_height, tall), (window_left, out_width, wide)):
-            k.leave_if(
-                (start < 0) | (side < 1) | (side > _LONGEST) | (start > side - count), BAD_WINDOW
-            )
-        is_file, header_at = length.differs(_ARRAY), k.stack(HEADER_BYTES)
-        sides = [Variable(array_height), Variable(array_width)]
-        work_bytes, stored_bytes = k.variable(), k.variable()
-        with k.when(is_file):
-            if files:
-                k.leave_if(
-                    k.call(jpeg_header.reader(), data, length, header_at).equals(0), NOT_COVERED
-                )
-                header = JpegHeader.at(k, header_at)
-                k.leave_if(header.components > channels, NOT_COVERED)
-                for variable, side in zip(sides, header.upright(), strict=True):
-                    variable.set(side)
-                work_bytes.set(libjpeg.work_bytes(header, length))
-                stored_bytes.set((header.height + resample.ROWS) * _stored_stride(header, channels))
-            else:
-                k.leave(NOT_COVERED)
-        for start, count, side in ((top, height, sides[0].get()), (left, width, sides[1].get())):
-            k.leave_if(
-                (start < 0) | (count < 1) | (count > _LONGEST) | (start > side - count), BAD_BOX
-            )
-
-        rows = resample.Axis(interpolation, height, tall, window_top, out_height, down=True)
-        columns = resample.Axis(interpolation, width, wide, window_left, out_width, down=False)
-        resize, values = resample.Resampler(rows, columns, channels), out_width * channels
-        staged_bytes = (rows.needed + resample.ROWS) * columns.needed * channels
-        places = [scratch]
-        for size in (
-            out_height * values,
-            *resize.room,
-            staged_bytes,
-            work_bytes.get(),
-            stored_bytes.get(),
-        ):
-            # Vectors read and write past the ends.
-            places.append((places[-1] + size + resize.spare_bytes).rounded_up(jit.CACHE_LINE))
-        window, *room, staged, work, stored, end = places
-        k.leave_if(end - scratch > scratch_bytes, end - scratch + jit.CACHE_LINE)
-
-        y, y_stop = rows.fill(k, room[0])
-        x, x_stop = columns.fill(k, room[1], flip)
-        pixels, stride = Variable(staged), Variable((x_stop - x) * channels)
-        with k.when(~is_file):  # A copy, since vectors would read past the array.
-            corner = data + (top + y) * array_stride + (left + x) * channels
-            _copy_rows(k, staged, stride.get(), corner, array_stride, y_stop - y, stride.get())
+    data, length, array_height, array_width, array_stride, geometry = arguments[:6]
+    out_height, out_width, scratch, scratch_bytes = arguments[6:]
+    top, left, height, width, tall, wide, window_top, window_left, flip = k.fields(geometry, 9)
+    for start, count, side in ((window_top, out_height, tall), (window_left, out_width, wide)):
+        k.leave_if(
+            (start < 0) | (side < 1) | (side > _LONGEST) | (start > side - count), BAD_WINDOW
+        )
+    is_file, header_at = length.differs(_ARRAY), k.stack(HEADER_BYTES)
+    sides = [Variable(array_height), Variable(array_width)]
+    work_bytes, stored_bytes = k.variable(), k.variable()
+    with k.when(is_file):
         if files:
-            with k.when(is_file):
-                box = [top + y, top + y_stop, left + x, left + x_stop]
-                found = _decode_upright(
-                    k, [data, length, header_at], box, channels, [work, stored, staged]
-                )
-                pixels.set(found[0])
-                stride.set(found[1])
+            k.leave_if(k.call(jpeg_header.reader(), data, length, header_at).equals(0), NOT_COVERED)
+            header = JpegHeader.at(k, header_at)
+            k.leave_if(header.components > channels, NOT_COVERED)
+            for variable, side in zip(sides, header.upright(), strict=True):
+                variable.set(side)
+            work_bytes.set(libjpeg.work_bytes(header, length))
+            stored_bytes.set((header.height + resample.ROWS) * _stored_stride(header, channels))
+        else:
+            k.leave(NOT_COVERED)
+    for start, count, side in ((top, height, sides[0].get()), (left, width, sides[1].get())):
+        k.leave_if((start < 0) | (count < 1) | (count > _LONGEST) | (start > side - count), BAD_BOX)
 
-        with k.when(height.equals(tall) & width.equals(wide) & flip.equals(0)):
-            corner = pixels.get() + (window_top - y) * stride.get() + (window_left - x) * channels
-            _copy_rows(k, window, values, corner, stride.get(), out_height, values)
-            k.leave(DONE)
-        resize.run(k, [pixels.get(), stride.get(), y_stop - y, x_stop - x], room, window)
+    rows = resample.Axis(interpolation, height, tall, window_top, out_height, down=True)
+    columns = resample.Axis(interpolation, width, wide, window_left, out_width, down=False)
+    resize, values = resample.Resampler(rows, columns, channels), out_width * channels
+    staged_bytes = (rows.needed + resample.ROWS) * columns.needed * channels
+    places, decoding = [scratch], (work_bytes.get(), stored_bytes.get())
+    for size in (out_height * values, *resize.room, staged_bytes, *decoding):
+        # Vectors read and write past the ends.
+        places.append((places[-1] + size + resize.spare_bytes).rounded_up(jit.CACHE_LINE))
+    window, *room, staged, work, stored, end = places
+    k.leave_if(end - scratch > scratch_bytes, end - scratch + jit.CACHE_LINE)
 
-    return Compiled(body, 10)
+    y, y_stop = rows.fill(k, room[0])
+    x, x_stop = columns.fill(k, room[1], flip)
+    pixels, stride = Variable(staged), Variable((x_stop - x) * channels)
+    with k.when(~is_file):  # A copy, since vectors would read past the array.
+        corner = data + (top + y) * array_stride + (left + x) * channels
+        _copy_rows(k, staged, stride.get(), corner, array_stride, y_stop - y, stride.get())
+    if files:
+        with k.when(is_file):
+            box = [top + y, top + y_stop, left + x, left + x_stop]
+            found = _decode_upright(
+                k, [data, length, header_at], box, channels, [work, stored, staged]
+            )
+            pixels.set(found[0])
+            stride.set(found[1])
+
+    with k.when(height.equals(tall) & width.equals(wide) & flip.equals(0)):
+        corner = pixels.get() + (window_top - y) * stride.get() + (window_left - x) * channels
+        _copy_rows(k, window, values, corner, stride.get(), out_height, values)
+        k.leave(DONE)
+    resize.run(k, [pixels.get(), stride.get(), y_stop - y, x_stop - x], room, window)
 
 
-@jit.once
+@jit.compiled(10)
 def render_kernel(
-    channels: int, interpolation: str, dtype: np.dtype, planar: bool, files: bool
-) -> Compiled:
-    """(table, objects, count, geometry, out, height, width, terms, scratch, its bytes).
-
-    It gives how many rows are not DONE, and writes what became of each to the table.
-    """
+    channels: int,
+    interpolation: str,
+    dtype: np.dtype,
+    planar: bool,
+    files: bool,
+    k: Kernel,
+    *arguments: Value,
+) -> None:
+    """Gives how many rows are not DONE, and writes what became of each to the table."""
+    table, objects, count, geometry, out, height, width, terms, scratch, scratch_bytes = arguments
     files = files and channels in (1, 3) and libjpeg.region_decoder() is not None
     window, write = _window(channels, interpolation, files), levels.writer(channels, dtype, planar)
-
-    def body(k: Kernel, table: Value, objects: Value, count: Value, *rest: Value) -> None:
-        geometry, out, height, width, terms, scratch, scratch_bytes = rest
-        missed = k.variable()
-        for row in k.range(count):
-            image = _image(k, table, objects, row)
-            outcome = k.call(
-                window, *image, geometry + row * 72, height, width, scratch, scratch_bytes
-            )
-            with k.when(outcome.equals(DONE)):
-                target = out + row * height * width * (channels * dtype.itemsize)
-                k.call(write, scratch, height * width, target, terms)
-            k.store(table + (row + 1) * (8 * _FIELDS) - 8, outcome)
-            missed.set(missed.get() + outcome.differs(DONE).to(I64))
-        k.leave(missed.get())
-
-    return Compiled(body, 10)
+    missed = k.variable()
+    for row in k.range(count):
+        image = _image(k, table, objects, row)
+        outcome = k.call(window, *image, geometry + row * 72, height, width, scratch, scratch_bytes)
+        with k.when(outcome.equals(DONE)):
+            target = out + row * height * width * (channels * dtype.itemsize)
+            k.call(write, scratch, height * width, target, terms)
+        k.store(table + (row + 1) * (8 * _FIELDS) - 8, outcome)
+        missed.add(outcome.differs(DONE).to(I64))
+    k.leave(missed.get())
 
 
 class AddressTable:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from towerfeed.inputs.base.limits import MAX_PIXELS
 from towerfeed.inputs.native import jit
-from towerfeed.inputs.native.jit import I32, I64, U8, Compiled, Kernel, Value, Variable
+from towerfeed.inputs.native.jit import I32, I64, U8, Kernel, Value, Variable
 
 _SOF0, _SOF2, _DHT, _SOS, _DQT, _DRI, _COM = 0xC0, 0xC2, 0xC4, 0xDA, 0xDB, 0xDD, 0xFE
 _APP0, _APP1, _APP2, _APP14 = 0xE0, 0xE1, 0xE2, 0xEE
@@ -85,10 +85,12 @@ def _read_xmp(k: Kernel, start: Value, end: Value, orientation: Variable) -> Non
                 with k.when(_starts_with(k, at.get(), end - 1, prefix)):
                     digit = _number(k, at.get() + len(prefix)) - ord("0")
                     orientation.set(((digit >= 0) & (digit <= 9)).choose(digit, -1))
-        at.set(at.get() + 1)
+        at.add(1)
 
 
-def _read(k: Kernel, data: Value, length: Value, target: Value) -> None:
+@jit.compiled(3)
+def reader(k: Kernel, data: Value, length: Value, target: Value) -> None:
+    """Writes the header and gives 1, or gives 0 for a file that is not covered."""
     k.leave_if(~_starts_with(k, data, data + length, b"\xff\xd8"))
     at, marker = Variable(data + 2), k.variable()
     frame, progressive, interval, scanned, exifs, xmp, xmp_end = (k.variable() for _ in range(7))
@@ -151,9 +153,3 @@ def _read(k: Kernel, data: Value, length: Value, target: Value) -> None:
     for field, value in enumerate(header):
         k.store(target + 8 * field, value)
     k.leave(1)
-
-
-@jit.once
-def reader() -> Compiled:
-    """(data, length, target): writes the header and gives 1, or gives 0 for a file not covered."""
-    return Compiled(_read, 3)

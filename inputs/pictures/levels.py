@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from towerfeed.inputs.native import jit
-from towerfeed.inputs.native.jit import F32, I16, I32, U8, Compiled, Kernel, Value
+from towerfeed.inputs.native.jit import F32, I16, I32, U8, Kernel, Value
 
 FLOATS = ("float32", "float16", "bfloat16")
 _PIXELS = 16  # a vector
@@ -51,37 +51,34 @@ def to_float16(value: Value) -> Value:
     return ((size < 113 << 23).choose(tiny, normal) | ((bits >> 16) & 0x8000)).to(I16)
 
 
-@jit.once
-def writer(channels: int, dtype: np.dtype, planar: bool) -> Compiled:
-    """(pixels, count, target, terms): writes a uint8 HWC image of `count` pixels."""
+@jit.compiled(4, exact=True)
+def writer(channels: int, dtype: np.dtype, planar: bool, k: Kernel, *arguments: Value) -> None:
+    """Writes a uint8 HWC image of `count` pixels."""
+    pixels, count, target, terms = arguments
     narrow = {"float16": to_float16, "bfloat16": to_bfloat16}.get(dtype.name, lambda value: value)
     planes, size = channels if planar else 1, dtype.itemsize
+    if dtype == np.uint8 and planes == 1:
+        return k.copy(target, pixels, count * channels)
+    if dtype != np.uint8:
+        gains, offsets = (k.load(terms + 4 * channels * at, F32, channels) for at in range(2))
 
-    def body(k: Kernel, pixels: Value, count: Value, target: Value, terms: Value) -> None:
-        if dtype == np.uint8 and planes == 1:
-            return k.copy(target, pixels, count * channels)
-        if dtype != np.uint8:
-            gains, offsets = (k.load(terms + 4 * channels * at, F32, channels) for at in range(2))
+    def write(at: Value, run: int, plane: int, store: Callable[[Value, Value], None]) -> None:
+        loaded = k.load(pixels + at * channels, U8, run * channels)
+        lanes = range(plane, run * channels, planes)
+        start = target + (count * plane + at * (channels // planes)) * size
+        for part in range(0, len(lanes), _PIXELS):
+            value = loaded.pick(lanes[part : part + _PIXELS])
+            if dtype != np.uint8:
+                of = [lane % channels for lane in lanes[part : part + _PIXELS]]
+                value = value.to(I32).to(F32, True) * gains.pick(of) + offsets.pick(of)
+            store(start + part * size, narrow(value))
 
-        def write(at: Value, run: int, plane: int, store: Callable[[Value, Value], None]) -> None:
-            loaded = k.load(pixels + at * channels, U8, run * channels)
-            lanes = range(plane, run * channels, planes)
-            start = target + (count * plane + at * (channels // planes)) * size
-            for part in range(0, len(lanes), _PIXELS):
-                value = loaded.pick(lanes[part : part + _PIXELS])
-                if dtype != np.uint8:
-                    of = [lane % channels for lane in lanes[part : part + _PIXELS]]
-                    value = value.to(I32).to(F32, True) * gains.pick(of) + offsets.pick(of)
-                store(start + part * size, narrow(value))
-
-        # Batches outgrow the cache, so they go straight past it, where their alignment allows.
-        aligned = ((target | (count * size if planes > 1 else 0)) & 15).equals(0)
-        for plane in range(planes):
-            for condition, store in ((aligned, k.stream), (~aligned, k.store)):
-                with k.when(condition):
-                    for run in k.range(count // _PIXELS):
-                        write(run * _PIXELS, _PIXELS, plane, store)
-            for at in k.range(count, count & -_PIXELS):
-                write(at, 1, plane, k.store)
-
-    return Compiled(body, 4, exact=True)
+    # Batches outgrow the cache, so they go straight past it, where their alignment allows.
+    aligned = ((target | (count * size if planes > 1 else 0)) & 15).equals(0)
+    for plane in range(planes):
+        for condition, store in ((aligned, k.stream), (~aligned, k.store)):
+            with k.when(condition):
+                for run in k.range(count // _PIXELS):
+                    write(run * _PIXELS, _PIXELS, plane, store)
+        for at in k.range(count, count & -_PIXELS):
+            write(at, 1, plane, k.store)

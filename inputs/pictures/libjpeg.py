@@ -96,6 +96,10 @@ def _reading(
 
 
 def _decode_rows(c: dict[str, int], k: Kernel, state: Value, *arguments: Value) -> None:
+    """Gives 1 if it wrote every row. `left` is a multiple of the block width.
+
+    Where colour is subsampled, the 2 columns next to a cut differ from those of a whole decode.
+    """
     height, width, top, left, rows, columns, channels, target, stride = arguments
     for field, expected in ((_IMAGE_HEIGHT, height), (_IMAGE_WIDTH, width)):
         k.leave_if(k.load(state + field, I32).to(I64).differs(expected))
@@ -117,7 +121,7 @@ def _decode_rows(c: dict[str, int], k: Kernel, state: Value, *arguments: Value) 
         wanted = (rows - done.get()).at_most(_ROWS_A_CALL)
         count = k.call(c["read_scanlines"], state, lines, wanted).to(I32).to(I64)
         k.leave_if(count.equals(0))
-        done.set(done.get() + count)
+        done.add(count)
     k.leave(1)
 
 
@@ -129,26 +133,6 @@ def _try_out(decode: Compiled) -> None:
     decode.call(data, len(data), 48, 64, 21, 16, 20, 32, 3, found, 64 * 3)
     if not np.array_equal(found[:, 2:30], np.asarray(Image.open(file))[21:41, 18:46]):
         raise LookupError("its pixels differ from Pillow's")
-
-
-def _rows_decoder() -> Compiled | None:
-    """A kernel that decodes part of a JPEG, or None where the library is not to be had.
-
-    It takes (data, length, height, width, top, left, rows, columns, channels, target, stride),
-    and gives 1 if it wrote every row. `left` is a multiple of the block width. Where colour is
-    subsampled, the 2 columns next to a cut differ from those of a whole decode.
-    """
-    try:
-        decode = _reading(_decode_rows, 9, _jump_back)
-        _try_out(decode)
-    except (AttributeError, LookupError, OSError) as error:
-        log.warning(
-            "JPEGs are decoded whole, which is slower, and `verify` finds less damage in them, as "
-            "libjpeg-turbo cannot be called (%s). Pillow's wheel from PyPI has it.",
-            error,
-        )
-        return None
-    return decode
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
@@ -236,11 +220,11 @@ def _find_segments(k: Kernel, scan: Value, end: Value, count: Value, starts: Val
         with k.loop_while(lambda: bits.get().differs(0)):
             marker(at.get() + bits.get().trailing_zeros())
             bits.set(bits.get() & (bits.get() - 1))
-        at.set(at.get() + _LANES)
+        at.add(_LANES)
     with k.loop_while(lambda: at.get() + 1 < end):
         with k.when(markers(0)):
             marker(at.get())
-        at.set(at.get() + 1)
+        at.add(1)
 
 
 def _cover(
@@ -273,8 +257,8 @@ def _join(
         for segment in k.range(taken):
             code = end.get() + (k.load(run + segment * 8 + 8) - start) - 1
             k.store(code, (((number.get() + segment) & 7) + _RST0).to(U8))
-        number.set(number.get() + taken)
-        end.set(end.get() + size)
+        number.add(taken)
+        end.add(size)
     k.store(end.get() - 1, k.constant(_EOI, U8))
     return end.get() - target
 
@@ -290,10 +274,17 @@ def region_decoder() -> Compiled | None:
     It takes (data, length, header, top, bottom, left, right, channels, work, target, stride).
     `target` has room for the whole image. It gives the address of the region's first pixel, or 0.
     """
-    decode = _rows_decoder()
+    try:
+        _try_out(decode := _reading(_decode_rows, 9, _jump_back))
+    except (AttributeError, LookupError, OSError) as error:
+        log.warning(
+            "JPEGs are decoded whole, which is slower, and `verify` finds less damage in them, as "
+            "libjpeg-turbo cannot be called (%s). Pillow's wheel from PyPI has it.",
+            error,
+        )
+        return None
 
     def body(k: Kernel, data: Value, length: Value, header_at: Value, *arguments: Value) -> None:
-        assert decode is not None
         top, bottom, left, right, channels, work, target, stride = arguments
         header = JpegHeader.at(k, header_at)
         block_height, block_width = header.block_height, header.block_width
@@ -329,4 +320,4 @@ def region_decoder() -> Compiled | None:
             finish(joined, _join(k, data, header, work, box, joined), box, cut)
         finish(data, length, everything, cut)
 
-    return decode and Compiled(body, 11)
+    return Compiled(body, 11)

@@ -7,7 +7,7 @@ area stays flat. Taps go in pairs, because CPUs multiply and add two 16-bit numb
 import dataclasses
 
 from towerfeed.inputs.native import jit
-from towerfeed.inputs.native.jit import F64, I16, I32, I64, U8, Compiled, Kernel, Value, Variable
+from towerfeed.inputs.native.jit import F64, I16, I32, I64, U8, Kernel, Value, Variable
 
 REACH = {"bilinear": 1, "bicubic": 2}
 _BITS = 14
@@ -59,57 +59,50 @@ def _filter(interpolation: str, x: Value) -> Value:
     return (x < 1).choose(near, (x < 2).choose(far, 0))
 
 
-@jit.once
-def _table_kernel(interpolation: str) -> Compiled:
-    def body(
-        k: Kernel, length: Value, resized: Value, first: Value, count: Value, *rest: Value
-    ) -> None:
-        taps, stride, flip, alignment, table, span = rest
-        scale = length.to(F64, True) / resized.to(F64, True)
-        support = scale.at_least(1) * REACH[interpolation]
-        narrowing = scale.like(1) / scale.at_least(1)
+@jit.compiled(10, exact=True)
+def _table_kernel(interpolation: str, k: Kernel, *arguments: Value) -> None:
+    length, resized, first, count, taps, stride, flip, alignment, table, span = arguments
+    scale = length.to(F64, True) / resized.to(F64, True)
+    support = scale.at_least(1) * REACH[interpolation]
+    narrowing = scale.like(1) / scale.at_least(1)
 
-        def extent(output: Value) -> tuple[Value, Value, Value]:
-            centre = ((output + first.to(I32)).to(F64, True) + 0.5) * scale
-            start = (centre - support + 0.5).to(I32).at_least(0)
-            return centre, start, (centre + support + 0.5).to(I32).at_most(length.to(I32))
+    def extent(output: Value) -> tuple[Value, Value, Value]:
+        centre = ((output + first.to(I32)).to(F64, True) + 0.5) * scale
+        start = (centre - support + 0.5).to(I32).at_least(0)
+        return centre, start, (centre + support + 0.5).to(I32).at_most(length.to(I32))
 
-        last = (count - 1).to(I32)
-        origin = extent(last.like(0))[1]
-        k.store(span, origin.to(I64))
-        k.store(span + 8, extent(last)[2].to(I64))
+    last = (count - 1).to(I32)
+    origin = extent(last.like(0))[1]
+    k.store(span, origin.to(I64))
+    k.store(span + 8, extent(last)[2].to(I64))
 
-        def fill(column: Value) -> None:
-            output = (k.numbers(range(_LANES), I32) + column.to(I32)).at_most(last)
-            centre, start, stop = extent(flip.differs(0).choose(-output + last, output))
-            offset = (start - origin) & alignment.to(I32)
-            k.store(table + column * 4, offset)
+    def fill(column: Value) -> None:
+        output = (k.numbers(range(_LANES), I32) + column.to(I32)).at_most(last)
+        centre, start, stop = extent(flip.differs(0).choose(-output + last, output))
+        offset = (start - origin) & alignment.to(I32)
+        k.store(table + column * 4, offset)
 
-            def weight(tap: Value) -> Value:
-                pixel = offset + origin + tap.to(I32)
-                value = _filter(interpolation, (pixel.to(F64, True) - centre + 0.5) * narrowing)
-                return ((pixel >= start) & (pixel < stop)).choose(value, 0)
+        def weight(tap: Value) -> Value:
+            pixel = offset + origin + tap.to(I32)
+            value = _filter(interpolation, (pixel.to(F64, True) - centre + 0.5) * narrowing)
+            return ((pixel >= start) & (pixel < stop)).choose(value, 0)
 
-            total, running = (Variable(centre.like(0)) for _ in range(2))
-            for tap in k.range(taps):
-                total.set(total.get() + weight(tap))
-            gain, given = centre.like(2**_BITS) / total.get(), Variable(start.like(0))
-            for pair in k.range(taps // 2):
-                halves = []
-                for half in range(2):  # Rounding the running sum loses nothing over many taps.
-                    running.set(running.get() + weight(pair * 2 + half))
-                    rounded = (running.get() * gain + (2**_BITS + 0.5)).to(I32) - 2**_BITS
-                    halves.append(rounded - given.get())
-                    given.set(rounded)
-                k.store(
-                    table + (pair + 1) * stride + column * 4,
-                    (halves[0] & 0xFFFF) | (halves[1] << 16),
-                )
+        total, running = (Variable(centre.like(0)) for _ in range(2))
+        for tap in k.range(taps):
+            total.add(weight(tap))
+        gain, given = centre.like(2**_BITS) / total.get(), Variable(start.like(0))
+        for pair in k.range(taps // 2):
+            halves = []
+            for half in range(2):  # Rounding the running sum loses nothing over many taps.
+                running.add(weight(pair * 2 + half))
+                rounded = (running.get() * gain + (2**_BITS + 0.5)).to(I32) - 2**_BITS
+                halves.append(rounded - given.get())
+                given.set(rounded)
+            both = (halves[0] & 0xFFFF) | (halves[1] << 16)
+            k.store(table + (pair + 1) * stride + column * 4, both)
 
-        for column in k.steps(count, _LANES):
-            fill(column)
-
-    return Compiled(body, 10, exact=True)
+    for column in k.steps(count, _LANES):
+        fill(column)
 
 
 def _pair_products(pixels: Value, weights: Value) -> Value:
@@ -129,12 +122,10 @@ def _middle_stride(width: Value, channels: int) -> Value:
     return ((width + 4) * channels + _RUN * _RUNS).rounded_up(_RUN) * 4
 
 
-@jit.once
-def _across(channels: int, clip: bool) -> Compiled:
-    """(pixels, stride, rows, table, table stride, taps, width, middle).
-
-    `middle` gets interleaved pairs of int16 rows. It reads up to `taps` + 4 pixels past a row.
-    """
+@jit.compiled(8)
+def _across(channels: int, clip: bool, k: Kernel, *arguments: Value) -> None:
+    """`middle` gets interleaved pairs of int16 rows. Reads up to `taps` + 4 pixels past a row."""
+    pixels, stride, rows, table, table_stride, taps, width, middle = arguments
     slots = -(-channels // 4) * 4
     group = 4 if slots == 4 else 1  # outputs a vector
     size, lanes = 4 * slots, group * slots
@@ -146,64 +137,45 @@ def _across(channels: int, clip: bool) -> Compiled:
             picks += [at, loaded.lanes, at + channels, loaded.lanes]
         return loaded.pick(picks, loaded.like(0))
 
-    def body(
-        k: Kernel, pixels: Value, stride: Value, rows: Value, table: Value, *rest: Value
-    ) -> None:
-        table_stride, taps, width, middle = rest
-        kept = [lane for lane in range(lanes) if lane % slots < channels]
-        for y in k.steps(rows, ROWS):
-            for x in k.steps(width, group):
-                column = table + x * 4
-                starts = [k.load(column + 4 * at, I32).to(I64) * channels for at in range(group)]
-                totals = [Variable(k.constant(2 ** (_BITS - 1), I32, lanes)) for _ in range(ROWS)]
-                for tap in k.steps(taps, 4):
-                    weights = [
-                        k.load(column + (tap // 2 + 1 + pair) * table_stride, I32, group).pick(
-                            [lane // slots for lane in range(lanes)]
-                        )
-                        for pair in range(2)
-                    ]
-                    for row, total in enumerate(totals):
-                        line = pixels + (y + row) * stride + tap * channels
-                        loaded = jit.join([k.load(line + start, U8, size) for start in starts])
-                        for pair in range(2):
-                            products = _pair_products(spread(loaded, pair), weights[pair])
-                            total.set(total.get() + products)
-                for row in range(0, ROWS, 2):
-                    interleaved = _level(totals[row], clip) | (_level(totals[row + 1], clip) << 16)
-                    at = (
-                        middle
-                        + (y + row) // 2 * _middle_stride(width, channels)
-                        + x * (4 * channels)
-                    )
-                    k.store(at, interleaved.pick(kept + kept[-1:] * (lanes - len(kept))))
-
-    return Compiled(body, 8)
+    kept = [lane for lane in range(lanes) if lane % slots < channels]
+    outputs = [lane // slots for lane in range(lanes)]
+    for y in k.steps(rows, ROWS):
+        for x in k.steps(width, group):
+            column = table + x * 4
+            starts = [k.load(column + 4 * at, I32).to(I64) * channels for at in range(group)]
+            totals = [Variable(k.constant(2 ** (_BITS - 1), I32, lanes)) for _ in range(ROWS)]
+            for tap in k.steps(taps, 4):
+                weights = [
+                    k.load(column + (tap // 2 + 1 + pair) * table_stride, I32, group).pick(outputs)
+                    for pair in range(2)
+                ]
+                for row, total in enumerate(totals):
+                    line = pixels + (y + row) * stride + tap * channels
+                    loaded = jit.join([k.load(line + start, U8, size) for start in starts])
+                    for pair in range(2):
+                        total.add(_pair_products(spread(loaded, pair), weights[pair]))
+            for row in range(0, ROWS, 2):
+                interleaved = _level(totals[row], clip) | (_level(totals[row + 1], clip) << 16)
+                at = middle + (y + row) // 2 * _middle_stride(width, channels) + x * (4 * channels)
+                k.store(at, interleaved.pick(kept + kept[-1:] * (lanes - len(kept))))
 
 
-@jit.once
-def _down(clip: bool) -> Compiled:
-    """(middle, stride, table, table stride, taps, height, values a row, target).
-
-    `target` gets rows of uint8, end to end, and up to 32 bytes more.
-    """
-
-    def body(k: Kernel, middle: Value, stride: Value, table: Value, *rest: Value) -> None:
-        table_stride, taps, height, values, target = rest
-        for y in k.range(height):
-            column = table + y * 4
-            first = middle + k.load(column, I32).to(I64) // 2 * stride
-            for x in k.steps(values, _RUN * _RUNS):
-                totals = [Variable(k.constant(2 ** (_BITS - 1), I32, _RUN)) for _ in range(_RUNS)]
-                for pair in k.range(taps // 2):
-                    weights = jit.repeat([k.load(column + (pair + 1) * table_stride, I32)], _RUN)
-                    for run, total in enumerate(totals):
-                        pixels = k.load(first + pair * stride + (x + run * _RUN) * 4, I32, _RUN)
-                        total.set(total.get() + _pair_products(pixels, weights))
-                levels = jit.join([_level(total, clip) for total in totals])
-                k.store(target + y * values + x, levels.to(U8))
-
-    return Compiled(body, 8)
+@jit.compiled(8)
+def _down(clip: bool, k: Kernel, *arguments: Value) -> None:
+    """`target` gets rows of `values` uint8, end to end, and up to 32 bytes more."""
+    middle, stride, table, table_stride, taps, height, values, target = arguments
+    for y in k.range(height):
+        column = table + y * 4
+        first = middle + k.load(column, I32).to(I64) // 2 * stride
+        for x in k.steps(values, _RUN * _RUNS):
+            totals = [Variable(k.constant(2 ** (_BITS - 1), I32, _RUN)) for _ in range(_RUNS)]
+            for pair in k.range(taps // 2):
+                weights = jit.repeat([k.load(column + (pair + 1) * table_stride, I32)], _RUN)
+                for run, total in enumerate(totals):
+                    pixels = k.load(first + pair * stride + (x + run * _RUN) * 4, I32, _RUN)
+                    total.add(_pair_products(pixels, weights))
+            levels = jit.join([_level(total, clip) for total in totals])
+            k.store(target + y * values + x, levels.to(U8))
 
 
 def _interleave(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towerfeed.inputs.native import jit
-from towerfeed.inputs.native.jit import F32, F64, I32, I64, U8, Compiled, Kernel, Value, Variable
+from towerfeed.inputs.native.jit import F32, F64, I32, I64, U8, Kernel, Value, Variable
 from towerfeed.inputs.pictures import batch, fused
 from towerfeed.inputs.transforms.images.job import Job, Stage
 from towerfeed.inputs.transforms.images.masks import FILL
@@ -91,7 +91,7 @@ def brightness(k: Kernel, image: _Image, terms: Value) -> None:
 def contrast(k: Kernel, image: _Image, terms: Value) -> None:
     total, c, area = Variable(k.constant(0, I64, LANES)), image.channels, image.height * image.width
     for at in _pieces(k, image, LANES * c, write=False):
-        total.set(total.get() + _grey(_planes(k, at, c)).to(I64))
+        total.add(_grey(_planes(k, at, c)).to(I64))
     mean = (total.get().total() * 2 + area) // (area * 2)
     _blend_with_level(k, image, floats(mean), terms)
 
@@ -183,7 +183,7 @@ def equalize(k: Kernel, image: _Image, terms: Value) -> None:
             below = Variable(step // 2)
             for level in k.range(256):
                 k.store(table + level, (below.get() // step).at_most(255).to(U8))
-                below.set(below.get() + k.load(counts + level * 8))
+                below.add(k.load(counts + level * 8))
 
 
 def scratch_bytes(height: np.ndarray, width: np.ndarray, channels: int) -> np.ndarray:
@@ -227,7 +227,7 @@ def blur(k: Kernel, image: _Image, terms: Value) -> None:
     def weighed(radius: Value, weights: Value, tap: Callable[[Value, int], Value]) -> Value:
         total = Variable(tap(k.constant(0), 0) * k.load(weights, F32))
         for far in k.range(radius + 1, k.constant(1)):
-            total.set(total.get() + (tap(far, 0) + tap(far, 1)) * k.load(weights + far * 4, F32))
+            total.add((tap(far, 0) + tap(far, 1)) * k.load(weights + far * 4, F32))
         return total.get()
 
     def above_or_below(x: Value, far: Value, side: int) -> Value:
@@ -298,49 +298,36 @@ def warp(interpolation: str, k: Kernel, image: _Image, terms: Value) -> None:
                 k.store(target, pixel(x.get(), y.get()))
             with k.when(~inside):
                 k.store(target, fill)
-            x.set(x.get() + x_by_column)
-            y.set(y.get() + y_by_column)
+            x.add(x_by_column)
+            y.add(y_by_column)
 
 
 _WARPS = ("nearest", "bilinear", "bicubic")
+_TONES = brightness, contrast, saturation, hue, posterize, solarize, autocontrast, equalize
 _KERNELS: dict[str, Callable[..., None]] = {
-    "brightness": brightness,
-    "contrast": contrast,
-    "saturation": saturation,
-    "hue": hue,
-    "posterize": posterize,
-    "solarize": solarize,
-    "autocontrast": autocontrast,
-    "equalize": equalize,
-    "sharpness": sharpness,
-    "blur": blur,
+    **{body.__name__: body for body in (*_TONES, sharpness, blur)},
     **{name: functools.partial(warp, name) for name in _WARPS},  # last, for `move`
 }
 _CODES = {name: code for code, name in enumerate(_KERNELS, 1)}
 _WORDS = 8  # of a call: a kernel's code, or 0 for none, and its terms
 
 
-@jit.once
-def _kernel(name: str, channels: int) -> Compiled:
-    def body(k: Kernel, pixels: Value, h: Value, w: Value, terms: Value, scratch: Value) -> None:
-        _KERNELS[name](k, _Image(channels, pixels, h, w, scratch), terms)
-
-    return Compiled(body, 5, exact=True)
+@jit.compiled(5, exact=True)
+def _kernel(name: str, channels: int, k: Kernel, *arguments: Value) -> None:
+    *image, terms = arguments
+    _KERNELS[name](k, _Image(channels, *image), terms)
 
 
-@jit.once
-def _runner(names: frozenset[str], channels: int) -> Compiled:
-    def body(k: Kernel, *arguments: Value) -> None:
-        images, sizes, count, calls, turns, scratch = arguments
-        for row in k.range(count):
-            image = k.load(images + row * 8), *k.fields(sizes + row * 16, 2)
-            for turn in k.range(turns):
-                call = calls + (row * turns + turn) * (8 * _WORDS)
-                for name in sorted(names):
-                    with k.when(k.load(call).equals(_CODES[name])):
-                        k.call(_kernel(name, channels), *image, call + 8, scratch)
-
-    return Compiled(body, 6)
+@jit.compiled(6)
+def _runner(names: frozenset[str], channels: int, k: Kernel, *arguments: Value) -> None:
+    images, sizes, count, calls, turns, scratch = arguments
+    for row in k.range(count):
+        image = k.load(images + row * 8), *k.fields(sizes + row * 16, 2)
+        for turn in k.range(turns):
+            call = calls + (row * turns + turn) * (8 * _WORDS)
+            for name in sorted(names):
+                with k.when(k.load(call).equals(_CODES[name])):
+                    k.call(_kernel(name, channels), *image, scratch, call + 8)
 
 
 class KernelStage(Stage):
@@ -395,5 +382,5 @@ class KernelStage(Stage):
                 mask, terms = mask.copy(), call[1:].copy()
                 fill = np.full(mask.shape[2:], FILL, mask.dtype)
                 terms[-1], scratch = fill.ctypes.data, fused.scratch(mask.nbytes)
-                _kernel("nearest", fill.nbytes)(mask, *mask.shape[:2], terms, scratch.address)
+                _kernel("nearest", fill.nbytes)(mask, *mask.shape[:2], scratch.address, terms)
         return mask

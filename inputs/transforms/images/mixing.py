@@ -12,7 +12,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import column_with
 from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
 from towerfeed.inputs.native import jit
-from towerfeed.inputs.native.jit import F32, I16, I32, U8, Compiled, Kernel, Value
+from towerfeed.inputs.native.jit import F32, I16, I32, U8, Kernel, Value
 from towerfeed.inputs.pictures import levels
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.job import Draws, below
@@ -41,31 +41,18 @@ _TYPES: dict[str, tuple[Any, Callable[[Value], Value], Callable[[Value], Value]]
 }
 
 
-@jit.once
-def _blend_kernel(dtype: np.dtype) -> Compiled:
+@jit.compiled(5, exact=True)
+def _blend_kernel(dtype: np.dtype, k: Kernel, *arguments: Value) -> None:
+    images, size, pairs, shares, count = arguments
     item, widen, narrow = _TYPES[dtype.name]
-
-    def body(k: Kernel, images: Value, size: Value, pairs: Value, shares: Value, n: Value) -> None:
-        for pair in k.range(n):
-            starts = [
-                images + row * size * dtype.itemsize for row in k.fields(pairs + pair * 16, 2)
-            ]
-            own = k.load(shares + pair * 4, F32)
-
-            def blend(
-                at: Value, lanes: int, starts: list[Value] = starts, own: Value = own
-            ) -> None:
-                places = [start + at * dtype.itemsize for start in starts]
-                both = [widen(k.load(place, item, lanes)) for place in places]
-                for place, one, other in zip(places, both, both[::-1], strict=True):
-                    k.store(place, narrow(one * own + other * (own.like(1) - own)))
-
-            for run in k.range(size // LANES):
-                blend(run * LANES, LANES)
-            for at in k.range(size, size & -LANES):
-                blend(at, 1)
-
-    return Compiled(body, 5, exact=True)
+    for pair in k.range(count):
+        starts = [images + row * size * dtype.itemsize for row in k.fields(pairs + pair * 16, 2)]
+        own = k.load(shares + pair * 4, F32)
+        for at, lanes in k.vectors(size, LANES):
+            places = [start + at * dtype.itemsize for start in starts]
+            both = [widen(k.load(place, item, lanes)) for place in places]
+            for place, one, other in zip(places, both, both[::-1], strict=True):
+                k.store(place, narrow(one * own + other * (own.like(1) - own)))
 
 
 class _Pairs(Draws):

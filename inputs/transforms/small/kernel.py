@@ -171,8 +171,8 @@ def _moments(view: _Pixels, height: int, width: int) -> list[tuple[Value, Value]
             for x, pixels in k.runs(width, _PIXELS):
                 run = view.load(plane, y, x, pixels).to(item)
                 run = run.pick([min(lane, run.lanes) for lane in range(lanes)], run.like(0))
-                sums.set(sums.get() + run)
-                squares.set(squares.get() + run * run)
+                sums.add(run)
+                squares.add(run * run)
         for c in range(view.depth):
             mean, square = (
                 total.get().pick(range(c, lanes, view.depth)).total().to(F64) / (height * width)
