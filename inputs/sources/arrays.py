@@ -45,7 +45,7 @@ def from_arrays(
         arrays = dict(sorted(arrays.arrays()))  # type: ignore[union-attr]
     if not isinstance(arrays, Mapping):
         raise ValueError("from_arrays takes a dict of arrays, such as {'x': x, 'label': y}.")
-    hdf5.check_members(arrays)
+    arrays = hdf5.checked_members(arrays)
     stored: dict[str, Any] = {name: value for name, value in arrays.items() if is_chunked(value)}
     size = sum(math.prod(a.shape) * np.dtype(a.dtype).itemsize for a in stored.values())
     if not lazy and size > blocks.MEMORY_LIMIT:

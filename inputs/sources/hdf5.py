@@ -30,11 +30,13 @@ def _is(value: object, kind: str) -> bool:
     return isinstance(value, getattr(sys.modules.get("h5py"), kind, ()))
 
 
-def check_members(arrays: Mapping[str, Any]) -> None:
+def checked_members(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Refuses what is closed, a link that leads nowhere, and a group in place of an array."""
     if _is(arrays, "Group") and not arrays.id.valid:  # type: ignore[attr-defined]
         raise ValueError("This HDF5 file is closed. Pass it while it is open.")
-    for name, value in arrays.items():
+    # h5py holds its lock while it iterates, and an error's traceback would keep it so.
+    members = dict(arrays.items())
+    for name, value in members.items():
         if _is(value, "HLObject") and not value.id.valid:
             raise ValueError(f"The HDF5 file of {name!r} is closed. Pass it while it is open.")
         if _is(value, "Group"):  # NumPy would take its members' names for its rows.
@@ -52,6 +54,7 @@ def check_members(arrays: Mapping[str, Any]) -> None:
                 f"{getattr(link, 'filename', 'that file')}, which is not there. Put it back, or "
                 "pass a dict of the other arrays."
             )
+    return members
 
 
 def remedy_for(array: Any) -> str | None:

@@ -3,6 +3,7 @@
 import os
 import pickle
 import shutil
+import threading
 
 import h5py
 import numpy as np
@@ -163,3 +164,19 @@ def test_parts_without_a_limit_must_be_there_too(tmp_path):
     os.remove(tmp_path / "b.h5")
     with h5py.File(tmp_path / "all.h5") as file, pytest.raises(DataError, match=r"in b\.h5"):
         from_arrays(file)
+
+
+@pytest.mark.parametrize("member", [h5py.SoftLink("/gone"), np.zeros(1, h5py.ref_dtype)])
+def test_an_error_that_is_kept_leaves_hdf5_to_other_threads(tmp_path, member):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = X[:1]
+        if isinstance(member, np.ndarray):
+            file.create_dataset("y", member.shape, member.dtype)
+        else:
+            file["y"] = member
+        with pytest.raises(ValueError, match="'y'") as kept:
+            from_arrays(file)
+        reader = threading.Thread(target=lambda: file["x"][:], daemon=True)
+        reader.start()
+        reader.join(30)
+        assert kept.tb and not reader.is_alive()
