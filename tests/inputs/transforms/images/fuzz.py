@@ -83,7 +83,8 @@ def blend(rng):
     right = rng.integers(0, 256, (2, rng.integers(1, 100))).astype(dtype)
     placed = PIXELS.copy(right, rng.random() < 0.5)
     for images in (right, placed):
-        mixing._blender(dtype)(images, images[0].size, np.int64([[0, 1]]), np.float32([0.3]), 1)
+        kernel = mixing._blend_kernel(dtype)
+        kernel(images, images[0].size, np.int64([[0, 1]]), np.float32([0.3]), 1)
     assert np.array_equal(placed, right)
     COUNTS["mixup"] += 1
 
