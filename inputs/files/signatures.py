@@ -70,8 +70,8 @@ def kind_of_bytes(head: bytes) -> str | None:
             return kind
     if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
         return "bzip2"  # A block, or the end of an empty stream.
-    if head[:4] == b"\xff" * 4 and head[7:12] == b"\x00\x10\x00\x00\x00":
-        return "arrow"  # A stream: a marker, a message's length, and the offset of its root.
+    if head[:4] == b"\xff" * 4 and head[7:12] in (b"\0\x10\0\0\0", b"\0\x04\0\0\0"):
+        return "arrow"  # A stream: a marker, a message's length, and its root at 16 (Polars: 4).
     if head[:2] in (b"\x78\x01", b"\x78\x9c", b"\x78\xda") or is_zlib_of_records(head):
         return "zlib"
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from tests.contract import check_source
 from tests.table_files import mixed, open_as, right, rows
-from towerfeed import Column, DataError, from_arrow, from_parquet
+from towerfeed import Column, DataError, from_arrow, from_parquet, from_path
 
 NAN = float("nan")
 FILES = ["parquet", "arrow"]
@@ -327,6 +327,11 @@ def test_what_polars_writes_is_read(tmp_path, form):
     words = ["?" if word is None else word for word in words]
     lists = [[word, "x"] if word else ["?", "?"] for word in words]
     check_source(source, right(dict.fromkeys(flat, words) | dict.fromkeys(deep, lists)))
+
+
+def test_from_path_knows_a_stream_that_polars_wrote(tmp_path):
+    pytest.importorskip("polars").DataFrame({"x": [3, 4]}).write_ipc_stream(tmp_path / "a")
+    assert rows(from_path(tmp_path / "a"))["x"] == [3, 4]
 
 
 def test_views_are_read_inside_dictionaries_and_runs(tmp_path):
