@@ -28,7 +28,9 @@ _LEFTOVER = re.compile(
     r"^#(.*)#$|^~\$|(?:\.~\d+~|~|_\.gstmp|\._copying_|\.[0-9a-f]{8}\.partial|\.(?:bak\d*|backup"
     r"|old|orig|save|swp|te?mp|part|partial|filepart|incomplete|aria2|!qb|(?:cr|op)?download))$"
 )
-_COPY = re.compile(r"( ?\(\d+\)|[ _.-]+(copy|backup|bak|old|orig)( ?\d+)?)(?=\.|$)|\.\d+$", re.I)
+_COPY = re.compile(r"(?i)( ?\(\d+\)|[ _.-]+(copy|backup|bak|old|orig)( ?\d+)?)(?=\.|$)|\.(\d+|gz)$")
+# AWS's tools add eight random hex digits until a download is done. A date or a hash has one case.
+_UNFINISHED = re.compile(r"\.(?=\w*[a-f])(?=\w*[A-F])[0-9a-fA-F]{8}$")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval|dev)(?:ing|idation|id)?(?![a-z])")
 
 
@@ -166,6 +168,7 @@ def _without_leftovers(path: str, names: list[str]) -> list[str]:
     # These may as well be data: a browser gives such names to different files, too.
     every = set(names)
     copies = [n for n in names if (original := _COPY.sub("", n)) != n and original in every]
+    copies += filter(_UNFINISHED.search, names)
     if copies := copies or (names if leftovers == names and not _is_pattern(path) else []):
         warn(
             f"{path} holds files named as copies or partial downloads, and they are read too: "

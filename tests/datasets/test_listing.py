@@ -138,6 +138,16 @@ def test_what_may_be_data_is_still_read(tmp_path):
         assert values(towerfeed.from_csv(tmp_path / "alone")) == [4]
 
 
+@pytest.mark.parametrize("name", ["a.csv.gz", "b.csv.6EdA3f1c"])
+def test_a_file_that_was_also_unzipped_or_is_still_coming_from_s3_is_pointed_out(tmp_path, name):
+    for number, other in enumerate(["a.csv", "c.csv.20240101", "d.csv.0123abcd", "e.csv.gz"]):
+        write(tmp_path / other, ".csv", [number])
+    assert values(towerfeed.from_csv(tmp_path)) == [0, 1, 2, 3]
+    write(tmp_path / name, ".csv", [9])
+    with pytest.warns(UserWarning, match=f"read too: {name}"):
+        assert values(towerfeed.from_csv(tmp_path)) == [0, 9, 1, 2, 3]
+
+
 def test_the_glob_that_is_advised_reads_one_split(tmp_path):
     write(tmp_path / "data/Train-0.csv", ".csv", [1])
     write(tmp_path / "data/Test-0.csv", ".csv", [2])
