@@ -23,6 +23,7 @@ PUBLIC = {
     for name in names
     if not prefix or (name[0] != "_" and callable(getattr(owner, name)))
 }
+PRIVATE_ARGUMENTS = {"Column": {"role", "padding", "lengths"}}  # Only the engine passes these.
 
 
 def prose(page):
@@ -82,5 +83,6 @@ def test_the_index_gives_the_real_arguments():
     calls = [(name, printed) for name, printed in API if printed[1:-1] and name in PUBLIC]
     assert len(calls) > 60
     for name, printed in calls:
-        real = getattr(*PUBLIC[name])
-        assert arguments(eval(f"lambda {printed[1:-1]}: None")) == arguments(real), name
+        real, private = getattr(*PUBLIC[name]), PRIVATE_ARGUMENTS.get(name, ())
+        public = [each for each in arguments(real) if each[0] not in private]
+        assert arguments(eval(f"lambda {printed[1:-1]}: None")) == public, name

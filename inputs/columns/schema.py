@@ -46,8 +46,8 @@ class Column:
     SparseRows. A column of varying length has None first in its shape, and is read as a Ragged.
     Bytes and text have the dtype `object` (or `bytes`, or `str`), or a fixed width such as "S8".
 
-    The keyword-only arguments are for towerfeed's own sources and steps, and enter no fingerprint.
-    `padding` is the value of the rows that fill up a step.
+    The keyword-only arguments are private: they are for towerfeed's own sources and steps, may
+    change, and enter no fingerprint. `padding` is the value of the rows that fill up a step.
     """
 
     shape: tuple[Any, ...]
