@@ -104,7 +104,12 @@ def from_path(path: Paths) -> Source:
 
 def _call(name: str, *arguments: Any) -> Source:
     """Through the package, which imports a reader only when it is used."""
-    return getattr(importlib.import_module("towerfeed"), name)(*arguments)
+    try:
+        return getattr(importlib.import_module("towerfeed"), name)(*arguments)
+    except DataError as error:
+        if re.search(r"(?i)\bpass \w+=", str(error)):  # from_path and the commands take none.
+            error.args = (f"{error} For that, open it with towerfeed.{name}.",)
+        raise
 
 
 def _member(folder: str, name: str) -> File | None:

@@ -120,3 +120,10 @@ def test_a_folder_of_tables_named_as_text_and_a_glob_below_brackets(tmp_path):
 def test_zlib_records_are_known_at_any_level_and_window(tmp_path, level, bits):
     packed = zlib.compress(framed([example({"x": 5})]), level, bits)
     assert rows(from_path(save(tmp_path / "a", packed))) == {"x": [5]}
+
+
+def test_an_argument_that_is_advised_comes_with_the_call_that_takes_it(tmp_path):
+    (path := tmp_path / "a.tsv").write_text('id\ttext\n1\t"Hi" he said\n')
+    with pytest.raises(DataError, match=r"quotes=False\. For that, .* towerfeed\.from_csv\.$"):
+        from_path(path)
+    assert towerfeed.from_csv(path, quotes=False).read([0])["text"][0] == b'"Hi" he said'
