@@ -56,7 +56,8 @@ def _new_bytes(table: int, count: int) -> list[bytes]:
 
 
 @once
-def _crc32c() -> int:
+def crc32c_address() -> int:
+    """That of the C function in google_crc32c, or 0 in its build in pure Python."""
     compiled = getattr(google_crc32c, "_crc32c", None)
     return _function("crc32c_value", compiled.__file__) if compiled else 0
 
@@ -84,9 +85,9 @@ def _read(k: Kernel, row: Value, jobs: Value) -> Value:
             changed = k.load(status + _SIZE_AT).differs(file_size) | now.differs(time)
             failed.set(failed.get() | error.differs(0) | changed)
     k.call(_function("close"), descriptor)
-    if _crc32c():
+    if crc32c_address():
         with k.when((jobs & _SUMS).differs(0)):
-            k.store(row + 8 * _CRC, k.call(_crc32c(), target, size).to(I32).to(I64))
+            k.store(row + 8 * _CRC, k.call(crc32c_address(), target, size).to(I32).to(I64))
     return failed.get().to(I64)
 
 
@@ -159,7 +160,7 @@ def read_spans(
 ) -> list[int] | None:
     """Lays a range of each file end to end in `out`, and gives their CRC-32Cs, or None."""
     table = _table(offsets, sizes)
-    done = _crc32c() and _run(paths, table, _OPENS | _READS | _SUMS, out)
+    done = crc32c_address() and _run(paths, table, _OPENS | _READS | _SUMS, out)
     return table[_CRC::_FIELDS].tolist() if done else None
 
 

@@ -7,20 +7,15 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import google_crc32c
-import llvmlite.binding as llvm
 import numpy as np
-from llvmlite import ir
 
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.files import bulk
 from towerfeed.inputs.native.jit import I32, U8, Compiled, Kernel, Value, Variable, once
 
 HEADER, OVERHEAD = 12, 16
 MAX_RECORD_BYTES = 2**31 - 1  # protobuf's own limit
 _POLYNOMIAL = 0x82F63B78
-_INSTRUCTIONS = {  # By CPU feature: CRC-32C of 8 bytes with the width of its state, and of 1 byte.
-    "crc32": ("llvm.x86.sse42.crc32.64.64", 64, "llvm.x86.sse42.crc32.32.8", 8),
-    "crc": ("llvm.aarch64.crc32cx", 32, "llvm.aarch64.crc32cb", 32),
-}
 _FAULTS = {1: "has a damaged header", 2: "fails its checksum"}
 
 
@@ -80,52 +75,33 @@ def payload_length(head: bytes) -> int | None:
     return length if head[8:12] == _checksum_of(head[:8]) and length <= MAX_RECORD_BYTES else None
 
 
-def _cpu_feature() -> str | None:
-    features = llvm.get_host_cpu_features()
-    return next((name for name in _INSTRUCTIONS if features.get(name)), None)
-
-
-def _instruction(name: str, state: Value, data: Value) -> Value:
-    module, kind = state.builder.module, ir.FunctionType(state.item, [state.item, data.item])
-    function = module.globals.get(name) or ir.Function(module, kind, name)
-    return state.new(state.builder.call(function, [state.ir, data.ir])).to(I32)
-
-
-def _checksum(k: Kernel, feature: str | None, address: Value, size: Value) -> Value:
-    """The masked CRC-32C of a run of bytes."""
-    state, done = Variable(k.constant(-1, I32)), k.constant(0)
-    if feature:
-        of_word, state_bits, of_byte, byte_bits = _INSTRUCTIONS[feature]
-        for at in k.range(size >> 3):
-            wide = state.get().to(ir.IntType(state_bits))
-            state.set(_instruction(of_word, wide, k.load(address + at * 8)))
-        done = size & -8
-    for at in k.range(size, done):
-        byte = k.load(address + at, U8)
-        if feature:
-            state.set(_instruction(of_byte, state.get(), byte.to(ir.IntType(byte_bits))))
-        else:
-            crc = state.get() ^ byte.to(I32)
-            for _ in range(8):
-                crc = (crc >> 1) ^ (-(crc & 1) & _POLYNOMIAL)
-            state.set(crc)
+def _checksum(k: Kernel, crc32c: int, address: Value, size: Value) -> Value:
+    """The masked CRC-32C of a run of bytes, by the C function at `crc32c` if there is one."""
+    if crc32c:
+        return _masked(k.call(crc32c, address, size).to(I32))
+    state = Variable(k.constant(-1, I32))
+    for at in k.range(size):
+        crc = state.get() ^ k.load(address + at, U8).to(I32)
+        for _ in range(8):
+            crc = (crc >> 1) ^ (-(crc & 1) & _POLYNOMIAL)
+        state.set(crc)
     return _masked(~state.get())
 
 
 @once
-def _kernel(feature: str | None, check_payloads: bool) -> Compiled:
+def _kernel(crc32c: int, check_payloads: bool) -> Compiled:
     def body(k: Kernel, data: Value, size: Value, most: Value, starts: Value, state: Value) -> None:
         at, count = k.variable(), k.variable()
         with k.loop_while(lambda: (at.get() + HEADER <= size) & (count.get() < most)):
             head = data + at.get()
             length = k.load(head)
-            wrong = _checksum(k, feature, head, k.constant(8)).differs(k.load(head + 8, I32))
+            wrong = _checksum(k, crc32c, head, k.constant(8)).differs(k.load(head + 8, I32))
             k.leave_if(wrong | (length < 0) | (length > MAX_RECORD_BYTES), 1)
             k.store(state + 8, length + OVERHEAD)
             k.leave_if(at.get() + length + OVERHEAD > size)
             if check_payloads:
                 given = k.load(head + HEADER + length, I32)
-                k.leave_if(_checksum(k, feature, head + HEADER, length).differs(given), 2)
+                k.leave_if(_checksum(k, crc32c, head + HEADER, length).differs(given), 2)
             at.set(at.get() + length + OVERHEAD)
             count.set(count.get() + 1)
             k.store(starts + count.get() * 8, at.get())
@@ -142,7 +118,9 @@ def split(
     most = len(data) // OVERHEAD + 1 if most is None else most
     bounds, state = np.empty(most + 1, np.int64), np.array([0, HEADER], np.int64)
     bounds[0] = 0
-    fault = _kernel(_FEATURE, check_payloads).call(data, len(data), most, bounds, state)
+    fault = _kernel(bulk.crc32c_address(), check_payloads).call(
+        data, len(data), most, bounds, state
+    )
     count, needed = state.tolist()
     if fault:
         raise BadRecord(count, _FAULTS[fault])
@@ -186,6 +164,3 @@ def inflate(chunks: Iterable[bytes], most: int = 2**20) -> Iterator[bytes]:
         yield inflater.flush()
         if not inflater.eof:
             raise zlib.error("the file is cut short")
-
-
-_FEATURE = _cpu_feature()

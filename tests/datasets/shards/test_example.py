@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from tests.shard_files import SequenceExample, example, framed
 from towerfeed.datasets.shards import example as parsing
 from towerfeed.datasets.shards.example import Key
-from towerfeed.inputs.files import tfrecord
+from towerfeed.inputs.files import bulk, tfrecord
 from towerfeed.inputs.files.tfrecord import BadRecord, Payloads
 
 KINDS = {"bytes_list": 1, "float_list": 2, "int64_list": 3}
@@ -126,9 +126,9 @@ def records_in(chunks):
     ]
 
 
-@pytest.mark.parametrize("feature", [tfrecord._FEATURE, None])
-def test_every_cut_and_every_flipped_byte_is_caught(monkeypatch, feature):
-    monkeypatch.setattr(tfrecord, "_FEATURE", feature)
+@pytest.mark.parametrize("address", [bulk.crc32c_address(), 0], ids=["library", "bitwise"])
+def test_every_cut_and_every_flipped_byte_is_caught(monkeypatch, address):
+    monkeypatch.setattr(bulk, "crc32c_address", lambda: address)
     records = [b"abc", b"", bytes(range(41)), b"x" * 8]
     content, ends = framed(records), [0, 19, 35, 92, 116]
     assert content[:19].hex() == "0300000000000000b099490e6162636e57f121"
