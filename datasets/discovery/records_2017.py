@@ -4,14 +4,15 @@ import functools
 import math
 import os
 import re
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
-from google.protobuf.message import DecodeError
 
 from towerfeed.datasets.discovery.search import Search, canonical, the_one
 from towerfeed.datasets.formats.row_file import Header, RowFile, checked_labels
-from towerfeed.datasets.shards.protos import example_features
+from towerfeed.datasets.shards.example import Key, Parser, keys_in
+from towerfeed.datasets.shards.example_kernels import BYTES, INTEGERS
+from towerfeed.datasets.shards.selection import convert
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.catalog.options import Options
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
@@ -22,12 +23,12 @@ from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.source import Source
 
 _REMEDY = "Restore it, or convert the raw download."
-_KEYS = {b"image_raw": "image", b"label": "label"}
+_KEYS = {"image_raw": "image", "label": "label"}
 _PAIR_KEYS = {
-    b"image_raw_1": "image",
-    b"label_1": "label",
-    b"image_raw_2": "spare_image",
-    b"label_2": "spare_label",
+    "image_raw_1": "image",
+    "label_1": "label",
+    "image_raw_2": "spare_image",
+    "label_2": "spare_label",
 }
 
 
@@ -64,8 +65,18 @@ def open_file(file: RawFile, num_classes: int) -> Source:
     return Mapped(file.name, schema, decode, framed)
 
 
-def _features(record: np.ndarray) -> dict[bytes, Any]:
-    return example_features(record[tfrecord.HEADER : -4].tobytes())
+def _payloads(records: np.ndarray) -> tfrecord.Payloads:
+    return tfrecord.split(records.ravel(), len(records), check_payloads=False)[0]
+
+
+def _feature(payloads: tfrecord.Payloads, key: str, column: Column) -> np.ndarray:
+    """Pixels are stored as one bytes value, and all else as integers. Raises ValueError."""
+    parser, shape = Parser([Key(key, False)]), (len(payloads.starts), *column.shape)
+    if column.dtype == np.uint8:
+        (found,) = parser.parse(payloads, [BYTES], [1])
+        return np.frombuffer(b"".join(found.values), np.uint8).reshape(shape)
+    (found,) = parser.parse(payloads, [INTEGERS], [math.prod(column.shape)])
+    return convert(found.values.reshape(shape), column)
 
 
 def _foreign(file: RawFile, error: Exception) -> DataError:
@@ -75,45 +86,35 @@ def _foreign(file: RawFile, error: Exception) -> DataError:
     )
 
 
-def _layout(file: RawFile, record: np.ndarray) -> tuple[dict[bytes, str], Schema]:
+def _layout(file: RawFile, record: np.ndarray) -> tuple[dict[str, str], Schema]:
+    label, payloads = Column((), np.int32), _payloads(record.reshape(1, -1))
     try:
-        features = _features(record)
-        sizes = [features[key].integers.value[0] for key in (b"height", b"width", b"depth")]
-        keys = _PAIR_KEYS if b"merged_raw" in features else _KEYS
-        if min(sizes) < 1 or math.prod(sizes) != len(features[next(iter(keys))].bytes.value[0]):
+        stored = {key.name for key in keys_in(payloads)}
+        sizes = [_feature(payloads, key, label).item() for key in ("height", "width", "depth")]
+        keys = _PAIR_KEYS if "merged_raw" in stored else _KEYS
+        if min(sizes) < 1:
             raise ValueError(f"the image is not {sizes}")
-    except (DecodeError, LookupError, ValueError) as error:
+        _feature(payloads, next(iter(keys)), image := Column(tuple(sizes), np.uint8, "HWC"))
+    except ValueError as error:
         raise _foreign(file, error) from error
-    image, label = Column(tuple(sizes), np.uint8, "HWC"), Column((), np.int32)
-    if b"meta" in features:  # NORB, whose two cameras are planes
+    if "meta" in stored:  # NORB, whose two cameras are planes
         image = Column((sizes[2], *sizes[:2]), np.uint8, "CHW")
         schema = {"image": image, "label": label, "meta": Column((4,), np.int32)}
-        return keys | {b"meta": "meta"}, schema
+        return keys | {"meta": "meta"}, schema
     return keys, {name: image if "image" in name else label for name in keys.values()}
 
 
 def _decode(
-    file: RawFile, keys: dict[bytes, str], schema: Schema, num_classes: int, framed: Batch
+    file: RawFile, keys: dict[str, str], schema: Schema, num_classes: int, framed: Batch
 ) -> Batch:
-    def pixels(key: bytes, shape: tuple[int, ...]) -> np.ndarray:
-        data = b"".join([row[key].bytes.value[0] for row in rows])
-        return np.frombuffer(data, np.uint8).reshape(len(rows), *shape)
-
-    batch = {}
+    payloads = _payloads(framed["record"])
     try:
-        rows = [_features(record) for record in framed["record"]]
-        for key, name in keys.items():
-            shape = schema[name].shape
-            if "image" in name:
-                batch[name] = pixels(key, shape)
-            else:
-                values = [value for row in rows for value in row[key].integers.value]
-                batch[name] = np.array(values, np.int32).reshape(len(rows), *shape)
+        batch = {name: _feature(payloads, key, schema[name]) for key, name in keys.items()}
         if "spare_image" in batch:  # The feed adds the two itself, so that must be what is stored.
             merged = batch["image"] + np.minimum(batch["spare_image"], 255 - batch["image"])
-            if not np.array_equal(merged, pixels(b"merged_raw", schema["image"].shape)):
+            if not np.array_equal(merged, _feature(payloads, "merged_raw", schema["image"])):
                 raise ValueError("merged_raw is not the capped sum of the two digits")
-    except (DecodeError, LookupError, ValueError, OverflowError) as error:
+    except ValueError as error:
         raise _foreign(file, error) from error
     for name in batch.keys() & {"label", "spare_label"}:
         checked_labels(batch[name], num_classes, file)

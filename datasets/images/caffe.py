@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 from google.protobuf.message import DecodeError
 
 from towerfeed.datasets.images import lmdb_pages
-from towerfeed.datasets.shards.protos import Datum
 from towerfeed.inputs.base.checks import existing, optional, sides
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import check_cancelled
@@ -24,6 +24,24 @@ from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Read, Source
+
+# It is declared here so as not to need Caffe.
+_PROTO = """
+name: "datum.proto"
+message_type {
+  name: "Datum"
+  field { number: 1 name: "channels" type: TYPE_INT32 }
+  field { number: 2 name: "height" type: TYPE_INT32 }
+  field { number: 3 name: "width" type: TYPE_INT32 }
+  field { number: 4 name: "data" type: TYPE_BYTES }
+  field { number: 5 name: "label" type: TYPE_INT32 }
+  field { number: 6 name: "float_data" type: TYPE_FLOAT label: LABEL_REPEATED }
+  field { number: 7 name: "encoded" type: TYPE_BOOL }
+}
+"""
+_pool = descriptor_pool.DescriptorPool()
+_pool.Add(text_format.Parse(_PROTO, descriptor_pb2.FileDescriptorProto()))
+_Datum: Any = message_factory.GetMessageClass(_pool.FindMessageTypeByName("Datum"))
 
 _databases: "weakref.WeakValueDictionary[object, _Database]" = weakref.WeakValueDictionary()
 _opening = threading.Lock()
@@ -115,7 +133,7 @@ class _Datums(PartedSource):
 
     def _datum(self, key: bytes, value: bytes) -> Any:
         try:
-            return Datum.FromString(value)
+            return _Datum.FromString(value)
         except DecodeError as error:
             raise self._foreign(key, error) from error
 
