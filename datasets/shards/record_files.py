@@ -9,7 +9,7 @@ import xxhash
 
 from towerfeed.datasets.shards import array_record
 from towerfeed.datasets.shards.example import Key, Survey, Surveyor
-from towerfeed.datasets.shards.shards import CHUNK_BYTES, Wanted
+from towerfeed.datasets.shards.shards import CHUNK_BYTES, Cursor, Wanted
 from towerfeed.datasets.shards.spans import Spans
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import check_cancelled
@@ -33,6 +33,17 @@ def _bad(file: File, record: int, cause: str, remedy: str = signatures.REINDEX) 
     else:
         cause = f"cannot be read: record {record} {cause}"
     return signatures.unreadable(file, cause, "tfrecord", "arrayrecord", remedy=remedy)
+
+
+def _unpacked(file: File) -> Iterator[tuple[int, Payloads]]:
+    count = 0
+    try:
+        for run in _runs(file, True):
+            count += len(run.starts)
+            yield len(run.starts), run
+    except BadRecord as error:
+        raise _bad(file, error.record, error.cause) from None
+    raise _bad(file, count, "is missing")
 
 
 def index_records(file: File) -> Index:
@@ -82,9 +93,7 @@ class RecordFetcher:
     """One thread's access to payloads. It keeps its place in the last gzip file that it read."""
 
     def __init__(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
-        self._files, self._indexes = files, indexes
-        self._shard, self._first = -1, 0  # The open gzip file, and the first row of `_run`.
-        self._run, self._later = Payloads.of([]), iter([Payloads.of([])])
+        self._files, self._indexes, self._cursor = files, indexes, Cursor()
 
     def layout(self, wanted: Wanted) -> str:
         return self._indexes[wanted.shard].facts["layout"]
@@ -93,8 +102,9 @@ class RecordFetcher:
         """The payloads of shards of one layout, in one or more runs."""
         layout = self.layout(wanted[0])
         if layout == "packed":
-            for part in wanted:
-                yield from self._unpacked(*part)
+            for shard, rows in wanted:
+                found = self._cursor.pick(shard, rows, _unpacked(self._files[shard]))
+                yield from (run.pick(places) for run, places in found)
             return
         covers = [Spans.of(self._indexes[shard]).cover(rows) for shard, rows in wanted]
         files = [self._files[shard] for shard, _ in wanted]
@@ -132,23 +142,3 @@ class RecordFetcher:
             else:
                 records += array_record.read(file, rows.tolist())
         return records
-
-    def _unpacked(self, shard: int, rows: np.ndarray) -> Iterator[Payloads]:
-        file = self._files[shard]
-        if shard != self._shard or rows[0] < self._first:
-            self._first, self._run, self._later = 0, Payloads.of([]), _runs(file, True)
-        self._shard = -1  # Until this read has ended well.
-        try:
-            while len(rows):
-                check_cancelled()
-                stop = self._first + len(self._run.starts)
-                if rows[0] < stop:
-                    here, rows = np.split(rows, [rows.searchsorted(stop)])
-                    yield self._run.pick(here - self._first)
-                elif run := next(self._later, None):
-                    self._first, self._run = stop, run
-                else:
-                    raise BadRecord(stop, "is missing")
-        except BadRecord as error:
-            raise _bad(file, error.record, error.cause) from None
-        self._shard = shard

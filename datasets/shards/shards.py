@@ -2,8 +2,8 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from towerfeed.datasets.shards.selection import Selection
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import join, pick
-from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.files import index_cache, paths
 from towerfeed.inputs.files.files import File
@@ -20,7 +19,8 @@ from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
-from towerfeed.inputs.sources.source import Keys, Reader, Source
+from towerfeed.inputs.sources.parted import PartedSource
+from towerfeed.inputs.sources.source import Keys, Reader
 
 CHUNK_BYTES = 2**20  # Read at a time, where a file is read from its start.
 _UNIT_BYTES = 2**16, 2**20  # The least and the most. Between them, there are about `_UNITS`.
@@ -41,7 +41,46 @@ class Wanted(NamedTuple):
 Decode = Callable[[list[Wanted]], Batch]
 
 
-class Shards(Source):
+def split_rows(starts: np.ndarray, rows: np.ndarray) -> list[Wanted]:
+    """Ascending `rows`, by the shard or other part that they lie in, given each one's first."""
+    first, last = (starts.searchsorted(rows[[0, -1]], "right") - 1).tolist()
+    if first == last:
+        return [Wanted(first, rows - starts[first])]
+    parts = starts.searchsorted(rows, "right") - 1
+    within = rows - starts[parts]
+    cuts = [0, *(np.flatnonzero(parts[1:] != parts[:-1]) + 1).tolist(), len(rows)]
+    return [Wanted(parts.item(a), within[a:b]) for a, b in itertools.pairwise(cuts)]
+
+
+class Cursor:
+    """One thread's place in rows that can only be read from their start, a run at a time."""
+
+    _key: Hashable = None
+    _span = range(0)
+
+    def pick(
+        self, key: Hashable, rows: np.ndarray, runs: Iterator[tuple[int, Any]]
+    ) -> Iterator[tuple[Any, np.ndarray]]:
+        """Each run that holds some of the ascending `rows`, and their places in it.
+
+        `runs` gives each run after its length, and raises at its end. It is not started if the
+        last call had the same `key` and stopped before these rows.
+        """
+        same, self._key = key == self._key, None  # The place is lost if reading fails.
+        if not same or rows[0] < self._span.start:
+            self._runs, self._span, self._run = runs, range(0), None
+        while len(rows):
+            check_cancelled()
+            if count := int(rows.searchsorted(stop := self._span.stop)):
+                yield self._run, rows[:count] - self._span.start
+                rows = rows[count:]
+            else:
+                length, self._run = next(self._runs)
+                self._span = range(stop, stop + length)
+        self._key = key
+
+
+class Shards(PartedSource):
     """The rows of files, each with an Index. A subclass defines `decoder` and `units_in`.
 
     Each index has these facts: "rows"; "bytes", their size before any compression; and "single",
@@ -59,14 +98,13 @@ class Shards(Source):
         row_bytes: int,
     ) -> None:
         self.files, self._indexes, self._selection = list(files), list(indexes), selection
-        self._starts = offsets_of([index.facts["rows"] for index in indexes])
-        access = self._choose_access(max(1, row_bytes))
+        super().__init__(paths.describe(self.files), schema, [i.facts["rows"] for i in indexes])
+        self.access = self._choose_access(max(1, row_bytes))
         self._portion = 2**62
-        if access.singly:
+        if self.access.singly:
             size = _REMOTE_PORTION_BYTES if self.files[0].is_remote else _PORTION_BYTES
             total = sum(index.facts["bytes"] for index in indexes)
-            self._portion = max(1, size * int(self._starts[-1]) // total)
-        super().__init__(paths.describe(self.files), schema, self._starts[-1], access)
+            self._portion = max(1, size * len(self) // total)
         contents = [[i.sample, i.facts["rows"], i.facts.get("hash")] for i in indexes]
         contents = [content for content in contents if content[1]]
         self.fingerprint = fingerprint_of(schema_parts(self.schema), selection.parts(), contents)
@@ -81,30 +119,26 @@ class Shards(Source):
 
     def _choose_access(self, row_bytes: int) -> Access:
         facts = {n: index.facts for n, index in enumerate(self._indexes) if index.facts["rows"]}
-        total, length = sum(fact["bytes"] for fact in facts.values()), self._starts[-1]
+        total, length = sum(fact["bytes"] for fact in facts.values()), len(self)
         remote, threads = self.files[0].is_remote, Access().threads
         if total >= SINGLE_ROW_BYTES * length and all(fact["single"] for fact in facts.values()):
             if remote:
                 return Access(How.ROWS, row_bytes, threads=_REMOTE_ROW_THREADS, grain=_REMOTE_GRAIN)
             return Access(How.ROWS, row_bytes)
         size = int(np.clip(total // _UNITS, *_UNIT_BYTES))
-        units = [self._starts[shard] + self.units_in(shard, size) for shard in facts]
+        units = [self.part_starts[shard] + self.units_in(shard, size) for shard in facts]
         threads = _REMOTE_UNIT_THREADS if remote else threads
         return Access(How.UNITS, row_bytes, np.concatenate([*units, [length]]), threads)
 
-    def _find(self, row: int) -> tuple[int, int]:
-        shard = int(self._starts.searchsorted(row, "right")) - 1
-        return shard, int(row - self._starts[shard])
-
     def origin(self, row: int) -> str:
-        return self.files[self._find(row)[0]].path
+        return self.files[self.part_of(row)[0]].path
 
     def fact(self, fact: Fact) -> np.ndarray:
         """It is kept beside each file's index, so only the first run reads all rows for it."""
         runs, numbers = self.access.runs, {file: n for n, file in enumerate(self.files)}
 
         def build(file: File) -> Index:
-            first, stop = self._starts[numbers[file] :][:2]
+            first, stop = self.part_starts[numbers[file] :][:2]
             inner = runs[runs.searchsorted(first) : runs.searchsorted(stop)]
             values = self._compute_fact(fact, np.union1d(inner, [first, stop]), 1)
             return Index({}, {fact.name: values})
@@ -132,18 +166,10 @@ class Shards(Source):
 
     def _decoded(self, decode: Decode, rows: np.ndarray) -> Batch:
         check_cancelled()
-        first, last = (self._starts.searchsorted(rows[[0, -1]], "right") - 1).tolist()
-        if first == last:
-            wanted = [Wanted(first, rows - self._starts[first])]
-        else:
-            shards = self._starts.searchsorted(rows, "right") - 1
-            within = rows - self._starts[shards]
-            cuts = [0, *(np.flatnonzero(shards[1:] != shards[:-1]) + 1).tolist(), len(rows)]
-            wanted = [Wanted(shards.item(a), within[a:b]) for a, b in itertools.pairwise(cuts)]
         try:
-            return decode(wanted)
+            return decode(split_rows(self.part_starts, rows))
         except Misfit as error:
-            shard, row = self._find(rows[error.row])
+            shard, row = self.part_of(rows[error.row])
             path = self.files[shard].path
             raise DataError(f"In {path}, {self.noun} {row} {error.cause}.") from None
 

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from towerfeed.datasets.shards.shards import split_rows
 from towerfeed.datasets.tables.arrow_leaves import (
     Statistics,
     class_names,
@@ -68,13 +69,6 @@ class _StoredRows:
     def stored(self, rows: Any) -> Any:
         return rows if self.kept is None else self.kept[rows]
 
-    def by_batch(self, stored: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        """The batch of each run of the ascending `stored` rows, and their places in it."""
-        numbers = self.starts.searchsorted(stored, "right") - 1
-        within = stored - self.starts[numbers]
-        cuts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(stored)]
-        return ((numbers.item(a), within[a:b]) for a, b in itertools.pairwise(cuts))
-
 
 class InMemoryTable(Source):
     """A Dataset is kept as it is, since it pickles as the names of its files."""
@@ -107,7 +101,7 @@ class InMemoryTable(Source):
         seen, leaf, rows = Statistics(), self._leaves[name], self._rows
         chosen: Any = zip(range(len(rows.batches)), itertools.repeat(None))
         if rows.kept is not None:
-            chosen = rows.by_batch(np.sort(rows.kept))
+            chosen = split_rows(rows.starts, np.sort(rows.kept))
         for number, within in chosen:
             array = rows.batches[number].column(leaf.path[0])
             seen.add(array, leaf, int(rows.starts[number]), within)
@@ -143,7 +137,7 @@ class InMemoryTable(Source):
         held, leaves = self._rows, self._plan.leaves(names, 0)
         stored, places = np.unique(held.stored(rows), return_inverse=True)
         fields, parts = list({leaf.path[0] for leaf in leaves.values()}), []
-        for number, within in held.by_batch(stored):
+        for number, within in split_rows(held.starts, stored):
             batch = held.batches[number]
             batch = batch if len(fields) == batch.num_columns else batch.select(fields)
             parts.append(take(batch, within))

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import json
 import re
 import zlib
@@ -11,12 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
+from towerfeed.datasets.shards.shards import (
+    Cursor,
+    Decode,
+    Shards,
+    Wanted,
+    require_rows,
+    split_rows,
+)
 from towerfeed.datasets.tables.arrow_leaves import Leaf, class_names, pa, take
 from towerfeed.datasets.tables.column_plan import ColumnPlan, EmptyIn, TableLeaves
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
@@ -153,14 +158,31 @@ class TableFiles(Shards):
         return np.concatenate([at + np.arange(n) * length // n for at, length, n in runs if n])
 
     def decoder(self, names: list[str]) -> Decode:
-        cursor = _BatchCursor(self.batches())
+        cursor, batches = Cursor(), self.batches()
+
+        def counted(shard: int, piece: int, leaves: dict[str, Leaf]) -> Iterator[tuple[int, Any]]:
+            first, stop = self._indexes[shard].arrays["starts"][piece : piece + 2].tolist()
+            for batch in batches(shard, piece, leaves):
+                if (first := first + len(batch)) > stop:
+                    break
+                yield len(batch), batch
+            raise unreadable(self.files[shard], "has other rows than it says", self.kind)
+
+        def picked(shard: int, rows: Any, leaves: dict[str, Leaf]) -> Iterator[tuple[Any, int]]:
+            """Record batches of just the ascending `rows`, and their lengths."""
+            for piece, own in split_rows(self._indexes[shard].arrays["starts"], rows):
+                for batch, at in cursor.pick((shard, piece), own, counted(shard, piece, leaves)):
+                    low, high = at.item(0), at.item(-1) + 1
+                    yield take(batch.slice(low, high - low), at - low), len(at)
 
         def decode(wanted: list[Wanted]) -> Batch:
             parts, done = [], 0
             for shard, rows in wanted:
                 leaves = self._plan.leaves(names, shard)
                 with _naming_errors(self.files[shard], self.kind):
-                    for batch, count in self._picked(cursor, shard, rows, leaves):
+                    for batch, count in (
+                        picked(shard, rows, leaves) if leaves else [(None, len(rows))]
+                    ):
                         try:
                             parts.append(self._plan.decode(names, leaves, batch, count))
                         except Misfit as error:
@@ -169,47 +191,3 @@ class TableFiles(Shards):
             return join(parts)
 
         return decode
-
-    def _picked(
-        self, cursor: "_BatchCursor", shard: int, rows: np.ndarray, leaves: dict[str, Leaf]
-    ) -> Iterator[tuple[Any, int]]:
-        """Record batches of just the ascending `rows`, and their lengths."""
-        if not leaves:
-            yield None, len(rows)
-            return
-        starts = self._indexes[shard].arrays["starts"]
-        while len(rows):
-            check_cancelled()
-            piece = int(starts.searchsorted(rows[0], "right")) - 1
-            first, batch = cursor.at(shard, piece, int(rows[0] - starts[piece]), leaves)
-            first += int(starts[piece])
-            if batch is None or first + len(batch) > starts[piece + 1]:
-                raise unreadable(self.files[shard], "has other rows than it says", self.kind)
-            count = int(rows.searchsorted(first + len(batch)))
-            low, high = int(rows[0]) - first, int(rows[count - 1]) - first + 1
-            yield take(batch.slice(low, high - low), rows[:count] - rows[0]), count
-            rows = rows[count:]
-
-
-class _BatchCursor:
-    """A place in a piece. Reading on from there decodes nothing twice."""
-
-    def __init__(self, batches: Batches) -> None:
-        self._open, self._piece, self._first = batches, (-1, -1), 0
-        self._rest: Iterator[Any] = iter(())
-        self._batch: Any = ()
-
-    def at(self, shard: int, piece: int, row: int, leaves: dict[str, Leaf]) -> tuple[int, Any]:
-        """The batch that holds a row, or None, after the number of its own first row."""
-        same, self._piece = self._piece == (shard, piece), (-1, -1)  # It is lost if reading fails.
-        if not same or row < self._first:
-            self._first, self._batch = 0, ()
-            self._rest = itertools.chain(self._open(shard, piece, leaves), [None])
-        while self._first + len(self._batch) <= row:
-            check_cancelled()
-            self._first += len(self._batch)
-            self._batch = next(self._rest)
-            if self._batch is None:
-                return 0, None
-        self._piece = shard, piece
-        return self._first, self._batch
