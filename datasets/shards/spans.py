@@ -67,13 +67,13 @@ class Spans(NamedTuple):
         return merged([(offset(span), offset(span + 1) - offset(span)) for span in spans]), held
 
 
-def merged(ranges: list[tuple[int, int]]) -> list[tuple[int, int]]:
-    """Ascending (offset, size) ranges, with those that touch made one."""
+def merged(ranges: list[tuple[int, int]], gap: int = 0) -> list[tuple[int, int]]:
+    """Ascending (offset, size) ranges, with those that are at most `gap` apart made one."""
     result = ranges[:1]
     for offset, size in ranges[1:]:
         start, length = result[-1]
-        if start + length == offset and length < _REQUEST_BYTES:
-            result[-1] = start, length + size
+        if 0 <= offset - start - length <= gap and length < _REQUEST_BYTES:
+            result[-1] = start, offset + size - start
         else:
             result.append((offset, size))
     return result

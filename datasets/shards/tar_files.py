@@ -19,7 +19,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.files import signatures
-from towerfeed.inputs.files.files import File, read_joined, read_ranges
+from towerfeed.inputs.files.files import File, read_views
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.signatures import PADDING
 
@@ -234,16 +234,6 @@ def _grouped(stream: IO[bytes], fields: Container[str]) -> Iterator[Sample]:
         yield sample
 
 
-def _parts(ranges: list[tuple[File, int, int]]) -> Iterator[Any]:
-    if any(file.is_remote for file, _, _ in ranges):
-        yield from read_ranges(ranges)
-        return
-    joined, at = read_joined(ranges).data, 0
-    for _, _, size in ranges:
-        yield joined[at : at + size]
-        at += size
-
-
 class MemberFetcher:
     """One thread's access to samples. It keeps its place in the last gzip file that it read."""
 
@@ -257,7 +247,7 @@ class MemberFetcher:
         plans = [self._plan(*part) for part in wanted]
         files = [self._files[shard] for shard, _ in wanted]
         ranges = [(f, *r) for f, plan in zip(files, plans, strict=True) for r in plan[0]]
-        fetched, samples = _parts(ranges), []
+        fetched, samples = iter(read_views(ranges)), []
         for (shard, rows), file, (parts, held) in zip(wanted, files, plans, strict=True):
             index, streams = self._indexes[shard], [io.BytesIO(next(fetched)) for _ in parts]
             with _named(file):

@@ -3,16 +3,15 @@
 import bisect
 import contextlib
 import functools
-import io
-import itertools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from towerfeed.datasets.shards.selection import Names
+from towerfeed.datasets.shards.spans import merged
 from towerfeed.datasets.tables import table_files
 from towerfeed.datasets.tables.arrow_leaves import (
     OBJECT_BYTES,
@@ -28,7 +27,7 @@ from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, 
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.files.files import File, read_joined
+from towerfeed.inputs.files.files import File, FileStream, read_views
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.files.signatures import unreadable
@@ -40,7 +39,7 @@ pq: Any = optional("pyarrow.parquet", "arrow")
 
 MAX_FOOTER_BYTES = 2**28
 _FETCHED_BYTES = 2**26  # The most that is fetched at once. Larger row groups are streamed.
-_STREAMED_BYTES = _REQUEST_BYTES = 2**22
+_STREAMED_BYTES = 2**22
 _BATCH_BYTES = 2**23  # decoded at a time
 _KEPT_FOOTER_BYTES = 2**23  # Parsed, they are about ten times as large.
 _SAMPLED_ROWS = 64
@@ -64,56 +63,34 @@ def _parse(footer: bytes) -> Any:
     return pq.read_metadata(pa.BufferReader(b"PAR1" + footer))
 
 
-class _PrefetchedFile(io.RawIOBase):
+class _PrefetchedFile(FileStream):
     """Reads are fetched together, where Arrow would ask one by one. Others pass through."""
 
-    def __init__(self, file: File) -> None:
-        self._cursor, self._file = file.open(), file
-        self._starts: list[int] = []
-        self._runs: list[memoryview] = []
+    _starts: Sequence[int] = ()
+    _runs: Sequence[bytes | memoryview] = ()
 
     def fetch(self, ranges: list[tuple[int, int]]) -> None:
         """Holds these ascending (start, size) ranges, in place of the last ones."""
-        runs: list[list[int]] = []
-        for start, size in ranges:
-            # Some writers put a chunk's metadata after it.
-            if runs and 0 <= start - sum(runs[-1]) < 1024 and runs[-1][1] < _REQUEST_BYTES:
-                runs[-1][1] = start + size - runs[-1][0]
-            else:
-                runs.append([start, size])
-        self._starts, self._runs = [], []
-        joined = read_joined([(self._file, start, size) for start, size in runs]).data
-        ends = itertools.accumulate(size for _, size in runs)
-        self._runs = [joined[end - size : end] for (_, size), end in zip(runs, ends, strict=True)]
-        self._starts = [start for start, _ in runs]
+        ranges = merged(ranges, gap=1023)  # Some writers put a chunk's metadata after it.
+        self._starts = self._runs = ()
+        self._runs = read_views([(self._file, start, size) for start, size in ranges])
+        self._starts = [start for start, _ in ranges]
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        return self._cursor.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._cursor.tell()
-
-    def read(self, size: int = -1) -> Any:
+    def read(self, size: Any = -1) -> Any:
         at = self.tell()
         run = bisect.bisect_right(self._starts, at) - 1
         if run < 0 or not 0 <= size <= self._starts[run] + len(self._runs[run]) - at:
-            return self._cursor.read(size)
+            return super().read(size)
         self.seek(at + size)
-        return self._runs[run][at - self._starts[run] :][:size]
+        return memoryview(self._runs[run])[at - self._starts[run] :][:size]
 
 
 class _Reached(Exception):
     pass
 
 
-class _Unread(_PrefetchedFile):
-    def read(self, size: int = -1) -> Any:
+class _Unread(FileStream):
+    def read(self, size: Any = -1) -> Any:
         raise _Reached
 
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import errno
 import io
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -95,7 +96,7 @@ class File:
         Each small read fetches `ahead` bytes, which suits reading from start to end. With 0, it
         fetches only what is asked for. It need not be closed.
         """
-        cursor: Any = _Cursor(self)
+        cursor: Any = FileStream(self)
         return io.BufferedReader(cursor, ahead) if ahead else cursor
 
     def check(self) -> None:
@@ -184,13 +185,23 @@ def read_joined(ranges: Sequence[tuple[File, int, int]]) -> np.ndarray:
     return joined
 
 
+def read_views(ranges: Sequence[tuple[File, int, int]]) -> Sequence[bytes | memoryview]:
+    """As `read_ranges`, but local ones are read in one call, and share a buffer."""
+    if any(file.is_remote for file, _, _ in ranges):
+        return read_ranges(ranges)
+    joined, ends = read_joined(ranges).data, itertools.accumulate(r[2] for r in ranges)
+    return [joined[end - size : end] for (_, _, size), end in zip(ranges, ends, strict=True)]
+
+
 def _gone(path: str) -> MissingDataError:
     return MissingDataError(
         f"{path} was removed after it was opened. Restore it, and open the source again."
     )
 
 
-class _Cursor(io.RawIOBase):
+class FileStream(io.RawIOBase):
+    """What `File.open` gives, with nothing read ahead."""
+
     def __init__(self, file: File) -> None:
         self._file, self._at, self.name, self.mode = file, 0, file.path, "rb"
 
