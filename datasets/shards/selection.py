@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.shards import npy
+from towerfeed.datasets.formats import npy
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of

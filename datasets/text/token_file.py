@@ -235,7 +235,7 @@ def _identify(file: File, dtype: np.dtype | None) -> _TokenFile:
         if (data := _sibling(file, ".bin")) is None:
             raise MissingDataError(f"{file.path} has no .bin of the same name beside it. Add it.")
         return _with_index(data, file)
-    if head.startswith(b"\x93NUMPY"):
+    if head.startswith(npy.MAGIC):
         header = npy.read_header(file.open(), file.path)
         if header.dtype.kind == "f" or not header.dtype.isnative or len(header.shape) != 1:
             remedy = "For rows of one length, pass {'tokens': np.load(path, 'r')} to from_arrays."
