@@ -18,6 +18,7 @@ from towerfeed.datasets.tables.arrow_messages import Message, Messages
 from towerfeed.inputs.base.threads import Lock
 
 _WHOLE_BYTES = 2**20, 2**25  # Local and remote. Of a larger batch, only what is needed is read.
+_SKIPPED_BYTES = 2**17  # So much of a field takes longer to copy than to pass over.
 _MAPPED_BYTES = 2**27  # A larger buffer is only reserved, since most of it may never be filled.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _IDLE_BYTES = 2**28
@@ -82,7 +83,7 @@ class IpcReader:
         """
         try:
             if number != self._number:
-                self._decode(number, values and high - low == length)
+                self._decode(number, values, high - low == length)
                 self.decoded += self._batch.get_total_buffer_size()
             if len(self._batch) != length:
                 raise pa.ArrowInvalid("a batch has other rows than it says")
@@ -97,13 +98,15 @@ class IpcReader:
             self._close()
             raise
 
-    def _decode(self, number: int, all_rows: bool) -> None:
+    def _decode(self, number: int, values: bool, all_rows: bool) -> None:
         messages, file = self.messages, self.messages.file
         needed = messages.dictionaries(number)
         start, stop = messages.span(number)
         all_fields = len(self._fields) in (0, len(self.schema))
         filled, whole, self._shift = stop, _WHOLE_BYTES[file.is_remote], None
-        if stop - start > whole and not (all_rows and all_fields):
+        if not (values or file.is_remote):
+            whole = min(whole, _SKIPPED_BYTES * len(self.schema))
+        if stop - start > whole and not (values and all_rows and all_fields):
             header = messages.at(start)
             if messages.native and not header.compressed:
                 filled = header.body

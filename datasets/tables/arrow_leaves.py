@@ -96,6 +96,7 @@ _NUMBERS = {
     pa.from_numpy_dtype(np.dtype(code)): code
     for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 }
+_NUMBER_IDS = {kind.id for kind in _NUMBERS}  # A type is slow to hash or compare.
 
 
 def _as_list(kind: Any) -> Any:
@@ -104,7 +105,7 @@ def _as_list(kind: Any) -> Any:
 
 def _plain(kind: Any) -> Any:
     """The type of number or bytes that values of this type are read as. None if there is none."""
-    if kind in _NUMBERS:
+    if kind.id in _NUMBER_IDS:
         return kind
     if kind in _TEXTS or pa.types.is_fixed_size_binary(kind):
         return pa.binary() if kind in _TEXTS[:2] else pa.large_binary()
@@ -141,8 +142,7 @@ def unnest(array: Any, path: list[str]) -> tuple[list[Any], Any]:
     `array` is the field `path[0]`.
     """
     levels, below = [], iter(path[1:])
-    while True:
-        kind = array.type
+    while (kind := array.type).id not in _NUMBER_IDS:
         if isinstance(kind, pa.BaseExtensionType):
             array = array.storage
         elif isinstance(kind, pa.DictionaryType):
@@ -159,6 +159,7 @@ def unnest(array: Any, path: list[str]) -> tuple[list[Any], Any]:
             array = pc.struct_field(array, [kind.get_field_index(next(below))])
         else:  # Arrow can do little with views but cast them.
             return levels, array.cast(pa.large_binary()) if kind in VIEWS else array
+    return levels, array
 
 
 def to_numpy(values: Any) -> np.ndarray:

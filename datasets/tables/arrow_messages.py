@@ -20,6 +20,7 @@ from towerfeed.inputs.files.signatures import unreadable
 MAX_HEADER_BYTES = 2**28
 _MARKER = b"\xff" * 4  # It comes before a header's length, since Arrow 0.15.
 _SCHEMA, _DICTIONARY, _BATCH = 1, 2, 3
+_UNPACK = {code: struct.Struct("<" + code).unpack_from for code in "BhHiIqQ"}
 _NODE = np.dtype(("<i8", 2))  # An array's length, and its count of nulls
 _BLOCK = np.dtype([("start", "<i8"), ("header", "<i4"), ("", "V4"), ("body", "<i8")])
 
@@ -31,9 +32,12 @@ class _Table(NamedTuple):
     at: int
 
     def unpack(self, code: str, at: int) -> int:
-        if not 0 <= at <= len(self.data) - struct.calcsize(code):
-            raise pa.ArrowInvalid("a header points outside itself")
-        return struct.unpack_from("<" + code, self.data, at)[0]
+        try:
+            if at >= 0:
+                return _UNPACK[code](self.data, at)[0]
+        except struct.error:
+            pass
+        raise pa.ArrowInvalid("a header points outside itself")
 
     def place(self, field: int) -> int:
         """0 if the field is left out."""
