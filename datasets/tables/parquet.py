@@ -94,15 +94,17 @@ class _Unread(FileStream):
         raise _Reached
 
 
-def _check_chunks(file: File, metadata: Any) -> None:
+def _checked_schema(file: File, metadata: Any, int96_unit: str) -> Any:
     """Raises if a column chunk's description is damaged. It reads nothing.
 
     `RowGroupMetaData.column` would abort the process on one. Planning to read ahead looks at
     every chunk too, but raises.
     """
-    reader = pq.ParquetFile(pa.PythonFile(_Unread(file), "r"), metadata=metadata, pre_buffer=True)
+    options = {"metadata": metadata, "pre_buffer": True, "coerce_int96_timestamp_unit": int96_unit}
+    reader = pq.ParquetFile(pa.PythonFile(_Unread(file), "r"), **options)
     with contextlib.suppress(_Reached):
         next(reader.iter_batches(1, use_threads=False), None)
+    return reader.schema_arrow
 
 
 class _RowGroupReader:
@@ -138,9 +140,7 @@ def _start(chunk: Any) -> int:
 def _index(int96_unit: str, file: File) -> Index:
     """All of it comes from the footer."""
     metadata = _parse(footer := _read_footer(file))
-    schema = _RowGroupReader(file, metadata, int96_unit).schema
-    _check_chunks(file, metadata)
-    leaves = leaves_of(schema)
+    leaves = leaves_of(_checked_schema(file, metadata, int96_unit))
     groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
     items, sizes, nulls = (np.zeros(metadata.num_columns, np.int64) for _ in range(3))
     for leaf in leaves.values():
