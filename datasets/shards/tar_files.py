@@ -4,6 +4,7 @@ import array
 import contextlib
 import gzip
 import io
+import itertools
 import re
 import tarfile
 import zlib
@@ -13,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from towerfeed.datasets.shards.shards import CHUNK_BYTES, Wanted
+from towerfeed.datasets.shards.shards import CHUNK_BYTES, Cursor, Wanted
 from towerfeed.datasets.shards.spans import Spans, merged, narrow
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
@@ -27,6 +28,7 @@ BLOCK = tarfile.BLOCKSIZE
 _METADATA = re.compile(r"__[^/]*__($|/)")
 _NEW_NAME = re.compile(rb"(\d+) (\w[\w.]*)=")
 _REGULAR, _EXTENDED = b"0\x007", b"xXL"
+_RUN_SAMPLES = 16
 KEY = "__key__"
 MAX_FIELDS = 1024
 Sample = dict[str, bytes]
@@ -234,13 +236,19 @@ def _grouped(stream: IO[bytes], fields: Container[str]) -> Iterator[Sample]:
         yield sample
 
 
+def _unpacked(file: File, fields: Container[str]) -> Iterator[tuple[int, list[Sample]]]:
+    samples = _grouped(_stream(file, True), fields)
+    while run := list(itertools.islice(samples, _RUN_SAMPLES)):
+        yield len(run), run
+    raise _BadTar("is not the file that was indexed", signatures.REINDEX)
+
+
 class MemberFetcher:
     """One thread's access to samples. It keeps its place in the last gzip file that it read."""
 
     def __init__(self, files: Sequence[File], indexes: Sequence[Index], fields: set[str]) -> None:
         self._files, self._indexes, self._fields = files, indexes, fields
-        self._shard, self._row = -1, 0  # The open gzip file, and the row that `_later` starts at.
-        self._later: Iterator[Sample] = iter([])
+        self._cursor = Cursor()
 
     def fetch(self, wanted: list[Wanted]) -> list[Sample]:
         """Each sample has its key, and those of the fields that it holds."""
@@ -260,7 +268,8 @@ class MemberFetcher:
                 elif index.arrays:
                     found = self._gathered(streams, held)
                 elif index.facts["together"]:
-                    found = self._unpacked(shard, rows)
+                    runs = self._cursor.pick(shard, rows, _unpacked(file, self._fields))
+                    found = [run[at] for run, places in runs for at in places.tolist()]
                 else:
                     found = self._gathered([_stream(file, True)], rows)
             samples += found
@@ -293,16 +302,3 @@ class MemberFetcher:
         if len(numbers) <= rows[-1]:
             raise _BadTar("is not the file that was indexed", signatures.REINDEX)
         return list(samples.values())
-
-    def _unpacked(self, shard: int, rows: np.ndarray) -> list[Sample]:
-        if shard != self._shard or rows[0] < self._row:
-            self._row, self._later = 0, _grouped(_stream(self._files[shard], True), self._fields)
-        self._shard, wanted, samples = -1, set(rows.tolist()), []  # Until this read has ended well.
-        for row in range(self._row, rows[-1] + 1):
-            check_cancelled()
-            if (sample := next(self._later, None)) is None:
-                raise _BadTar("is not the file that was indexed", signatures.REINDEX)
-            if row in wanted:
-                samples.append(sample)
-        self._shard, self._row = shard, rows[-1] + 1
-        return samples
