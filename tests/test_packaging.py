@@ -94,7 +94,7 @@ def test_every_route_to_the_light_install_gives_the_same_package_less_tensorflow
     for site in ("full", "light-0"):
         outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / site)}}
         arrow, tensorflow = map(shlex.split, python("-c", HINTS, **outside)[0].splitlines())
-        assert arrow == ["pip", "install", "pyarrow>=16"] and set(tensorflow[2:]) == heavy
+        assert arrow == ["pip", "install", "pyarrow>=21"] and set(tensorflow[2:]) == heavy
 
 
 def test_a_pytorch_job_needs_no_tensorflow(tmp_path):

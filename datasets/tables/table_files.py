@@ -34,6 +34,8 @@ from towerfeed.inputs.sources.fingerprint import fingerprint_of
 Batches = Callable[[int, int, dict[str, Leaf]], Iterator[Any]]
 
 _UNSUPPORTED = (pa.ArrowNotImplementedError, pa.ArrowCapacityError)
+# Older versions say the last of a null in Parquet's lists of a fixed size.
+_UNSUPPORTED_WORDS = re.compile("not (yet )?(implemented|supported)|all lists to be of size", re.I)
 
 
 @contextlib.contextmanager
@@ -47,12 +49,10 @@ def _naming_errors(file: File, kind: str) -> Iterator[None]:
             raise
         file.check()
         said, name = str(error).strip()[:200], kind if kind.isupper() else kind.title()
-        if isinstance(error, _UNSUPPORTED) or re.search(
-            "not (yet )?(implemented|supported)", said, re.I
-        ):
+        if isinstance(error, _UNSUPPORTED) or _UNSUPPORTED_WORDS.search(said):
             raise DataError(
                 f"{file.path} holds something that pyarrow {pa.__version__} cannot read ({said}). "
-                "Write the file again without it."
+                "Upgrade pyarrow, or write the file again without it."
             ) from error
         cause = f"is cut short, damaged or not {name} data ({said})"
         raise unreadable(file, cause, kind) from error
