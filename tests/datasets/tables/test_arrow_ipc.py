@@ -237,3 +237,12 @@ def test_a_folder_with_a_table_of_indices_names_its_data_files(tmp_path):
     with pytest.raises(DataError, match=rf"table of indices.*\['{path}'\]"):
         from_arrow(tmp_path)
     assert rows(from_arrow([path])) == {"x": [1]}
+
+
+def test_of_a_huge_compressed_batch_arrow_reads_just_the_fields(tmp_path, in_parts, bytes_read):
+    table = pa.table({"photo": [random.Random(0).randbytes(10**5)] * 3, "label": [4, 5, 6]})
+    source = from_arrow(write_arrow(tmp_path / "a", table, 3, FORMS["file"], compression="lz4"))
+    bytes_read.clear()
+    with source.open(["label"]) as read:
+        assert read(np.array([0, 2]))["label"].tolist() == [4, 6]
+    assert sum(bytes_read) < 5000
