@@ -12,7 +12,7 @@ from towerfeed.inputs.columns.schema import Column, Role
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.small.kernel import draws, run_plan
 from towerfeed.inputs.transforms.small.recipe import Recipe
-from towerfeed.inputs.transforms.transform import BindContext, ExtraKeys, Step, Transform
+from towerfeed.inputs.transforms.transform import BindContext, Step, Transform
 
 _PAIR_KEY = derive_key("pairs", "draws")
 KEYS = ("images", "labels", "recons_image", "recons_label", "height", "depth")
@@ -69,7 +69,7 @@ class _Keys(Transform):
             "num_targets": len(self._labels),
             "num_classes": step.num_classes,
         }
-        self.extra_keys = ExtraKeys(aliases, constants)
+        self.aliases, self.constants = aliases, constants
 
     def identity(self) -> dict[str, Any]:
         about = {name: value for name, value in self._step.about.items() if value}

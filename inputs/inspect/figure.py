@@ -40,14 +40,14 @@ def draw(feed: ResolvedFeed, num_gpus: int, title: str) -> Any:
     places = np.arange(min(towers, _MOST_TOWERS))[:, None] * rows + first_rows
     batch = pick(batch, places.ravel())
     real = batch["mask"] != 0 if "mask" in batch else np.ones(places.size, bool)
-    shown = panels(batch, schedule, real)[:_MOST_LINES]
+    shown = list(panels(batch, schedule, real).items())[:_MOST_LINES]
     if not shown:
         raise ValueError(
             f"There is nothing to draw: no column holds images. The rows of {schedule.source.name} "
             f"have {describe(schedule.schema)}. Print a step, or feed.explain(step), instead."
         )
 
-    sizes = [p.shape[:2] for panel in shown for p in panel.pictures if p is not None]
+    sizes = [p.shape[:2] for _, pictures in shown for p in pictures if p is not None]
     height, width = np.median(sizes or [(1, 1)], 0)
     columns, inches = _SMALL if height < _SMALL_SIDE else _LARGE
     wide = inches * min(max(1, round(width / height)), 4) if height < _SMALL_SIDE else inches
@@ -63,19 +63,19 @@ def draw(feed: ResolvedFeed, num_gpus: int, title: str) -> Any:
     for (tower, wrap, number, column), axes in np.ndenumerate(
         grid.reshape(lines, wraps, len(shown), columns)
     ):
-        row, panel = tower * len(first_rows) + wrap * columns + column, shown[number]
+        row, (key, pictures) = tower * len(first_rows) + wrap * columns + column, shown[number]
         axes.set(xticks=[], yticks=[])
         if wrap * columns + column >= count:
             axes.remove()
             continue
-        if (picture := panel.pictures[row]) is not None:
+        if (picture := pictures[row]) is not None:
             axes.imshow(picture)
         elif real[row]:
             axes.text(0.5, 0.5, "unreadable", ha="center", va="center", size=7)
         if not number:
             axes.set_title(texts[row], size=7, **_TEXT)
         if not column:
-            name = f"\n{printable(panel.name, int(inches * 12))}" * (len(shown) > 1)
+            name = f"\n{printable(key, int(inches * 12))}" * (len(shown) > 1)
             axes.set_ylabel(f"tower {tower}{name}", size=9 if name else 10, **_TEXT)
     cut = f": {count} of {rows} rows a tower" if count < rows else ""
     cut += f", {lines} of {towers} towers" if lines < towers else ""

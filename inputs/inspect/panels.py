@@ -1,6 +1,5 @@
 """The columns of a step that can be drawn, and their rows as colours."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,22 +19,17 @@ _LEAST_SIDE = 8  # of a matrix with no telling name, for it to count as a grey i
 _MOST_PLANES = 4
 
 
-@dataclasses.dataclass(frozen=True)
-class Panel:
-    """One column. Each picture is [height, width, 3] from 0 to 1, or None if it is unreadable."""
-
-    name: str
-    pictures: list[np.ndarray | None]
-
-
 def roles_of(batch: Batch, schedule: Schedule) -> dict[str, Role | None]:
     """The role of each key, also of those that `feed.map` has added."""
     columns = {name: schedule.schema.get(name) or Column((), object) for name in batch}
     return {name: column.role for name, column in with_released_roles(columns).items()}
 
 
-def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> list[Panel]:
-    """Images, then masks, which are laid over their image. Rows that are not `real` are black."""
+def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> dict[str, list[Any]]:
+    """By column, pictures [height, width, 3] from 0 to 1, with None for an unreadable one.
+
+    Images come first, then masks, laid over their image. Rows that are not `real` are black.
+    """
     found, roles = {}, roles_of(batch, schedule)
     for name, values in batch.items():
         repeats = name in schedule.chain.aliases or roles[name] is Role.RECONSTRUCTION
@@ -56,11 +50,11 @@ def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> list[Panel]:
     masks = [name for name in found if name not in certain and _holds_classes(found[name])]
     masks = [name for name in masks if certain or named_as_mask(name)]
     images = {n: _colours(found[n], real, schedule) for n in found if n not in masks}
-    shown = [Panel(name, pictures) for name, pictures in images.items()]
+    shown = dict(images)
     for name in masks:
         owner = next((n for n in images if name.startswith(f"{n}_")), next(iter(images), ""))
         behind = images.get(owner, [None] * len(real))
-        shown.append(Panel(name, list(map(_overlay, found[name], behind))))
+        shown[name] = list(map(_overlay, found[name], behind))
     return shown
 
 

@@ -38,7 +38,7 @@ class Chain:
     Attributes:
         schema: The output columns, with `index`.
         needs: Those of all its transforms.
-        aliases, constants: The last one's `extra_keys`.
+        aliases, constants: The last one's.
         identity: What a saved state holds of the recipe.
     """
 
@@ -57,8 +57,8 @@ class Chain:
     def then(self, last: Transform | None) -> Chain:
         if last is None:
             return self
-        transforms, (aliases, constants) = (*self.transforms, last), last.extra_keys
-        return Chain(last.schema, transforms, self.needs | last.needs, aliases, dict(constants))
+        transforms, needs = (*self.transforms, last), self.needs | last.needs
+        return Chain(last.schema, transforms, needs, last.aliases, dict(last.constants))
 
 
 def steps_of(recipe: Any) -> tuple[Step, ...]:
@@ -97,7 +97,8 @@ def bind(
         return functools.partial(sample, dataclasses.replace(chain, transforms=quick))
 
     def of_one_size(chain: Chain) -> Chain:
-        return chain.then(_stacking(chain.schema, sampler(chain)))
+        any_size = any(column.any_size for column in chain.schema.values())
+        return chain.then(_Stacking(chain.schema, sampler(chain)())) if any_size else chain
 
     chain = Chain(schema | {"index": Column((), np.int64)})
     keys, seen = frozenset(t.key or "image" for _, t in unpacked), collections.Counter[str]()
@@ -116,27 +117,21 @@ def bind(
     )
 
 
-def _stacking(schema: Schema, sample: Callable[[], Rows]) -> Transform | None:
-    """Gives images of any size the one that they have in the sample, if they have only one."""
-    names = [name for name, column in schema.items() if column.any_size]
-    if not names:
-        return None
-    rows, fixed = sample(), {}
-    for name in names:
-        shapes = sorted({image.shape for image in rows[name]}) if len(rows) else []
-        if len(shapes) != 1:
-            found = f"include {shapes[0]} and {shapes[-1]}" if shapes else "cannot be read"
-            raise ValueError(
-                f"{name!r} has no fixed size, which a batch needs: its first rows {found}. "
-                + _GIVE_ONE_SIZE
-            )
-        fixed[name] = Column(shapes[0], schema[name].dtype, schema[name].layout)
-    return _Stacking(schema, fixed)
-
-
 class _Stacking(Transform):
-    def __init__(self, schema: Schema, fixed: Schema) -> None:
-        self.schema, self._fixed = schema | fixed, fixed
+    """Gives images of any size the one that they have in the sample, if they have only one."""
+
+    def __init__(self, schema: Schema, sample: Rows) -> None:
+        self._fixed = {name: column for name, column in schema.items() if column.any_size}
+        for name, column in self._fixed.items():
+            shapes = sorted({image.shape for image in sample[name]}) if len(sample) else []
+            if len(shapes) != 1:
+                found = f"include {shapes[0]} and {shapes[-1]}" if shapes else "cannot be read"
+                raise ValueError(
+                    f"{name!r} has no fixed size, which a batch needs: its first rows {found}. "
+                    + _GIVE_ONE_SIZE
+                )
+            self._fixed[name] = Column(shapes[0], column.dtype, column.layout)
+        self.schema = schema | self._fixed
 
     def __call__(self, rows: Rows) -> Rows:
         stacked = {}

@@ -32,27 +32,17 @@ class Needs:
         return Needs(*map(operator.or_, vars(self).values(), vars(other).values()))
 
 
-class ExtraKeys(NamedTuple):
-    """Keys of a batch that are not columns.
-
-    Attributes:
-        aliases: {further key: the column that it repeats}.
-        constants: Python values for tower dicts.
-    """
-
-    aliases: Mapping[str, str] = {}
-    constants: Mapping[str, int] = {}
-
-
 class Transform:
     """Gives output rows from rows and their positions. Threads share it, and it must pickle.
 
-    Its output is the columns in `schema`, `index` among them, and `extra_keys` if it comes last.
+    Its output is the columns in `schema`, `index` among them. The last one may add `aliases`,
+    {further key: the column that it repeats}, and `constants`, Python values for tower dicts.
     """
 
     schema: Schema
     needs = Needs()
-    extra_keys = ExtraKeys()
+    aliases: Mapping[str, str] = {}
+    constants: Mapping[str, int] = {}
 
     def __call__(self, rows: Rows) -> Rows:
         raise NotImplementedError

@@ -165,12 +165,6 @@ def _others(folder: str, names: list[str]) -> Iterator[tuple[str, Callable[[], S
         yield name, functools.partial(records_2017.open_named, search, name, 10)
 
 
-def _read_all(source: Source) -> None:
-    with source.open() as read:
-        for first, stop in itertools.pairwise(source.access.runs):
-            read(np.arange(first, stop))
-
-
 def run(flags: FlagValues) -> int:
     folder = storage.normalise(flags.data_dir)
     tables, good, problems = manifest.read(folder), 0, []
@@ -186,9 +180,10 @@ def run(flags: FlagValues) -> int:
     for title, open_source in _others(folder, names):
         try:
             source = as_source(open_source())
-            _read_all(source)
-            good += 1
-            print(f"ok       {title}: {len(source)} rows in {source.name}")
+            problems += (found := _faults(source))
+            if not found:
+                good += 1
+                print(f"ok       {title}: {len(source)} rows in {source.name}")
         except registry.SplitNotFoundError:
             continue
         except DataError as error:

@@ -46,14 +46,9 @@ class Pipeline:
         return all(column.even for column in self.feed.schedule.schema.values())
 
     def producer(self, meter: Meter) -> Producer:
-        slices = WHOLE if self._maps else self.slices  # A function may mix a step's rows.
-        return Producer(
-            self.feed.schedule,
-            slices,
-            meter,
-            for_maps=bool(self._maps),
-            single_steps=not self._even,
-        )
+        mapped = bool(self.feed.maps)
+        slices, single = WHOLE if mapped else self.slices, not self._even  # A map may mix rows.
+        return Producer(self.feed.schedule, slices, meter, for_maps=mapped, single_steps=single)
 
     def _open(self) -> tuple[Producer, Meter]:
         meter = self.feed.new_meter()
@@ -61,20 +56,20 @@ class Pipeline:
 
     def dataset(self, opener: bridge.Opener | None = None) -> tf.data.Dataset:
         """Each iterator has a Producer of its own: by default a new one."""
-        schedule, slices = self.feed.schedule, self.slices
+        schedule, slices, mapped = self.feed.schedule, self.slices, bool(self.feed.maps)
         size, aliases = schedule.batch_size // slices.count, schedule.chain.aliases
-        schema = schedule.schema | ({SEEDS: Column((2,), np.int64)} if self._maps else {})
-        rows = schedule.batch_size if self._maps else size * len(slices.mine)
+        schema = schedule.schema | ({SEEDS: Column((2,), np.int64)} if mapped else {})
+        rows = schedule.batch_size if mapped else size * len(slices.mine)
         # Whoever gives an opener also closes its Producer, which ends any wait.
         interruptible, known = opener is None and not self.feed.quick, None if self._even else rows
         dataset = bridge.calls(opener or self._open, schema, aliases, known, interruptible)
         if self._even:  # rebatch gives views of a call's buffers; unbatch would copy.
-            rows = rows if self._maps else size
+            rows = rows if mapped else size
             dataset = dataset.rebatch(rows, drop_remainder=True)
-        if self._maps:
+        if mapped:
             dataset = self._maps.applied(dataset)
         if rows > size:
-            wanted = slices.mine if self._maps else range(len(slices.mine))
+            wanted = slices.mine if mapped else range(len(slices.mine))
             dataset = dataset.flat_map(as_written(lambda b: _parts(b, rows // size, wanted)))
         steps = schedule.steps
         count = tf.data.INFINITE_CARDINALITY if steps is None else steps * len(slices.mine)

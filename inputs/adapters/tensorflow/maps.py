@@ -25,9 +25,6 @@ class Maps:
         self._functions = [tf.function(_on_a_copy(function)) for function in functions]
         self._checked = False
 
-    def __bool__(self) -> bool:
-        return bool(self._functions)
-
     def applied(self, steps: tf.data.Dataset) -> tf.data.Dataset:
         """`steps`, which hold SEEDS, after the functions. No step follows one that failed."""
 

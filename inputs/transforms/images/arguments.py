@@ -33,6 +33,12 @@ def store(step: object, **fields: Any) -> None:
     vars(step).update(fields)
 
 
+def choice(name: str, given: Any, *known: object) -> Any:
+    if given not in known:
+        raise ValueError(f"{name} must be one of {known}, not {given!r}.")
+    return given
+
+
 def interpolation(given: Any, *known: str) -> str:
     value = getattr(given, "value", given)
     name = _SPELLINGS.get(value, value) if isinstance(value, (int, str)) else None

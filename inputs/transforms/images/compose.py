@@ -11,7 +11,7 @@ from towerfeed.inputs.columns.schema import RESERVED
 from towerfeed.inputs.transforms.chain import Steps, steps_of
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.job import Draws
-from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp, bind_mixing
+from towerfeed.inputs.transforms.images.mixing import CutMix, Mixing, MixUp
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.images.step import ImageStep, ImageTransform, Sequential
 from towerfeed.inputs.transforms.transform import BindContext, Step, Target, Transform
@@ -93,7 +93,7 @@ class _RandomBranch(ImageStep):
         )
 
     def bind(self, context: BindContext) -> Transform | None:
-        return super().bind(context) if self.takes_any_size else bind_mixing(self, context)
+        return super().bind(context) if self.takes_any_size else Mixing(self, context)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -133,10 +133,7 @@ class RandomCrop(ImageStep):
         given = self.padding if isinstance(self.padding, (list, tuple)) else [self.padding or 0]
         if len(given) not in (1, 2, 4):
             raise ValueError(f"padding must be 1, 2 or 4 widths, not {self.padding!r}.")
-        if self.padding_mode not in _PADDING_MODES:
-            raise ValueError(
-                f"padding_mode must be one of {_PADDING_MODES}, not {self.padding_mode!r}."
-            )
+        arguments.choice("padding_mode", self.padding_mode, *_PADDING_MODES)
         padding = tuple(integer("padding", width, 0, MAX_SIDE) for width in given)
         arguments.store(
             self,

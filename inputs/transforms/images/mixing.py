@@ -1,6 +1,5 @@
 """MixUp and CutMix. Two partners share their draws, and each mixes with the other."""
 
-import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,7 @@ from towerfeed.inputs.pictures import levels
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.job import Draws, below
 from towerfeed.inputs.transforms.images.kernels import LANES, floats
-from towerfeed.inputs.transforms.images.masks import Mask, masks_of, warn_of_unnamed
+from towerfeed.inputs.transforms.images.masks import masks_of, warn_of_unnamed
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.images.step import ImageStep, spread
 from towerfeed.inputs.transforms.rows import Rows, partner_positions
@@ -62,7 +61,7 @@ class _Pairs(Draws):
         planes: The image and its masks, each with height and width as axes 1 and 2.
     """
 
-    def __init__(self, rows: Rows, mixing: "_Mixing", labels: np.ndarray) -> None:
+    def __init__(self, rows: Rows, mixing: "Mixing", labels: np.ndarray) -> None:
         firsts = np.minimum(rows.positions, partner_positions(rows.positions, rows.work.lanes))
         super().__init__(rows, mixing.seen, "", firsts)
         self.images, self._labels, self._partners = rows[mixing.name], labels, rows.partners()
@@ -107,10 +106,10 @@ class _Mix(ImageStep):
     takes_any_size = False
 
     def bind(self, context: BindContext) -> Transform:
-        return bind_mixing(self, context)
+        return Mixing(self, context)
 
     def _share(self, draws: np.ndarray) -> np.ndarray:
-        """Beta(alpha, alpha) from two uniform draws, through the polar spec of Student's t."""
+        """Beta(alpha, alpha) from two uniform draws, through the polar form of Student's t."""
         inner, cos = draws[:, 0] ** (1 / self.alpha), np.cos(2 * np.pi * draws[:, 1])
         reach = cos * np.sqrt(1 - inner)
         return (0.5 + 0.5 * reach / np.sqrt(inner + reach**2)).clip(0, 1)
@@ -159,32 +158,6 @@ class CutMix(_Mix):
         job.note("box", mixed, lambda: np.hstack([first, last - first]))
 
 
-def bind_mixing(step: ImageStep, context: BindContext) -> Transform:
-    """For a MixUp or CutMix, or a RandomApply or RandomChoice of those."""
-    mixes = [inner for inner in step.walk() if isinstance(inner, _Mix)]
-    name, schema = image_of(context), context.schema
-    spec = ImageSpec.of(name, schema[name])
-    if spec.size is None or spec.dtype.name not in _TYPES:
-        raise ValueError(
-            f"Mixing takes images of one size, in one of {tuple(_TYPES)}, but {name!r} has rows of "
-            f"{schema[name]}. Convert arrays to one of those, and put it after "
-            "RandomResizedCrop if the images are files."
-        )
-    if not context.evaluate and any(isinstance(mix, CutMix) for mix in mixes):
-        warn_of_unnamed(context, name, spec.size)
-    masks = masks_of(context, spec.size)
-    if masks and any(isinstance(mix, MixUp) for mix in mixes):
-        raise ValueError("MixUp cannot blend masks. Use CutMix, or put it outside the Compose.")
-    if any(schema[mask.name].is_text for mask in masks):
-        raise ValueError("CutMix takes decoded masks. Put it after a crop in the same Compose.")
-    if len({(mix.labels_getter, mix.num_classes) for mix in mixes}) > 1:
-        raise ValueError("Steps that mix must have the same num_classes and labels_getter.")
-    label, classes = _labels(mixes[0], schema)
-    seen = step.count_in(context)
-    schema = schema | {label: Column((classes,), np.float32)}
-    return _Mixing(None if context.evaluate else step, seen, schema, name, spec, masks, label)
-
-
 def _labels(step: _Mix, schema: Schema) -> tuple[str, int]:
     name, label = type(step).__name__, step.labels_getter
     if label == "default":
@@ -206,20 +179,34 @@ def _labels(step: _Mix, schema: Schema) -> tuple[str, int]:
     )
 
 
-class _Mixing(Transform):
-    def __init__(
-        self,
-        step: ImageStep | None,
-        seen: collections.Counter[str],
-        schema: Schema,
-        name: str,
-        spec: ImageSpec,
-        masks: tuple[Mask, ...],
-        label: str,
-    ) -> None:
-        self._step, self.seen, self.schema, self.name, self._label = step, seen, schema, name, label
+class Mixing(Transform):
+    """Runs a MixUp or CutMix, or a RandomApply or RandomChoice of those."""
+
+    def __init__(self, step: ImageStep, context: BindContext) -> None:
+        mixes = [inner for inner in step.walk() if isinstance(inner, _Mix)]
+        name, schema = image_of(context), context.schema
+        spec = ImageSpec.of(name, schema[name])
+        if spec.size is None or spec.dtype.name not in _TYPES:
+            raise ValueError(
+                f"Mixing takes images of one size, in one of {tuple(_TYPES)}, but {name!r} has "
+                f"rows of {schema[name]}. Convert arrays to one of those, and put it after "
+                "RandomResizedCrop if the images are files."
+            )
+        if not context.evaluate and any(isinstance(mix, CutMix) for mix in mixes):
+            warn_of_unnamed(context, name, spec.size)
+        masks = masks_of(context, spec.size)
+        if masks and any(isinstance(mix, MixUp) for mix in mixes):
+            raise ValueError("MixUp cannot blend masks. Use CutMix, or put it outside the Compose.")
+        if any(schema[mask.name].is_text for mask in masks):
+            raise ValueError("CutMix takes decoded masks. Put it after a crop in the same Compose.")
+        if len({(mix.labels_getter, mix.num_classes) for mix in mixes}) > 1:
+            raise ValueError("Steps that mix must have the same num_classes and labels_getter.")
+        self._label, classes = _labels(mixes[0], schema)
+        self.schema = schema | {self._label: Column((classes,), np.float32)}
+        self.name, self.seen = name, step.count_in(context)
         self.layouts = {name: spec.layout} | {mask.name: mask.layout for mask in masks}
-        self.needs = Needs(partners=step is not None)
+        self._step = None if context.evaluate else step
+        self.needs = Needs(partners=not context.evaluate)
 
     def __call__(self, rows: Rows) -> Rows:
         given, [classes] = rows[self._label], self.schema[self._label].shape

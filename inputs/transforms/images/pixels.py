@@ -236,10 +236,8 @@ class Normalize(DeterministicStep):
             )
         # The types of NumPy, TensorFlow, JAX and PyTorch each keep their name in another place.
         name = getattr(self.dtype, "name", getattr(self.dtype, "__name__", str(self.dtype)))
-        if (dtype := name.removeprefix("torch.")) not in FLOATS:
-            raise ValueError(f"dtype must be one of {FLOATS}, not {self.dtype!r}.")
-        if self.layout not in ("HWC", "CHW"):
-            raise ValueError(f"layout must be 'HWC' or 'CHW', not {self.layout!r}.")
+        dtype = arguments.choice("dtype", name.removeprefix("torch."), *FLOATS)
+        arguments.choice("layout", self.layout, "HWC", "CHW")
         arguments.store(self, mean=mean, std=std, dtype=dtype)
 
     def after(self, spec: ImageSpec) -> ImageSpec:

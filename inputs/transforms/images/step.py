@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -104,7 +104,7 @@ class DeterministicStep(ImageStep):
         return (self,)
 
 
-class _Output(NamedTuple):
+class _Output:
     """One output image.
 
     Attributes:
@@ -112,27 +112,19 @@ class _Output(NamedTuple):
         seen: Counts the steps of each class that come before its own.
     """
 
-    name: str
-    prefix: str
-    step: ImageStep
-    spec: ImageSpec
-    seen: collections.Counter[str]
-
-
-def _output(
-    name: str, prefix: str, step: ImageStep, stored: ImageSpec, context: BindContext
-) -> _Output:
-    start = dataclasses.replace(stored, layout="HWC") if stored.dtype == np.uint8 else stored
-    trained, seen = step.after(start), step.count_in(context)
-    step = Sequential(step.in_evaluation()) if context.evaluate else step
-    spec = step.after(start)
-    if trained.by_chance or spec.size != trained.size:
-        raise ValueError(
-            f"The size of {name!r} depends on a RandomApply or RandomChoice, which "
-            "evaluation skips. Follow it with a step that gives one size, such as "
-            "Resize((224, 224)) or CenterCrop(224)."
-        )
-    return _Output(name, prefix, step, spec, seen)
+    def __init__(
+        self, name: str, prefix: str, step: ImageStep, stored: ImageSpec, context: BindContext
+    ) -> None:
+        start = dataclasses.replace(stored, layout="HWC") if stored.dtype == np.uint8 else stored
+        trained, self.seen = step.after(start), step.count_in(context)
+        self.step = Sequential(step.in_evaluation()) if context.evaluate else step
+        self.name, self.prefix, self.spec = name, prefix, self.step.after(start)
+        if trained.by_chance or self.spec.size != trained.size:
+            raise ValueError(
+                f"The size of {name!r} depends on a RandomApply or RandomChoice, which "
+                "evaluation skips. Follow it with a step that gives one size, such as "
+                "Resize((224, 224)) or CenterCrop(224)."
+            )
 
 
 def spread(
@@ -160,7 +152,7 @@ class ImageTransform(Transform):
         self, context: BindContext, name: str, steps: dict[str, ImageStep], views: bool
     ) -> None:
         schema, stored = context.schema, ImageSpec.of(name, context.schema[name])
-        outputs = [_output(n, f"{n}_" * views, step, stored, context) for n, step in steps.items()]
+        outputs = [_Output(n, f"{n}_" * views, step, stored, context) for n, step in steps.items()]
         moves = any(output.spec.moved for output in outputs)
         self._unnamed = warn_of_unnamed(context, name, stored.size) if moves else None
         masks = masks_of(context, stored.size)

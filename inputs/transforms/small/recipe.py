@@ -77,11 +77,11 @@ class Recipe(Step):
             )
         if fields["std"] and min(fields["std"]) <= 0:
             raise ValueError(f"std must be positive, not {self.std!r}.")
-        for name, known in _CHOICES.items():
-            if getattr(self, name) not in known:
-                raise ValueError(f"{name} must be one of {known}, not {getattr(self, name)!r}.")
+        arguments.choice("normalize", self.normalize, "scale", "standardize", None)
+        arguments.choice("layout", self.layout, "HWC", "CHW", "flat", None)
+        arguments.choice("contrast_about", self.contrast_about, "crop", "image")
         fields |= {
-            "flip": bool(self.flip),
+            "flip": bool(arguments.choice("flip", self.flip, False, True)),
             "brightness": brightness[0],
             "contrast": None if contrast == (1, 1) else contrast,
         }
@@ -151,14 +151,6 @@ class RecipeTransform(Transform):
     def identity(self) -> dict[str, Any]:
         recipe, default = dataclasses.asdict(self.plan.recipe), dataclasses.asdict(Recipe())
         return {name: value for name, value in recipe.items() if value != default[name]}
-
-
-_CHOICES = {
-    "flip": (False, True),
-    "normalize": ("scale", "standardize", None),
-    "layout": ("HWC", "CHW", "flat", None),
-    "contrast_about": ("crop", "image"),
-}
 
 
 def _numbers(name: str, value: Any) -> tuple[float, ...] | None:
