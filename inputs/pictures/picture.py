@@ -25,7 +25,7 @@ FINDS_HIDDEN_DAMAGE = contextvars.ContextVar("finds_hidden_damage", default=Fals
 Colour = tuple[int, int, int]
 
 _ORIENTATION, _TIFF_WIDTH, _TIFF_HEIGHT = 0x0112, 0x0100, 0x0101
-_TIFF_BITS, _TIFF_PLANAR = 0x0102, 0x011C
+_TIFF_BITS, _TIFF_STRIPS, _TIFF_PLANAR, _TIFF_TILES = 0x0102, 0x0111, 0x011C, 0x0144
 _FEW_LEVELS = 70  # of 256: a 14-bit sensor fills 64, and stuck pixels add some
 _TOO_LARGE = (
     "Shrink it with another program or, if you trust it, raise PIL.Image.MAX_IMAGE_PIXELS and pass "
@@ -114,18 +114,40 @@ class _Png(PngImagePlugin.PngImageFile):
         self._chunks = chunks and _PngChunks(chunks.fp)
 
 
+def _open(data: bytes, formats: tuple[str, ...] | None = None) -> Any:
+    if data.startswith((JPEG_START, _PNG_START)):
+        return (_Jpeg if data.startswith(JPEG_START) else _Png)(io.BytesIO(data))
+    return Image.open(io.BytesIO(data), formats=formats)
+
+
 def _ends_in_zeros(data: bytes, stored: Any) -> bool:
-    """Whether zeros have taken the place of the end mark. Pillow would make pixels of them."""
-    mark = b"IEND" if stored.format == "PNG" else b"\xff\xd9"
-    return data.endswith(bytes(64)) and data.find(mark, stored.fp.tell()) < 0
+    """Whether zeros have taken the place of data, and Pillow would make pixels of them."""
+    if not data.endswith(bytes(64)):
+        return False
+    kept, pixels = len(data.rstrip(b"\0")), stored.width * stored.height
+    if stored.format == "WEBP":
+        # It has no end mark. A flat area is coded as zeros: under 1 byte for 256 pixels if lossy.
+        size = 8 + int.from_bytes(data[4:8], "little")
+        return data[12:16] == b"VP8 " and size - kept > 64 + pixels // 64
+    if stored.format == "TIFF" and stored.info.get("compression") == "jpeg":
+        start = max(stored.tag_v2.get(_TIFF_TILES) or stored.tag_v2[_TIFF_STRIPS])
+    elif stored.format in ("JPEG", "PNG"):
+        start = stored.fp.tell()
+    else:
+        return False
+    if data.find(b"IEND" if stored.format == "PNG" else b"\xff\xd9", start) >= 0:
+        return False
+    # Only the end mark may be lacking. Then other bytes give the same pixels.
+    other = data[: kept + 4].ljust(len(data), b"\1")  # The data's own last bytes may be zeros.
+    try:
+        return pixels > MAX_PIXELS or _open(data).tobytes() != _open(other).tobytes()
+    except Exception:  # of many types, as in `opened`
+        return True
 
 
 def open_stored(data: bytes, formats: tuple[str, ...] | None = None) -> Image.Image:
     """Pillow's `open`, but no metadata keeps it from a JPEG's or a PNG's pixels."""
-    if not data.startswith((JPEG_START, _PNG_START)):
-        return Image.open(io.BytesIO(data), formats=formats)
-    stored = (_Jpeg if data.startswith(JPEG_START) else _Png)(io.BytesIO(data))
-    if _ends_in_zeros(data, stored):
+    if _ends_in_zeros(data, stored := _open(data, formats)):
         raise ValueError(_ZEROS)
     if FINDS_HIDDEN_DAMAGE.get() and (cause := hidden_damage(data)):
         raise ValueError(cause)
@@ -134,11 +156,9 @@ def open_stored(data: bytes, formats: tuple[str, ...] | None = None) -> Image.Im
 
 def hidden_damage(data: bytes) -> str | None:
     """What is wrong with a JPEG or PNG that may decode all the same, partly grey or scrambled."""
-    if not data.startswith((JPEG_START, _PNG_START)):
-        return None
     try:
-        stored = (_Jpeg if data.startswith(JPEG_START) else _Png)(io.BytesIO(data))
-    except Exception:  # Then it does not decode, or only starts as an image does.
+        stored = _open(data, formats=())
+    except Exception:  # Then it is neither, does not decode, or only starts as an image does.
         return None
     if _ends_in_zeros(data, stored):
         return _ZEROS

@@ -1,5 +1,7 @@
 """Images that lost part of their data, and decode all the same."""
 
+import io
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -141,3 +143,43 @@ def test_a_file_that_ends_in_zeros_is_an_error_whatever_the_crop(tmp_path, data,
         source = folder(tmp_path, [data[:kept].ljust(len(data), b"\0")], size=size)
         with pytest.raises(DataError, match=r"0\.jpg.* not a readable image \(it ends in zeros"):
             next(Feed(source, 1, evaluate=True, recipe=T.CenterCrop(4)).numpy())
+
+
+def strips_last(tiff):
+    """libtiff puts the tags last. Other writers put them first, so zeros leave them whole."""
+    tags = Image.open(io.BytesIO(tiff)).tag_v2
+    starts = np.array(tags[273], "<u4")
+    head, _, tail = tiff.rpartition(starts.tobytes())
+    return head + (starts + len(tiff)).tobytes() + tail + tiff[: starts[-1] + tags[279][-1]]
+
+
+LARGE = PHOTO.resize((256, 256))
+OTHERS = {"WebP": saved(LARGE, "WEBP")} | {
+    codec: strips_last(saved(LARGE, "TIFF", compression=codec))
+    for codec in ("jpeg", "tiff_lzw", "tiff_adobe_deflate", "packbits")
+}
+
+
+@pytest.mark.parametrize("kind", OTHERS)
+def test_zeros_are_refused_in_place_of_data_and_ignored_behind_it(kind):
+    data = OTHERS[kind]
+    assert np.array_equal(picture.decode(data + bytes(9000)), by_pillow(data))
+    with pytest.raises(picture.Unreadable):
+        picture.decode(data[:-1200] + bytes(1200))
+
+
+@pytest.mark.parametrize("lossless", [False, True])
+def test_a_flat_area_that_webp_codes_as_zeros_is_no_damage(lossless):
+    pixels = np.array(PHOTO.resize((640, 640)))
+    pixels[16:] = 0
+    options = {"lossless": lossless, "quality": 0 if lossless else 100, "method": 0}
+    data = saved(Image.fromarray(pixels), "WEBP", **options)
+    assert data.endswith(bytes(64))
+    assert np.array_equal(picture.decode(data), by_pillow(data))
+
+
+@pytest.mark.parametrize(("data", "mark"), [(GOOD, 2), (saved(PHOTO, "PNG"), 12)], ids=["J", "P"])
+def test_zeros_in_place_of_the_end_mark_alone_change_no_pixel(tmp_path, data, mark):
+    source = folder(tmp_path, [data[:-mark] + bytes(500)])
+    step = next(Feed(source, 1, evaluate=True, recipe=T.Decode()).numpy())
+    assert np.array_equal(step["image"][0], by_pillow(data))
