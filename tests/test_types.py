@@ -9,10 +9,6 @@ import textwrap
 import towerfeed
 from tests.support import ROOT, python
 
-# A Ragged holds the arrays or tensors of whichever view gave it.
-OF_ANY_FRAMEWORK = {"Ragged.values", "Ragged.offsets", "Ragged.lengths"}
-OF_ANY_FRAMEWORK |= {"Ragged.__iter__", "Ragged.__getitem__"}
-
 
 def public_objects():
     for module in (towerfeed, towerfeed.transforms, towerfeed.flags):
@@ -45,11 +41,7 @@ def vague(value):
     ):
         text = re.sub(r"(dict|Mapping)\[str, Any\]", "", ast.unparse(annotation or ast.Name("Any")))
         private = re.search(r"[.(]_(?!_(init|iter|getitem|len)__)", where)
-        if (
-            re.search(r"\bAny\b", text)
-            and not private
-            and where.split("(")[0] not in OF_ANY_FRAMEWORK
-        ):
+        if re.search(r"\bAny\b", text) and not private:
             yield where
 
 

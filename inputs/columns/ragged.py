@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar, cast, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -17,6 +17,8 @@ from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.gather import copy_runs, gather_runs
 from towerfeed.inputs.columns.kind import DENSE, Dense, Kind
 from towerfeed.inputs.columns.schema import Column, Placed, Take
+
+Array = TypeVar("Array", bound=Any)
 
 
 def offsets_of(lengths: Any) -> np.ndarray:
@@ -34,22 +36,23 @@ def valid_offsets(offsets: np.ndarray, count: int) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Ragged:
+class Ragged(Generic[Array]):
     """Rows of varying length: row r is `values[offsets[r] : offsets[r + 1]]`.
 
     `offsets` is int64, from 0 to `len(values)`. `[r]` gives one row's array; a slice or an array
-    of rows gives a Ragged. Both fields are arrays or tensors of the view that gave it.
+    of rows gives a Ragged. Both fields are arrays or tensors of the view that gave it, which
+    annotations can state: `Ragged[torch.Tensor]`.
     """
 
-    values: Any
-    offsets: Any
+    values: Array
+    offsets: Array
 
     @classmethod
-    def from_lengths(cls, lengths: npt.ArrayLike, values: np.ndarray) -> Ragged:
-        return cls(values, offsets_of(lengths))
+    def from_lengths(cls, lengths: npt.ArrayLike, values: np.ndarray) -> Ragged[np.ndarray]:
+        return cast(Any, cls)(values, offsets_of(lengths))
 
     @classmethod
-    def from_rows(cls, rows: Sequence[npt.ArrayLike]) -> Ragged:
+    def from_rows(cls, rows: Sequence[npt.ArrayLike]) -> Ragged[np.ndarray]:
         """From lists or arrays. Raises ValueError unless they differ only in their length."""
         arrays = [np.asarray(row) if (own := text.encoded(row)) is None else own for row in rows]
         if not arrays or not all(array.ndim for array in arrays):
@@ -62,23 +65,27 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Array]:
         return (self.values[a:b] for a, b in itertools.pairwise(self.offsets.tolist()))
 
-    def __getitem__(self, rows: Any) -> Any:
+    @overload
+    def __getitem__(self, rows: int | np.integer) -> Array: ...
+    @overload
+    def __getitem__(self, rows: slice | npt.ArrayLike) -> Ragged[Array]: ...
+    def __getitem__(self, rows: slice | npt.ArrayLike) -> object:
         if isinstance(rows, slice):
             start, stop, step = rows.indices(len(self))
             if step == 1:
                 offsets = self.offsets[start : max(start, stop) + 1]
                 return Ragged(self.values[offsets[0] : offsets[-1]], offsets - offsets[0])
         elif not np.ndim(rows):
-            row = range(len(self))[operator.index(rows)]
+            row = range(len(self))[operator.index(cast(int, rows))]
             return self.values[self.offsets[row] : self.offsets[row + 1]]
         firsts, lengths = spans(Take(self, rows))
         return Ragged.from_lengths(lengths, gather_runs(self.values, firsts, lengths))
 
     @property
-    def lengths(self) -> Any:
+    def lengths(self) -> Array:
         return self.offsets[1:] - self.offsets[:-1]
 
 
