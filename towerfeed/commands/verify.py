@@ -20,7 +20,7 @@ from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Threads, check_cancelled
 from towerfeed.inputs.catalog import registry
-from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.schema import Batch, Role
 from towerfeed.inputs.files import paths, signatures, storage
 from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.pictures import batch, picture
@@ -43,7 +43,9 @@ class _FaultFinder:
             self._keys = set(target.sampled_pictures(source))
         except (DataError, OSError):  # The search will come to it.
             self._keys = set()
-        self._keys |= {name for name, c in source.schema.items() if name == "image" and c.is_text}
+        # Not `column_with`: a column that is only called "images" may hold links or names.
+        self._image = next((n for n, c in source.schema.items() if c.role is Role.IMAGE), "image")
+        self._keys |= {n for n, c in source.schema.items() if n == self._image and c.is_text}
 
     def runs(self, first: int, stop: int) -> None:
         picture.FINDS_HIDDEN_DAMAGE.set(True)  # The pool's threads are ours alone.
@@ -79,7 +81,7 @@ class _FaultFinder:
             failures = batch.decode([data])[1] if name in self._keys else {}
             if cause := failures.get(0) or picture.hidden_damage(data):
                 where = f"{self._source.origin(row) or self._source.name} (row {row})"
-                where = where if name == "image" else f"{name!r} of {where}"
+                where = where if name == self._image else f"{name!r} of {where}"
                 self.found.append((row, str(picture.Unreadable(where, cause))))
 
         files = [

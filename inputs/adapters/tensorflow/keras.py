@@ -20,12 +20,12 @@ from towerfeed.inputs.adapters.tensorflow.keras_datasets import (
 )
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.roles import stored_layout
+from towerfeed.inputs.columns.roles import column_with, stored_layout
+from towerfeed.inputs.columns.schema import Role
 from towerfeed.inputs.runtime.schedule import Schedule
 
 Keys: TypeAlias = "str | Sequence[Keys] | Mapping[str, Keys] | None"
 
-_DEFAULTS = {"x": ("images", "image"), "y": ("labels", "label", "segmentation")}
 CANNOT_TAKE = "Keras cannot take"
 
 
@@ -37,7 +37,14 @@ def keras_batches(
         raise ValueError(f"transpose must be True, False or None, not {transpose!r}.")
     schedule, steps = feed.schedule, Pipeline(feed).dataset()
     specs = steps.element_spec
-    x, y, weight = _keys("x", x, specs), _keys("y", y, specs), _keys("weight", weight, specs)
+
+    def default(role: Role, *released: str) -> str:
+        names = *released, column_with(schedule.schema, role)  # Releases chose by these names.
+        return next((name for name in names if name and name in specs), released[0])
+
+    x = _keys("x", default(Role.IMAGE, "images", "image") if x is None else x, specs)
+    y = default(Role.LABEL, "labels", "label", "segmentation") if y is None else y
+    y, weight = _keys("y", y, specs), None if weight is None else _keys("weight", weight, specs)
     if tf.nest.is_nested(weight) and _outline(weight) != _outline(y):
         raise ValueError(f"weight must be one key, or keys arranged as y={y!r}, not {weight!r}.")
     shown = {name: specs[name] for name in tf.nest.flatten((x, y))}
@@ -75,14 +82,10 @@ def keras_batches(
 
 def _keys(role: str, keys: Any, specs: Mapping[str, Any]) -> Any:
     """Checked keys, with tuples for lists, whose tensors tf.data would stack."""
-    if keys is None and role == "weight":
-        return None
-    if keys is None:
-        keys = next((name for name in _DEFAULTS[role] if name in specs), _DEFAULTS[role][0])
     if isinstance(keys, Mapping):
-        return {name: _keys(role, part or "", specs) for name, part in keys.items()}
+        return {name: _keys(role, part, specs) for name, part in keys.items()}
     if isinstance(keys, (list, tuple)):
-        parts = [_keys(role, part or "", specs) for part in keys]
+        parts = [_keys(role, part, specs) for part in keys]
         return type(keys)(*parts) if hasattr(keys, "_fields") else tuple(parts)
     if not isinstance(keys, str) or keys not in specs:
         raise ValueError(

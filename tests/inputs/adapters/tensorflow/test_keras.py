@@ -177,6 +177,8 @@ def test_the_plural_keys_come_first_then_the_singular_ones():
     assert first(feed_of(image=a, label=b, images=c).keras())[0].tolist() == c.tolist()
     assert first(feed_of(image=a, label=b, segmentation=c).keras())[1].tolist() == b.tolist()
     assert first(feed_of(image=a, segmentation=c).keras())[1].tolist() == c.tolist()
+    assert first(feed_of(image=a, cls=b).keras())[1].tolist() == b.tolist()
+    assert first(feed_of(image=a, cls=b, segmentation=c).keras())[1].tolist() == c.tolist()
     with pytest.raises(ValueError, match=r"no key 'labels'.*y=\(\)"):
         feed_of(image=X).keras()
     got = identity((4,), None).predict(feed_of(image=X).keras(y=()), verbose=0)
