@@ -18,7 +18,7 @@ from towerfeed.datasets.tables.arrow_messages import Message, Messages
 from towerfeed.inputs.base.threads import Lock
 
 _WHOLE_BYTES = 2**20, 2**25  # Local and remote. Of a larger batch, only what is needed is read.
-_SKIPPED_BYTES = 2**17  # So much of a field takes longer to copy than to pass over.
+_SKIPPED_BYTES = 2**14  # So much of a field takes longer to copy than to pass over.
 _MAPPED_BYTES = 2**27  # A larger buffer is only reserved, since most of it may never be filled.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _IDLE_BYTES = 2**28
@@ -140,7 +140,8 @@ class IpcReader:
         return first
 
     def _part(self, column: Any, low: int, high: int, values: bool) -> Any:
-        self._fill(column, low, high, values)
+        if values or not _is_number(column.type) or column.buffers()[0] or high > len(column):
+            self._fill(column, low, high, values)
         part = column.slice(low, high - low)
         # A slice still refers to all of its children, and Arrow may look at what was not filled.
         return part if len(part) == len(column) or _is_flat(column) else pa.concat_arrays([part])
