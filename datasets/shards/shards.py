@@ -20,7 +20,7 @@ from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.parted import PartedSource
-from towerfeed.inputs.sources.source import Keys, Reader
+from towerfeed.inputs.sources.source import Keys, Read
 
 CHUNK_BYTES = 2**20  # Read at a time, where a file is read from its start.
 _UNIT_BYTES = 2**16, 2**20  # The least and the most. Between them, there are about `_UNITS`.
@@ -148,7 +148,8 @@ class Shards(PartedSource):
         found = index_cache.indexes(self.files, kind, build)
         return np.concatenate([index.arrays[fact.name] for index in found])
 
-    def reader(self, keys: Keys) -> Reader:
+    @contextlib.contextmanager
+    def reader(self, keys: Keys) -> Iterator[Read]:
         names = [name for name in self.schema if keys is None or name in keys]
         decode = self.decoder(names)
 
@@ -158,7 +159,7 @@ class Shards(PartedSource):
             distinct, places = np.unique(rows, return_inverse=True)
             return pick(self._read(decode, distinct), places)
 
-        return contextlib.nullcontext(read)
+        yield read
 
     def _read(self, decode: Decode, rows: np.ndarray) -> Batch:
         starts = range(0, len(rows), self._portion)
