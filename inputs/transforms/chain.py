@@ -14,14 +14,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import with_released_roles
 from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import (
-    BindContext,
-    Needs,
-    Step,
-    Target,
-    Transform,
-    described,
-)
+from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Target, Transform
 
 Steps = Step | Sequence[Step]
 
@@ -113,8 +106,29 @@ def bind(
     alone = len(unpacked) == 1 and unpacked[0][1] == Target()
     named = chain.transforms[0].identity() if alone else None
     return dataclasses.replace(
-        chain, identity={"recipe": described(steps)} if named is None else named
+        chain, identity={"recipe": _described(steps)} if named is None else named
     )
+
+
+def _described(value: Any) -> Any:
+    """Steps as JSON, the same in every process. Functions are not compared.
+
+    Fields at their defaults are left out, so a later release can add one, as are those marked
+    `compare=False`.
+    """
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = [(f, getattr(value, f.name)) for f in dataclasses.fields(value) if f.compare]
+        given = {f.name: _described(v) for f, v in fields if _described(v) != _described(f.default)}
+        return {type(value).__name__: given}
+    if isinstance(value, Mapping):
+        return {str(name): _described(item) for name, item in value.items()}
+    if isinstance(value, (list, tuple, np.ndarray)):
+        return [_described(item) for item in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, np.dtype) or value is dataclasses.MISSING:
+        return str(value)
+    return value if isinstance(value, (str, int, float, type(None))) else "a function"
 
 
 class _Stacking(Transform):

@@ -8,8 +8,6 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from towerfeed.inputs.columns.schema import Schema
 from towerfeed.inputs.transforms.rows import Rows
 
@@ -109,24 +107,3 @@ class Step:
     def joined(self, following: Step) -> Step | None:
         """One step that does this and then `following`, if that is quicker than one by one."""
         return None
-
-
-def described(value: Any) -> Any:
-    """Steps as JSON, the same in every process. Functions are not compared.
-
-    Fields at their defaults are left out, so a later release can add one, as are those marked
-    `compare=False`.
-    """
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = [(f, getattr(value, f.name)) for f in dataclasses.fields(value) if f.compare]
-        given = {f.name: described(v) for f, v in fields if described(v) != described(f.default)}
-        return {type(value).__name__: given}
-    if isinstance(value, Mapping):
-        return {str(name): described(item) for name, item in value.items()}
-    if isinstance(value, (list, tuple, np.ndarray)):
-        return [described(item) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, np.dtype) or value is dataclasses.MISSING:
-        return str(value)
-    return value if isinstance(value, (str, int, float, type(None))) else "a function"

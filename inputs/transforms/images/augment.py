@@ -24,7 +24,7 @@ _OPS = ("Identity", *_WARPS, *_BLENDS, "Posterize", "Solarize", "AutoContrast", 
 _MOST_OPS, _MOST_BINS = 64, 2**16
 
 
-class _MaxMagnitudes(NamedTuple):
+class _Limits(NamedTuple):
     """The magnitudes of the last bin. `shift` is pixels: one number, or [rows, 2] for y and x."""
 
     shear: float
@@ -54,22 +54,22 @@ class _Augment(ColourStep):
         return super().after(spec).resized(spec.size)
 
     def _plan(
-        self, job: Job, on: np.ndarray, draws: np.ndarray, bins: Any, most: _MaxMagnitudes
+        self, job: Job, on: np.ndarray, draws: np.ndarray, bins: Any, limits: _Limits
     ) -> None:
         """`draws` is [rows, turns, 2 or more]: for the operation, and for its sign."""
         ops, last = below(draws[..., 0], len(_OPS)), self.num_magnitude_bins - 1
         chosen = {name: (ops == number) & on[:, None] for number, name in enumerate(_OPS)}
         signed = np.where(draws[..., 1] < 0.5, -1, 1) * bins / last
-        shift = np.broadcast_to(most.shift, job.sizes.shape)
+        shift = np.broadcast_to(limits.shift, job.sizes.shape)
         amounts = {
-            "ShearX": signed * most.shear,
-            "ShearY": signed * most.shear,
+            "ShearX": signed * limits.shear,
+            "ShearY": signed * limits.shear,
             # The small addition keeps a whole number of pixels whole.
             "TranslateX": np.trunc(signed * (shift[:, 1:] + 1e-9)),
             "TranslateY": np.trunc(signed * (shift[:, :1] + 1e-9)),
-            "Rotate": signed * most.degrees,
-            **dict.fromkeys(_BLENDS, 1 + signed * most.blend),
-            "Posterize": np.rint(8 - bins * most.bits / last).astype(np.int64),
+            "Rotate": signed * limits.degrees,
+            **dict.fromkeys(_BLENDS, 1 + signed * limits.blend),
+            "Posterize": np.rint(8 - bins * limits.bits / last).astype(np.int64),
             "Solarize": 255 - 255 * bins // last,
         }
         stage = KernelStage(job, ops.shape[1])
@@ -125,9 +125,7 @@ class RandAugment(_Augment):
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         draws = job.draw(self, 2 * self.num_ops).reshape(len(on), self.num_ops, 2)
-        self._plan(
-            job, on, draws, self.magnitude, _MaxMagnitudes(0.3, job.sizes * 150 / 331, 30, 0.9, 4)
-        )
+        self._plan(job, on, draws, self.magnitude, _Limits(0.3, job.sizes * 150 / 331, 30, 0.9, 4))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,4 +139,4 @@ class TrivialAugmentWide(_Augment):
     def plan(self, job: Job, on: np.ndarray) -> None:
         draws = job.draw(self, 3)[:, None]
         bins = below(draws[..., 2], self.num_magnitude_bins)
-        self._plan(job, on, draws, bins, _MaxMagnitudes(0.99, 32, 135, 0.99, 6))
+        self._plan(job, on, draws, bins, _Limits(0.99, 32, 135, 0.99, 6))
