@@ -9,7 +9,7 @@ import xxhash
 
 from towerfeed.datasets.shards import array_record
 from towerfeed.datasets.shards.example import Key, Survey, Surveyor
-from towerfeed.datasets.shards.shards import CHUNK_BYTES, Cursor, Wanted
+from towerfeed.datasets.shards.shards import CHUNK_BYTES, ForwardReader, Wanted
 from towerfeed.datasets.shards.spans import Spans
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import check_cancelled
@@ -93,7 +93,7 @@ class RecordFetcher:
     """One thread's access to payloads. It keeps its place in the last gzip file that it read."""
 
     def __init__(self, files: Sequence[File], indexes: Sequence[Index]) -> None:
-        self._files, self._indexes, self._cursor = files, indexes, Cursor()
+        self._files, self._indexes, self._cursor = files, indexes, ForwardReader()
 
     def layout(self, wanted: Wanted) -> str:
         return self._indexes[wanted.shard].facts["layout"]

@@ -52,7 +52,7 @@ def split_rows(starts: np.ndarray, rows: np.ndarray) -> list[Wanted]:
     return [Wanted(parts.item(a), within[a:b]) for a, b in itertools.pairwise(cuts)]
 
 
-class Cursor:
+class ForwardReader:
     """One thread's place in rows that can only be read from their start, a run at a time."""
 
     _key: Hashable = None

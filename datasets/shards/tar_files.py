@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
-from towerfeed.datasets.shards.shards import CHUNK_BYTES, Cursor, Wanted
+from towerfeed.datasets.shards.shards import CHUNK_BYTES, ForwardReader, Wanted
 from towerfeed.datasets.shards.spans import Spans, merged, narrow
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
@@ -248,7 +248,7 @@ class MemberFetcher:
 
     def __init__(self, files: Sequence[File], indexes: Sequence[Index], fields: set[str]) -> None:
         self._files, self._indexes, self._fields = files, indexes, fields
-        self._cursor = Cursor()
+        self._cursor = ForwardReader()
 
     def fetch(self, wanted: list[Wanted]) -> list[Sample]:
         """Each sample has its key, and those of the fields that it holds."""

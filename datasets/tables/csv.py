@@ -41,7 +41,7 @@ def _open_text(file: File, zipped: bool) -> IO[bytes]:
     return gzip.GzipFile(fileobj=stream, mode="rb") if zipped else stream  # type: ignore[return-value]
 
 
-class _Run(NamedTuple):
+class _Records(NamedTuple):
     """Whole records, from a line on, and the cells of those that are not blank."""
 
     line: int
@@ -49,7 +49,7 @@ class _Run(NamedTuple):
     table: Any
 
 
-def _line(runs: list[_Run], layout: CsvLayout, row: int) -> int:
+def _line(runs: list[_Records], layout: CsvLayout, row: int) -> int:
     for run in runs:
         if row < len(run.table):
             return run.line + csv_syntax.line_of(run.text, layout, row)
@@ -57,7 +57,7 @@ def _line(runs: list[_Run], layout: CsvLayout, row: int) -> int:
     raise IndexError(row)
 
 
-def _judge(runs: list[_Run], layout: CsvLayout, columns: list[CellStatistics]) -> None:
+def _judge(runs: list[_Records], layout: CsvLayout, columns: list[CellStatistics]) -> None:
     """Empties `runs`."""
     if runs:
         table = pa.concat_tables([run.table for run in runs])
@@ -67,7 +67,7 @@ def _judge(runs: list[_Run], layout: CsvLayout, columns: list[CellStatistics]) -
     runs.clear()
 
 
-def _totals(last: _Run, layout: CsvLayout, name: str) -> str:
+def _totals(last: _Records, layout: CsvLayout, name: str) -> str:
     """A warning if the last row looks like a spreadsheet's sums. It could also be data."""
     cells = (column[-1].as_py().strip() for column in last.table.columns)
     if not _TOTAL.fullmatch(first := next(filter(None, cells), "")):
@@ -95,7 +95,7 @@ def _index(options: CsvOptions, file: File) -> Index:
         lengths.append(len(table))
         blanks.append(len(table) < len(parsed))
         if len(table):
-            pending.append(last := _Run(line, run, table))
+            pending.append(last := _Records(line, run, table))
         if offsets[-1] - judged >= _JUDGED_BYTES:
             _judge(pending, layout, columns)
             judged = offsets[-1]

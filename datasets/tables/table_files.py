@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from towerfeed.datasets.shards.shards import (
-    Cursor,
     Decode,
+    ForwardReader,
     Shards,
     Wanted,
     require_rows,
@@ -158,7 +158,7 @@ class TableFiles(Shards):
         return np.concatenate([at + np.arange(n) * length // n for at, length, n in runs if n])
 
     def decoder(self, names: list[str]) -> Decode:
-        cursor, batches = Cursor(), self.batches()
+        cursor, batches = ForwardReader(), self.batches()
 
         def counted(shard: int, piece: int, leaves: dict[str, Leaf]) -> Iterator[tuple[int, Any]]:
             first, stop = self._indexes[shard].arrays["starts"][piece : piece + 2].tolist()

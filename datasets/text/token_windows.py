@@ -29,7 +29,7 @@ _BLANK, _COMMENT, _WRONG = -1, -2, -3
 _REMEMBERED_LINES = 2**18
 
 
-class _Run(NamedTuple):
+class _Tokens(NamedTuple):
     """`ids` are 0 for unknown words. `starts` marks the first token of each document."""
 
     ids: np.ndarray
@@ -85,7 +85,7 @@ class _LineCodes(dict[str, int]):
 
 def _read_tokens(
     stream: IO[bytes], name: str, words: Mapping[str, int], classes: Sequence[str]
-) -> Iterator[_Run]:
+) -> Iterator[_Tokens]:
     """From lines of a token, a tab and a label. A blank line ends a document."""
     known, ended = _LineCodes(words, classes), True
     for first, lines in line_runs(stream, name):
@@ -98,7 +98,7 @@ def _read_tokens(
         after_blank = np.append(ended, codes == _BLANK)
         starts, ended = after_blank[:-1][codes >= 0], after_blank[-1]
         codes = codes[codes >= 0]
-        yield _Run(codes // MAX_CLASSES, codes % MAX_CLASSES, starts)
+        yield _Tokens(codes // MAX_CLASSES, codes % MAX_CLASSES, starts)
 
 
 class TokenWindows(Source):
@@ -110,7 +110,12 @@ class TokenWindows(Source):
     """
 
     def __init__(
-        self, name: str, runs: Iterable[_Run], table: np.ndarray, classes: list[str], context: int
+        self,
+        name: str,
+        runs: Iterable[_Tokens],
+        table: np.ndarray,
+        classes: list[str],
+        context: int,
     ) -> None:
         # array.array grows in place, where joining NumPy arrays would need twice the memory.
         # A code is twice the token's row in the table, plus 1 if it starts a document.

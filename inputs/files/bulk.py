@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import google_crc32c
 import numpy as np
 
-from towerfeed.inputs.native.jit import I32, I64, Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.jit import I32, I64, Kernel, Value, Variable, compiled, once
 
 _OPEN_AT_ONCE = 32
 # The fields of a table's row. A negative size stands for the whole file's. Times are nanoseconds.
@@ -33,19 +33,15 @@ def _function(name: str, library: str | None = None) -> int:
     return ctypes.cast(getattr(ctypes.CDLL(library), name, 0), ctypes.c_void_p).value or 0
 
 
-@once
-def _bytes_kernel() -> Compiled:
+@compiled(3, brief=True)
+def _bytes_kernel(k: Kernel, pieces: Value, table: Value, count: Value) -> None:
     """Puts unfilled bytes objects in a list, and where their content lies in the table."""
-
-    def body(k: Kernel, pieces: Value, table: Value, count: Value) -> None:
-        for number in k.range(count):
-            row = table + number * (8 * _FIELDS)
-            piece = k.call(_function("PyBytes_FromStringAndSize"), 0, k.load(row + 8 * _SIZE))
-            k.leave_if(~piece.differs(0))  # Python then raises the MemoryError.
-            k.call(_function("PyList_SetItem"), pieces, number, piece)
-            k.store(row + 8 * _TARGET, piece + _DATA)
-
-    return Compiled(body, 3, brief=True)
+    for number in k.range(count):
+        row = table + number * (8 * _FIELDS)
+        piece = k.call(_function("PyBytes_FromStringAndSize"), 0, k.load(row + 8 * _SIZE))
+        k.leave_if(~piece.differs(0))  # Python then raises the MemoryError.
+        k.call(_function("PyList_SetItem"), pieces, number, piece)
+        k.store(row + 8 * _TARGET, piece + _DATA)
 
 
 def _new_bytes(table: int, count: int) -> list[bytes]:
@@ -58,8 +54,8 @@ def _new_bytes(table: int, count: int) -> list[bytes]:
 @once
 def crc32c_address() -> int:
     """That of the C function in google_crc32c, or 0 in its build in pure Python."""
-    compiled = getattr(google_crc32c, "_crc32c", None)
-    return _function("crc32c_value", compiled.__file__) if compiled else 0
+    native = getattr(google_crc32c, "_crc32c", None)
+    return _function("crc32c_value", native.__file__) if native else 0
 
 
 def _open(k: Kernel, row: Value, name: Value) -> None:
@@ -91,26 +87,24 @@ def _read(k: Kernel, row: Value, jobs: Value) -> Value:
     return failed.get().to(I64)
 
 
-@once
-def _file_kernel() -> Compiled:
+@compiled(5)
+def _file_kernel(
+    k: Kernel, names: Value, table: Value, count: Value, jobs: Value, out: Value
+) -> None:
     """Gives the number of failures. Ranges go end to end from `out`, or if that is 0 to targets."""
-
-    def body(k: Kernel, names: Value, table: Value, count: Value, jobs: Value, out: Value) -> None:
-        name, end, failures = Variable(names), Variable(out), k.variable()
-        for first in k.steps(count, _OPEN_AT_ONCE):
-            rows, run = table + first * (8 * _FIELDS), (count - first).at_most(_OPEN_AT_ONCE)
-            for number in k.range((jobs & _OPENS) * run):
-                _open(k, rows + number * (8 * _FIELDS), name.get())
-                name.set(name.get() + k.call(_function("strlen"), name.get()) + 1)
-            for number in k.range((jobs & _READS).at_most(1) * run):
-                row = rows + number * (8 * _FIELDS)
-                with k.when(out.differs(0)):
-                    k.store(row + 8 * _TARGET, end.get())
-                    end.set(end.get() + k.load(row + 8 * _SIZE))
-                failures.set(failures.get() + _read(k, row, jobs))
-        k.leave(failures.get())
-
-    return Compiled(body, 5)
+    name, end, failures = Variable(names), Variable(out), k.variable()
+    for first in k.steps(count, _OPEN_AT_ONCE):
+        rows, run = table + first * (8 * _FIELDS), (count - first).at_most(_OPEN_AT_ONCE)
+        for number in k.range((jobs & _OPENS) * run):
+            _open(k, rows + number * (8 * _FIELDS), name.get())
+            name.set(name.get() + k.call(_function("strlen"), name.get()) + 1)
+        for number in k.range((jobs & _READS).at_most(1) * run):
+            row = rows + number * (8 * _FIELDS)
+            with k.when(out.differs(0)):
+                k.store(row + 8 * _TARGET, end.get())
+                end.set(end.get() + k.load(row + 8 * _SIZE))
+            failures.set(failures.get() + _read(k, row, jobs))
+    k.leave(failures.get())
 
 
 def _table(*columns: Sequence[int]) -> array.array:
@@ -173,14 +167,11 @@ def read_unchanged(paths: Sequence[str], rows: Sequence[Sequence[int]], out: np.
     return bool(_function("statx")) and _run(paths, table, _OPENS | _READS | _COMPARES, out)
 
 
-@once
-def _copy_kernel() -> Compiled:
-    def body(k: Kernel, origin: Value, table: Value, count: Value) -> None:
-        for number in k.range(count):
-            start, size, _, _, target = k.fields(table + number * (8 * _FIELDS), _DESCRIPTOR)
-            k.copy(target, origin + start, size)
-
-    return Compiled(body, 3)
+@compiled(3)
+def _copy_kernel(k: Kernel, origin: Value, table: Value, count: Value) -> None:
+    for number in k.range(count):
+        start, size, _, _, target = k.fields(table + number * (8 * _FIELDS), _DESCRIPTOR)
+        k.copy(target, origin + start, size)
 
 
 def cut(raw: np.ndarray, starts: list[int], stops: list[int]) -> list[bytes]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.files import bulk
-from towerfeed.inputs.native.jit import I32, U8, Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.jit import I32, U8, Kernel, Value, Variable, compiled
 
 HEADER, OVERHEAD = 12, 16
 MAX_RECORD_BYTES = 2**31 - 1  # protobuf's own limit
@@ -88,27 +88,33 @@ def _checksum(k: Kernel, crc32c: int, address: Value, size: Value) -> Value:
     return _masked(~state.get())
 
 
-@once
-def _kernel(crc32c: int, check_payloads: bool) -> Compiled:
-    def body(k: Kernel, data: Value, size: Value, most: Value, starts: Value, state: Value) -> None:
-        at, count = k.variable(), k.variable()
-        with k.loop_while(lambda: (at.get() + HEADER <= size) & (count.get() < most)):
-            head = data + at.get()
-            length = k.load(head)
-            wrong = _checksum(k, crc32c, head, k.constant(8)).differs(k.load(head + 8, I32))
-            k.leave_if(wrong | (length < 0) | (length > MAX_RECORD_BYTES), 1)
-            k.store(state + 8, length + OVERHEAD)
-            k.leave_if(at.get() + length + OVERHEAD > size)
-            if check_payloads:
-                given = k.load(head + HEADER + length, I32)
-                k.leave_if(_checksum(k, crc32c, head + HEADER, length).differs(given), 2)
-            at.set(at.get() + length + OVERHEAD)
-            count.set(count.get() + 1)
-            k.store(starts + count.get() * 8, at.get())
-            k.store(state, count.get())
-            k.store(state + 8, k.constant(HEADER))
-
-    return Compiled(body, 5)
+@compiled(5)
+def _kernel(
+    crc32c: int,
+    check_payloads: bool,
+    k: Kernel,
+    data: Value,
+    size: Value,
+    most: Value,
+    starts: Value,
+    state: Value,
+) -> None:
+    at, count = k.variable(), k.variable()
+    with k.loop_while(lambda: (at.get() + HEADER <= size) & (count.get() < most)):
+        head = data + at.get()
+        length = k.load(head)
+        wrong = _checksum(k, crc32c, head, k.constant(8)).differs(k.load(head + 8, I32))
+        k.leave_if(wrong | (length < 0) | (length > MAX_RECORD_BYTES), 1)
+        k.store(state + 8, length + OVERHEAD)
+        k.leave_if(at.get() + length + OVERHEAD > size)
+        if check_payloads:
+            given = k.load(head + HEADER + length, I32)
+            k.leave_if(_checksum(k, crc32c, head + HEADER, length).differs(given), 2)
+        at.set(at.get() + length + OVERHEAD)
+        count.set(count.get() + 1)
+        k.store(starts + count.get() * 8, at.get())
+        k.store(state, count.get())
+        k.store(state + 8, k.constant(HEADER))
 
 
 def split(

@@ -9,7 +9,7 @@ import numpy as np
 from towerfeed.inputs.base.seeds import derive_key, hash64
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import describe
-from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
 from towerfeed.inputs.native.permutation import permute, permute_each
 from towerfeed.inputs.sampling.stream import Order, RandomAccessStream, Stream
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
@@ -53,21 +53,18 @@ def _check_any_row(source: Source, order: Order, option: str) -> None:
     source.in_memory()
 
 
-@once
-def _search_kernel() -> Compiled:
-    def body(k: Kernel, *arguments: Value) -> None:
-        out, positions, count, key, totals, guide, shift = arguments
-        for i in k.range(count):
-            point = hash64(key, k.load(positions + i * 8)) >> (64 - _BITS)
-            low, high = (Variable(k.load(guide + ((point >> shift) + n) * 8)) for n in (0, 1))
-            with k.loop_while(lambda low=low, high=high: low.get() < high.get()):  # type: ignore[misc]
-                middle = (low.get() + high.get()) >> 1
-                within = point < k.load(totals + middle * 8)
-                low.set(within.choose(low.get(), middle + 1))
-                high.set(within.choose(middle, high.get()))
-            k.store(out + i * 8, low.get())
-
-    return Compiled(body, 7)
+@compiled(7)
+def _search_kernel(k: Kernel, *arguments: Value) -> None:
+    out, positions, count, key, totals, guide, shift = arguments
+    for i in k.range(count):
+        point = hash64(key, k.load(positions + i * 8)) >> (64 - _BITS)
+        low, high = (Variable(k.load(guide + ((point >> shift) + n) * 8)) for n in (0, 1))
+        with k.loop_while(lambda low=low, high=high: low.get() < high.get()):  # type: ignore[misc]
+            middle = (low.get() + high.get()) >> 1
+            within = point < k.load(totals + middle * 8)
+            low.set(within.choose(low.get(), middle + 1))
+            high.set(within.choose(middle, high.get()))
+        k.store(out + i * 8, low.get())
 
 
 class Weights(_Sampler):

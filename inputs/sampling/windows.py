@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from towerfeed.inputs.base.threads import check_cancelled
-from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
 from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.stream import Piece, Window
 from towerfeed.inputs.sources.access import Access
@@ -33,23 +33,19 @@ class RecentCache(Generic[T]):
         return found
 
 
-@once
-def _rows_kernel() -> Compiled:
+@compiled(6)
+def _rows_kernel(k: Kernel, *arguments: Value) -> None:
     """A binary search without branches, which shuffled places would mostly mispredict."""
-
-    def body(k: Kernel, *arguments: Value) -> None:
-        out, places, count, starts, firsts, runs = arguments
-        for i in k.range(count):
-            place, low, left = k.load(places + i * 8), k.variable(), Variable(runs)
-            with k.loop_while(lambda left=left: left.get() > 1):  # type: ignore[misc]
-                half = left.get() >> 1
-                beyond = (place - k.load(starts + (low.get() + half) * 8)).shift_signed(63)
-                low.set(low.get() + (half & ~beyond))
-                left.set(left.get() - half)
-            at = low.get() * 8
-            k.store(out + i * 8, place - k.load(starts + at) + k.load(firsts + at))
-
-    return Compiled(body, 6)
+    out, places, count, starts, firsts, runs = arguments
+    for i in k.range(count):
+        place, low, left = k.load(places + i * 8), k.variable(), Variable(runs)
+        with k.loop_while(lambda left=left: left.get() > 1):  # type: ignore[misc]
+            half = left.get() >> 1
+            beyond = (place - k.load(starts + (low.get() + half) * 8)).shift_signed(63)
+            low.set(low.get() + (half & ~beyond))
+            left.set(left.get() - half)
+        at = low.get() * 8
+        k.store(out + i * 8, place - k.load(starts + at) + k.load(firsts + at))
 
 
 def _rows_at(places: np.ndarray, starts: np.ndarray, firsts: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from towerfeed.inputs.base.seeds import derive_key, hash64
 from towerfeed.inputs.columns.gather import ranges
 from towerfeed.inputs.columns.ragged import offsets_of
-from towerfeed.inputs.native.jit import Compiled, Kernel, Value, Variable, once
+from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
 from towerfeed.inputs.native.permutation import permute_each
 
 _CHUNK = 2**17  # documents at a time, so that no temporary array grows with the data
@@ -119,34 +119,30 @@ def _bins(sizes: np.ndarray, length: int) -> np.ndarray:
     return bins
 
 
-@once
-def _bins_kernel() -> Compiled:
+@compiled(7)
+def _bins_kernel(k: Kernel, *arguments: Value) -> None:
     """Bins with equal room form a stack. `bits` marks each amount of room that some bin has."""
-
-    def body(k: Kernel, *arguments: Value) -> None:
-        bins, sizes, count, length, tops, below, bits = arguments
-        one, opened = k.constant(1), k.variable()
-        for i in k.range(count):
-            size = k.load(sizes + i * 8)
-            word = Variable(size >> 6)
-            marks = Variable(k.load(bits + word.get() * 8) >> (size & 63) << (size & 63))
-            with k.loop_while(lambda w=word, m=marks: m.get().equals(0) & (w.get() < length >> 6)):  # type: ignore[misc]
-                word.set(word.get() + 1)
-                marks.set(k.load(bits + word.get() * 8))
-            room, chosen = Variable(length), Variable(opened.get())
-            with k.when(marks.get().equals(0)):
-                opened.set(opened.get() + 1)
-            with k.when(marks.get().differs(0)):
-                room.set(word.get() * 64 + marks.get().trailing_zeros())
-                chosen.set(k.load(tops + room.get() * 8))
-                under, at = k.load(below + chosen.get() * 8), bits + word.get() * 8
-                k.store(tops + room.get() * 8, under)
-                with k.when(under < 0):
-                    k.store(at, k.load(at) ^ (one << (room.get() & 63)))
-            left = room.get() - size
-            k.store(bins + i * 8, chosen.get())
-            k.store(below + chosen.get() * 8, k.load(tops + left * 8))
-            k.store(tops + left * 8, chosen.get())
-            k.store(bits + (left >> 6) * 8, k.load(bits + (left >> 6) * 8) | (one << (left & 63)))
-
-    return Compiled(body, 7)
+    bins, sizes, count, length, tops, below, bits = arguments
+    one, opened = k.constant(1), k.variable()
+    for i in k.range(count):
+        size = k.load(sizes + i * 8)
+        word = Variable(size >> 6)
+        marks = Variable(k.load(bits + word.get() * 8) >> (size & 63) << (size & 63))
+        with k.loop_while(lambda w=word, m=marks: m.get().equals(0) & (w.get() < length >> 6)):  # type: ignore[misc]
+            word.set(word.get() + 1)
+            marks.set(k.load(bits + word.get() * 8))
+        room, chosen = Variable(length), Variable(opened.get())
+        with k.when(marks.get().equals(0)):
+            opened.set(opened.get() + 1)
+        with k.when(marks.get().differs(0)):
+            room.set(word.get() * 64 + marks.get().trailing_zeros())
+            chosen.set(k.load(tops + room.get() * 8))
+            under, at = k.load(below + chosen.get() * 8), bits + word.get() * 8
+            k.store(tops + room.get() * 8, under)
+            with k.when(under < 0):
+                k.store(at, k.load(at) ^ (one << (room.get() & 63)))
+        left = room.get() - size
+        k.store(bins + i * 8, chosen.get())
+        k.store(below + chosen.get() * 8, k.load(tops + left * 8))
+        k.store(tops + left * 8, chosen.get())
+        k.store(bits + (left >> 6) * 8, k.load(bits + (left >> 6) * 8) | (one << (left & 63)))

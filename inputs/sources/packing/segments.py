@@ -5,7 +5,7 @@ import numpy as np
 from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import spans
 from towerfeed.inputs.columns.schema import Placed
-from towerfeed.inputs.native.jit import I32, Compiled, Kernel, Value, once
+from towerfeed.inputs.native.jit import I32, Kernel, Value, compiled
 from towerfeed.inputs.sources.packing.layout import Placements
 
 _LANES = 16
@@ -66,19 +66,15 @@ class Segments:
         _count_kernel(1)(out, self._places(out, slots, 0), self._sizes, zeros, len(zeros))
 
 
-@once
-def _count_kernel(step: int) -> Compiled:
+@compiled(5)
+def _count_kernel(step: int, k: Kernel, *arguments: Value) -> None:
     """Fills each run of int32 with `first`, `first + step` and so on."""
-
-    def body(k: Kernel, *arguments: Value) -> None:
-        out, places, sizes, firsts, count = arguments
-        for i in k.range(count):
-            place, size, first = (k.load(array + i * 8) for array in (places, sizes, firsts))
-            target, whole = out + place * 4, size // _LANES
-            lanes = k.numbers([lane * step for lane in range(_LANES)], I32)
-            for j in k.range(whole):
-                k.store(target + j * (4 * _LANES), lanes + (first + j * (_LANES * step)).to(I32))
-            for j in k.range(size, whole * _LANES):
-                k.store(target + j * 4, (first + j * step).to(I32))
-
-    return Compiled(body, 5)
+    out, places, sizes, firsts, count = arguments
+    for i in k.range(count):
+        place, size, first = (k.load(array + i * 8) for array in (places, sizes, firsts))
+        target, whole = out + place * 4, size // _LANES
+        lanes = k.numbers([lane * step for lane in range(_LANES)], I32)
+        for j in k.range(whole):
+            k.store(target + j * (4 * _LANES), lanes + (first + j * (_LANES * step)).to(I32))
+        for j in k.range(size, whole * _LANES):
+            k.store(target + j * 4, (first + j * step).to(I32))
