@@ -7,7 +7,7 @@ in the run to the cause, and `picture.Unreadable(name, cause)` is the error to r
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -59,6 +59,7 @@ def render(
     interpolation: str = "bilinear",
     levels: Normalization | None = None,
     layout: str = "HWC",
+    on_fallback: Callable[[bytes], object] | None = None,
 ) -> Failures:
     """Writes each image's window to `out[row]`, and zeros for a row that fails.
 
@@ -72,7 +73,8 @@ def render(
     not depend on the window or the flip, nor on whether its image came encoded or decoded.
 
     A window must lie within the resized image and a box within an array, or ValueError is raised.
-    A file that does not hold its box is a failed row.
+    A file that does not hold its box is a failed row. `on_fallback` gets each file that Pillow
+    decoded, which includes every JPEG of which libjpeg warned.
     """
     if out.ndim != 4 or len(out) != len(images) or not out.flags.carray:
         raise ValueError(f"The output must be {len(images)} images, contiguous and writable.")
@@ -109,7 +111,9 @@ def render(
                 cause = "resizing it would take more than 4 GiB. Shrink the file, or crop it first."
                 raise picture.Unreadable("", picture.Unsupported(cause))
             if outcome == fused.NOT_COVERED and not isinstance(image, np.ndarray):
-                image = picture.decode(bytes(image), channels=channels)
+                image = picture.decode(data := bytes(image), channels=channels)
+                if on_fallback:
+                    on_fallback(data)
             (outcome,) = attempt([image], row, outcome) or [fused.DONE]
 
     failures = {}

@@ -2,6 +2,7 @@
 
 import io
 import tempfile
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
@@ -10,6 +11,8 @@ from towerfeed.inputs.pictures import batch, picture
 
 DEFAULT_QUALITY = 90
 _LONGEST_SIDE = 65500
+
+Check = Callable[[bytes], object] | None
 
 
 def _shrunk(height: int, width: int, max_side: int | None) -> tuple[int, int]:
@@ -20,28 +23,33 @@ def _shrunk(height: int, width: int, max_side: int | None) -> tuple[int, int]:
     return max(1, round(height * max_side / longer)), max(1, round(width * max_side / longer))
 
 
-def _shrink(data: bytes, max_side: int, channels: int) -> Image.Image:
+def _render(data: bytes, max_side: int | None, channels: int, check: Check) -> Image.Image:
     geometry = batch.whole(batch.sizes([data])[0])
     size = _shrunk(geometry[0, batch.HEIGHT], geometry[0, batch.WIDTH], max_side)
     geometry[0, [batch.RESIZED_HEIGHT, batch.RESIZED_WIDTH]] = size
     out = np.empty((1, *size, channels), np.uint8)
-    if failures := batch.render([data], geometry, out, interpolation="bicubic"):
+    if failures := batch.render([data], geometry, out, interpolation="bicubic", on_fallback=check):
         raise picture.Unreadable("", failures[0])
     return Image.fromarray(out[0] if channels == 3 else out[0, ..., 0])
 
 
-def reencode(data: bytes, *, max_side: int | None = None, quality: int = DEFAULT_QUALITY) -> bytes:
+def reencode(
+    data: bytes, *, max_side: int | None = None, quality: int = DEFAULT_QUALITY, check: Check = None
+) -> bytes:
     """A standard JPEG of the upright image within `max_side`, with no metadata.
 
     Grey stays grey, and colour is 4:2:0. Restart markers let a crop be decoded without the rest.
-    Alpha is dropped. Raises `picture.Unreadable`.
+    Alpha is dropped. `check` gets the file unless libjpeg read all its blocks without a warning.
+    Raises `picture.Unreadable`.
     """
     with picture.opened(data) as stored:
         channels = 1 if Image.getmodebase(stored.mode) == "L" else 3
-        if max_side is None or max(stored.size) <= max_side:
-            image = picture.eight_bit(data, stored, None, channels)
+        if stored.format == "JPEG" or (max_side and max(stored.size) > max_side):
+            image = _render(data, max_side, channels, check)
         else:
-            image = _shrink(data, max_side, channels)
+            image = picture.eight_bit(data, stored, None, channels)
+            if check:
+                check(data)
         if max(image.size) > _LONGEST_SIDE:
             cause = (
                 f"a JPEG has at most {_LONGEST_SIDE} pixels a side. Pass a max_side within that."

@@ -37,20 +37,21 @@ class Shrinking:
         def where() -> str:
             return f"{self.source.origin(row) or self.source.name} (row {row})"
 
+        def check(data: bytes) -> None:
+            if cause := picture.hidden_damage(data):
+                warn(
+                    f"{where()} is damaged ({cause}), which its new copy no longer shows to "
+                    "`verify`. Replace it, or remove it, and convert again."
+                )
+
         check_cancelled()
         try:
             if name != self.key:
                 return encode.shrink_mask(data, max_side=self.max_side)
-            encoded = encode.reencode(data, max_side=self.max_side, quality=self.quality)
+            return encode.reencode(data, max_side=self.max_side, quality=self.quality, check=check)
         except picture.Unreadable as error:
             named = where() if name == self.key else f"The mask {name!r} of {where()}"
             raise picture.Unreadable(named, error.cause) from error
-        if cause := picture.hidden_damage(data):
-            warn(
-                f"{where()} is damaged ({cause}), which its new copy no longer shows to `verify`. "
-                "Replace it, or remove it, and convert again."
-            )
-        return encoded
 
 
 def shrinking(
