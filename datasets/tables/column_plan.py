@@ -242,14 +242,15 @@ class ColumnPlan:
         self, stored: str, depth: int, of: Callable[[str], list[Statistics]]
     ) -> Iterator[Statistics]:
         """Each shard's, in terms of `depth` levels of lists, which an empty one may not have."""
-        for number, shard in enumerate(self.shards):
-            own, seen = shard.leaves.get(stored), of(stored)[number]
+        for number, (shard, seen) in enumerate(zip(self.shards, of(stored), strict=True)):
+            own = shard.leaves.get(stored)
             struct = "/".join(own.path) if own and own.kind == "null" else stored
             if own and own.role != "file" and struct != stored:
                 seen = dataclasses.replace(of(struct)[number], size=0)
             if depth > len(own.sizes if own else ()):
                 seen = dataclasses.replace(seen, gap=seen.gap or (seen.null if own else "a row"))
-            yield dataclasses.replace(seen, ranges=seen.ranges[:depth]) if seen.ranges else seen
+            deeper = len(seen.ranges) > depth
+            yield dataclasses.replace(seen, ranges=seen.ranges[:depth]) if deeper else seen
 
     def _decoder(self, name: str, leaf: Leaf, statistics: StatisticsOf) -> _ColumnDecoder:
         selection, stored, dtype = self.selection, self.selection.names[name], leaf.dtype

@@ -249,15 +249,15 @@ def _statistics(
     sample = _scans(texts[:1], name, False)[0] if texts else Statistics()
     for n, leaf in leaves.items():
         seen, arrays = statistics[n], found[n].arrays
-        items, size, null = (int(arrays[key][leaf.number]) for key in ("items", "sizes", "nulls"))
+        items, null = arrays["items"].item(leaf.number), arrays["nulls"].item(leaf.number)
         if leaf.dtype == "O":
             sampled = items * sample.size // max(1, sample.items)
-            seen.size = max(size + items * OBJECT_BYTES, sampled)
+            seen.size = max(arrays["sizes"].item(leaf.number) + items * OBJECT_BYTES, sampled)
         else:
             seen.size = items * np.dtype(leaf.dtype).itemsize
         if null:
             seen.null = f"row group {null - 1}"
-        if None not in leaf.sizes:
+        if leaf.sizes and None not in leaf.sizes:
             seen.ranges = [[size, size] for size in leaf.sizes if size is not None]
     return statistics
 
@@ -277,8 +277,9 @@ class ParquetFiles(TableFiles):
         selection = select(shards, describe(files), *choices)
         seen = functools.partial(_statistics, files, found, shards)
         plan = ColumnPlan(shards, selection, seen, table_files.empty_in(files, self.kind, _values))
-        for name in selection.names.values() if usual else ():
-            _refuse_far_times(files, found, shards, name)
+        if usual and any(index.facts.get("int96", True) for index in found):
+            for name in selection.names.values():
+                _refuse_far_times(files, found, shards, name)
         for index in found:
             del index.arrays["items"], index.arrays["sizes"], index.arrays["nulls"]
         super().__init__(files, found, plan)

@@ -152,6 +152,8 @@ def indexes(files: Sequence[File], kind: str, build: Callable[[File], Index]) ->
     threads, under a progress bar, and raises a DataError for a bad file. Processes that start
     together share the work. A cache that cannot be written costs a warning.
     """
+    if not files:
+        return []
     cache = _Cache(kind, build)
     found = cache.load(files)
     if missing := [file for file in dict.fromkeys(files) if file not in found]:
@@ -178,7 +180,7 @@ class _Cache:
 
     def _cached(self, file: File) -> _IndexFile | None:
         try:
-            with open(self._path(file), "rb") as stream:
+            with open(self._path(file), "rb", buffering=0) as stream:
                 return _decode(stream.read())
         except OSError:
             return None
