@@ -1,10 +1,12 @@
 """Writes TFRecord files and tar shards with protobuf and tarfile, and no TensorFlow."""
 
 import io
+import pickle
 import struct
 import tarfile
 
 import google_crc32c
+import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
 
@@ -87,3 +89,11 @@ def as_lists(batch):
 
 def all_rows(source):
     return as_lists(source.read(range(len(source))))
+
+
+def assert_a_copy_reads(source, runs, expected):
+    """One reader of an unpickled `source` gives each run of rows, in turn."""
+    with pickle.loads(pickle.dumps(source)).open() as read:
+        for rows in runs:
+            wanted = {name: [column[r] for r in rows] for name, column in expected.items()}
+            assert as_lists(read(np.array(rows))) == wanted

@@ -88,8 +88,8 @@ def _as_sharding(given: Any) -> Sharding:
     if isinstance(given, Mesh) and given.axis_names:
         return NamedSharding(given, PartitionSpec(given.axis_names[0]))
     if isinstance(given, jax.Device):
-        return jax.sharding.SingleDeviceSharding(given)
-    if not isinstance(given, (NamedSharding, jax.sharding.SingleDeviceSharding)):
+        return SingleDeviceSharding(given)
+    if not isinstance(given, (NamedSharding, SingleDeviceSharding)):
         raise ValueError(
             "sharding must be a NamedSharding, such as NamedSharding(mesh, PartitionSpec('data')), "
             f"a Mesh, a device, or under jax.set_mesh a PartitionSpec, not {given!r}."

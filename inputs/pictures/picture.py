@@ -16,6 +16,7 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_PIXELS
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files.signatures import ZEROS
 from towerfeed.inputs.pictures import libjpeg
 
 SAMPLED_ROWS = 8  # of a column, to learn what it holds: the first may be damaged
@@ -49,7 +50,7 @@ _PNG_METADATA = (b"eXIf", b"exif\0", b"XML:com.adobe.xmp\0")
 _PNG_TURNING_TEXTS = (b"Raw profile type exif", b"XML:com.adobe.xmp")
 _MAX_TEXT_BYTES = 2**25  # that are inflated of each. The rest is ignored.
 _PNG_START = b"\x89PNG\r\n\x1a\n"
-_ZEROS = "it ends in zeros, as an unfinished download or a power cut leaves a file"
+_ZEROS = f"it ends in zeros, {ZEROS}"
 _FILE_NAME = re.compile(rb"(?i)[^\0-\x1f]{1,4096}\.(jpe?g|png|webp|bmp|gif|tiff?|avif)")
 
 

@@ -1,6 +1,7 @@
 """A table of records as a source: an entry in the manifest, and files that should match it."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import os
@@ -45,11 +46,12 @@ class RecordTable(PartedSource):
     def __init__(self, folder: str, table: str, entry: manifest.Entry, how: How) -> None:
         self._blocks = [(s, number) for s in entry.shards for number in range(len(s.blocks))]
         rows = [shard.blocks[number].rows for shard, number in self._blocks]
-        threads = _REMOTE_THREADS if storage.is_url(folder) else Access().threads
-        if Access(how).singly:  # Each thread asks for many rows at once, and long runs cost least.
+        access = Access(how, entry.row_bytes)
+        threads = _REMOTE_THREADS if storage.is_url(folder) else access.threads
+        if access.singly:  # Each thread asks for many rows at once, and long runs cost least.
             threads = min(threads, 4)
-        units = offsets_of(rows) if Access(how).in_units else None
-        access = Access(how, entry.row_bytes, units, threads)
+        units = offsets_of(rows) if access.in_units else None
+        access = dataclasses.replace(access, units=units, threads=threads)
         super().__init__(f"the records {table} in {folder}", entry.schema, rows, access)
         self._folder, self._entry = folder, entry
         self._codec, self._files = Codec(entry.schema, entry.version), dict[str, File]()

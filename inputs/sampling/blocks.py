@@ -9,14 +9,13 @@ from towerfeed.inputs.sampling.windows import (
     RecentCache,
     WindowSequence,
 )
-from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.source import Source
 
 
 class BlockStream(WindowSequence, Stream):
     def __init__(self, source: Source, order: Order) -> None:
         self._seed, self.epoch_length = order.seed, order.epoch_length or len(source)
-        access, size = source.access, order.shuffle_bytes or blocks.SHUFFLE_BYTES
+        access, size = source.access, order.window_bytes
         starts, most = access.window_blocks(size)
         self._firsts, self._lengths = starts[:-1], np.diff(starts)
         count = -(-len(self._firsts) // most)

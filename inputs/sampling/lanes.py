@@ -17,15 +17,10 @@ from towerfeed.inputs.sampling.windows import (
     typical_window_rows,
     window_cuts,
 )
-from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
 
 _ENOUGH_UNITS = 8  # a lane; then the two that it shares with its neighbours add at most a quarter
-
-
-def _window_bytes(order: Order) -> int:
-    return (order.shuffle_bytes or blocks.SHUFFLE_BYTES) // (order.lanes or 1)
 
 
 class _Epochs:
@@ -55,7 +50,7 @@ class _Lane(WindowSequence):
         super().__init__(source, table)
         self._seed, self._epochs, self._lane = order.seed, epochs, lane
         self._lanes, self._length = order.lanes or 1, order.epoch_length or len(source)
-        self._size = source.access.window_limits(_window_bytes(order))
+        self._size = source.access.window_limits(order.window_bytes)
         self._cuts: RecentCache[np.ndarray] = RecentCache()
 
     def _cut(self, epoch: int) -> np.ndarray:
@@ -91,7 +86,7 @@ class LaneStream(Stream):
         units = source.access.runs
         self.epoch_length = order.epoch_length or len(source)
         self.identity = {"units": fingerprint_of(np.diff(units), source.row_bytes)[:16]}
-        size = _window_bytes(order)
+        size = order.window_bytes
         one_window = self._lanes == 1 and access.window_limits(size)[0] >= len(source)
         table = source.in_memory() if access.windows_are_held(one_window) else None
         self._parts = source, table, order, _Epochs(units, order.seed)

@@ -12,6 +12,7 @@ import numpy as np
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.seeds import MAX_POSITION
 from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import rows_at
 from towerfeed.inputs.sources.source import MixturePart, Source
 
@@ -71,6 +72,11 @@ class Order:
     lanes: int | None = None
     epoch_length: int = 0
     sampler: Callable[[Source, Order], Stream] | None = None
+
+    @property
+    def window_bytes(self) -> int:
+        """The size of a training window. Lanes share `shuffle_bytes`."""
+        return (self.shuffle_bytes or blocks.SHUFFLE_BYTES) // (self.lanes or 1)
 
 
 class Windows(Protocol):

@@ -1,6 +1,5 @@
 import gzip
 import os
-import pickle
 import shutil
 import zlib
 
@@ -8,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks.server import serving
-from tests.shard_files import all_rows, as_lists, example, framed
+from tests.shard_files import all_rows, as_lists, assert_a_copy_reads, example, framed
 from tests.support import flip_bit
 from towerfeed.datasets.shards.tfrecords import from_tfrecords
 from towerfeed.inputs.base.errors import DataError
@@ -72,10 +71,8 @@ def test_any_rows_come_back_in_any_order_from_disk_or_an_unreliable_server(
         assert np.array_equal(local.access.units, remote.access.units)
         assert local.fingerprint == remote.fingerprint
         for source in (local, remote):
-            with pickle.loads(pickle.dumps(source)).open() as read:
-                for rows in (rng.integers(241, size=30), [240], range(60, 70), [149, 0]):
-                    wanted = {name: [column[r] for r in rows] for name, column in expected.items()}
-                    assert as_lists(read(np.array(rows))) == wanted
+            runs = rng.integers(241, size=30), [240], range(60, 70), [149, 0]
+            assert_a_copy_reads(source, runs, expected)
     assert all_rows(local) == expected
     assert [local.origin(row)[-6:] for row in (149, 150, 151)] == ["part-0", "part-2", "part-3"]
     with local.open(["id"]) as read:

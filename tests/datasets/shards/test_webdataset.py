@@ -1,13 +1,12 @@
 import gzip
 import io
-import pickle
 import tarfile
 
 import numpy as np
 import pytest
 
 from benchmarks.server import serving
-from tests.shard_files import all_rows, as_lists, framed, tar
+from tests.shard_files import all_rows, as_lists, assert_a_copy_reads, framed, tar
 from towerfeed.datasets.shards.webdataset import from_webdataset
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.files import retries
@@ -45,10 +44,8 @@ def test_any_rows_come_back_in_any_order_from_disk_or_an_unreliable_server(
         assert local.access.how is (How.ROWS if size > 2**14 and pack is bytes else How.UNITS)
         assert local.fingerprint == remote.fingerprint
         for source in (local, remote):
-            with pickle.loads(pickle.dumps(source)).open() as read:
-                for rows in (rng.integers(120, size=30), [119], range(50, 60), [61, 45]):
-                    wanted = {name: [column[r] for r in rows] for name, column in expected.items()}
-                    assert as_lists(read(np.array(rows))) == wanted
+            runs = rng.integers(120, size=30), [119], range(50, 60), [61, 45]
+            assert_a_copy_reads(source, runs, expected)
     assert all_rows(local) == expected
     assert local.origin(40) == str(tmp_path / "2")
     with local.open(["cls"]) as read:
