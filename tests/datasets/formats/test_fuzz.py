@@ -7,7 +7,6 @@ import json
 import operator
 import pickle
 import random
-import tracemalloc
 import zipfile
 import zlib
 
@@ -18,6 +17,7 @@ import tensorflow as tf
 import towerfeed
 from tests import builders
 from tests.builders import save
+from tests.memory import peak_below
 from tests.support import everything
 from towerfeed import DataError
 from towerfeed.datasets import cifar10, mnist, norb
@@ -52,8 +52,7 @@ def mutants(content):
 def assert_data_or_our_error(path, contents, open_source):
     assert len(everything(open_source()))
     refused = 0
-    tracemalloc.start()
-    try:
+    with peak_below(2**26):
         for content in contents:
             save(path, content)
             try:
@@ -62,9 +61,6 @@ def assert_data_or_our_error(path, contents, open_source):
             except DataError as error:
                 assert str(path.parent) in str(error)
                 refused += 1
-        assert tracemalloc.get_traced_memory()[1] < 2**26
-    finally:
-        tracemalloc.stop()
     assert refused
 
 

@@ -1,6 +1,5 @@
 import io
 import os
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import towerfeed
 from tests import tensors  # noqa: F401
 from tests.builders import png, rows, tfds_folder
 from tests.contract import check_source, rows_of
+from tests.memory import peak_below
 from tests.support import assert_same, everything, flip_bit
 from towerfeed import DataError, MissingDataError
 
@@ -158,13 +158,10 @@ def test_bytes_keep_their_trailing_zeros(tmp_path):
 def test_one_long_row_does_not_make_every_row_as_long_in_memory(tmp_path):
     values = [b"x" * 10**6] + [b"y"] * 299
     folder = prepared(tmp_path, lambda kinds: {"t": kinds.Text()}, [{"t": v} for v in values])
-    tracemalloc.start()
-    source = towerfeed.from_tfds(folder, "train")
-    found = rows_of(towerfeed.Feed(source, 300, evaluate=True))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with peak_below(30 * 10**6):
+        source = towerfeed.from_tfds(folder, "train")
+        found = rows_of(towerfeed.Feed(source, 300, evaluate=True))
     assert found["t"] == values and source.schema["t"].dtype == "S1000000"
-    assert peak < 30 * 10**6
 
 
 def test_opening_asks_no_host_and_leaves_tfds_as_it_was(folder, monkeypatch):

@@ -1,6 +1,5 @@
 import bz2
 import lzma
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
 import towerfeed
 from tests.builders import TEXT_FORMS, save
+from tests.memory import peak_below
 from tests.support import assert_same, real_rows
 from tests.tensors import take_towers, to_numpy
 from towerfeed import DataError
@@ -111,11 +111,10 @@ def test_a_huge_batch_is_right_and_stays_so_when_later_ones_are_read(tmp_path):
 def test_a_width_that_no_memory_could_hold_costs_nothing(tmp_path):
     path = save(tmp_path / "a", b"1 1:2 1000000000000:3\n0\n")
     fed(save(tmp_path / "narrow", CLEAN), 4)  # What a process does only once is not counted.
-    tracemalloc.start()
-    towers = next(towerfeed.Feed(towerfeed.from_libsvm(path, 10**12), 2, 2, evaluate=True).towers())
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 10**7
+    with peak_below(10**7):
+        towers = next(
+            towerfeed.Feed(towerfeed.from_libsvm(path, 10**12), 2, 2, evaluate=True).towers()
+        )
     assert [t["features"].indices.numpy().tolist() for t in towers] == [
         [[0, 0], [0, 10**12 - 1]],
         [],

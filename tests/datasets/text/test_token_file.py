@@ -2,7 +2,6 @@ import gzip
 import os
 import re
 import struct
-import tracemalloc
 import warnings
 
 import numpy as np
@@ -11,6 +10,7 @@ import pytest
 import towerfeed
 from tests.builders import save
 from tests.contract import check_source, plain, rows_of
+from tests.memory import peak_below
 from towerfeed import DataError, Feed, from_token_file, pack
 from towerfeed.datasets.text import token_file
 
@@ -92,13 +92,10 @@ def test_packing_joined_files_copies_only_the_wanted_part_of_a_document(tmp_path
     files = [from_token_file(save(tmp_path / r.dtype.name, r.tobytes()), r.dtype) for r in runs]
     packed = pack(towerfeed.subset(towerfeed.concat(files), [1, 0]), 5, targets=True, seed=None)
     packed.read([0, len(packed) - 1])
-    tracemalloc.start()
-    rows = packed.read([2**21 // 5 + 1, 2**21 // 5])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with peak_below(2**20):
+        rows = packed.read([2**21 // 5 + 1, 2**21 // 5])
     assert rows["tokens"].tolist() == [[3, 4, 5, 6, 7], [2**21 - 2, 2**21 - 1, 0, 1, 2]]
     assert rows["targets"].tolist() == [[4, 5, 6, 7, 8], [2**21 - 1, -100, 1, 2, 3]]
-    assert peak < 2**20
 
 
 @pytest.mark.parametrize(

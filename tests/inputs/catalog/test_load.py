@@ -1,10 +1,9 @@
-import tracemalloc
-
 import numpy as np
 import pytest
 
 import towerfeed
 from tests import builders, reference
+from tests.memory import peak_below
 from tests.support import assert_same, real_rows
 from tests.tensors import take
 from towerfeed import Recipe
@@ -84,14 +83,11 @@ def test_multimnist_pads_both_labels(data):
 
 
 def test_sixty_million_pairs_allocate_nothing_a_pair(data):
-    tracemalloc.start()
-    feed = load(data, num_targets=2, num_pairs=10**6)
-    rows = take(feed, 2)["index"]
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    with peak_below(60_000_000 / 4):
+        feed = load(data, num_targets=2, num_pairs=10**6)
+        rows = take(feed, 2)["index"]
     assert feed.num_examples == 60_000_000
     assert rows.max() > 30_000_000
-    assert peak < feed.num_examples / 4
 
 
 def evaluated(data, *arguments, **options):

@@ -1,7 +1,6 @@
 """No amount of metadata keeps a PNG from its pixels, or costs much memory."""
 
 import struct
-import tracemalloc
 import zlib
 
 import numpy as np
@@ -11,6 +10,7 @@ from PIL import PngImagePlugin
 import towerfeed
 from tests import builders
 from tests.inputs.pictures.samples import noise, saved
+from tests.memory import peak_below
 from towerfeed import transforms as T
 from towerfeed.inputs.pictures import encode, picture
 
@@ -67,9 +67,5 @@ def test_metadata_that_would_inflate_to_gigabytes_takes_little_memory():
     bomb, data = zlib.compress(bytes(2**27), 1), saved(RGB, "PNG")
     for kind, head in (b"iCCP", b"profile\0\0"), (b"zTXt", b"XML:com.adobe.xmp\0\0"):
         data = with_chunk(data, kind, head + bomb, times=16)
-    tracemalloc.start()
-    try:
+    with peak_below(2**27):
         np.testing.assert_array_equal(picture.decode(data), RGB)
-        assert tracemalloc.get_traced_memory()[1] < 2**27
-    finally:
-        tracemalloc.stop()

@@ -1,24 +1,15 @@
 """What from_arrays does with text, ragged rows and views."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import towerfeed
 from tests.contract import check_source, rows_of
+from tests.memory import peak_below
 from towerfeed import Column, Feed, Part, Ragged, from_arrays
 
 ZEROS = [b"a\0", b"\0\0", b"", b"a\0b"]
-
-
-def peak_of(work):
-    tracemalloc.start()
-    try:
-        return work(), tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("given", [ZEROS, np.array(ZEROS, object), [z.decode() for z in ZEROS]])
@@ -32,13 +23,10 @@ def test_bytes_keep_their_last_zeros_also_in_a_mixture(given):
 
 def test_one_long_row_keeps_its_schema_but_does_not_widen_the_others():
     texts = ["é" * 2**19] + ["a"] * 2000
-
-    def first_rows():
+    with peak_below(2**25):
         source = from_arrays({"text": texts})
-        return source, rows_of(Feed(source, 64, evaluate=True), 1)["text"]
-
-    (source, rows), peak = peak_of(first_rows)
-    assert rows == [text.encode() for text in texts[:64]] and peak < 2**25
+        rows = rows_of(Feed(source, 64, evaluate=True), 1)["text"]
+    assert rows == [text.encode() for text in texts[:64]]
     assert source.schema == {"text": Column((), "S1048576")} and source.row_bytes == 2**20
     assert source.read([1])["text"].dtype == "S1048576"
 
@@ -63,9 +51,9 @@ def test_lists_of_differing_lengths_are_ragged():
 @pytest.mark.parametrize("shape", [(200_000,), (100_000, 2)])
 def test_sliding_windows_are_never_copied(shape):
     windows = sliding_window_view(np.arange(200_000, dtype="f4").reshape(shape), 1000, axis=0)
-    step, peak = peak_of(lambda: next(Feed(from_arrays({"x": windows}), 8, seed=1).numpy()))
+    with peak_below(windows.nbytes / 20):
+        step = next(Feed(from_arrays({"x": windows}), 8, seed=1).numpy())
     np.testing.assert_array_equal(step["x"], windows[step["index"]])
-    assert peak < windows.nbytes / 20
 
 
 @pytest.mark.parametrize(
@@ -81,7 +69,8 @@ def test_sliding_windows_are_never_copied(shape):
 )
 def test_from_arrays_copies_no_view_and_feeds_its_values(view):
     x = view(np.arange(12 * 10**5).reshape(1200, 1000))
-    source, peak = peak_of(lambda: from_arrays({"x": x}))
+    with peak_below(10**5):
+        source = from_arrays({"x": x})
     step = next(Feed(source, 50, seed=1).numpy())
     np.testing.assert_array_equal(step["x"], x[step["index"]])
-    assert peak < 10**5 and step["x"].dtype == source.read([0])["x"].dtype == np.int64
+    assert step["x"].dtype == source.read([0])["x"].dtype == np.int64
