@@ -30,7 +30,7 @@ if TYPE_CHECKING:  # Each framework is imported by the methods that need it.
 
     from towerfeed.inputs.adapters.jax import ShardingLike
     from towerfeed.inputs.adapters.tensorflow.keras import Keys
-    from towerfeed.inputs.adapters.torch.loader import DeviceLike
+    from towerfeed.inputs.adapters.torch.loader import Collate, DeviceLike
 
 
 class Feed:
@@ -50,6 +50,9 @@ class Feed:
         balance: The key of a column whose classes are all to come equally often.
         group_by_length: The key of a ragged column. Each step gets rows of like length.
         on_error: "mask" makes a row that cannot be decoded a padding row, with a warning.
+        shuffle: False trains in stored order, endlessly.
+        repeats: Each drawn row comes this many times running, with draws of its own.
+        group_by: A column's key, or one number a row. Each step gets rows that are alike in it.
     """
 
     def __init__(
@@ -68,6 +71,9 @@ class Feed:
         balance: str | None = None,
         group_by_length: str | None = None,
         on_error: str = "raise",
+        shuffle: bool = True,
+        repeats: int = 1,
+        group_by: str | npt.ArrayLike | None = None,
     ) -> None:
         given = locals()
         options = FeedOptions(**{f.name: given[f.name] for f in dataclasses.fields(FeedOptions)})
@@ -86,7 +92,7 @@ class Feed:
         )
         self._identity = states.options_of(self._schedule, stream.identity)
         self._monitor = Monitor(stream.loads_windows and lanes is None)
-        self._options = dataclasses.replace(options, weights=None, balance=None, on_error="raise")
+        self._options = options.for_evaluation()
         self._maps: tuple[tuple[MapFunction, bool], ...] = ()
         self._restored = False
 
@@ -168,14 +174,10 @@ class Feed:
     def for_evaluation(self, source: SourceLike, **changes: Any) -> Feed:
         """An evaluation feed of `source` with this one's recipe, maps, batch size and towers.
 
-        It keeps `lanes` and `group_by_length`, and drops `weights`, `balance` and `on_error`.
+        It keeps `lanes` and grouping by a column, and drops the options that only training takes.
         `changes` are arguments of Feed, such as `batch_size` or `eval_shard`.
         """
-        options: dict[str, Any] = vars(self._options) | {
-            "evaluate": True,
-            "eval_shard": None,
-        }
-        return Feed(source, **options | changes)._changed(_maps=self._maps)
+        return Feed(source, **vars(self._options) | changes)._changed(_maps=self._maps)
 
     def numpy(
         self, start_step: int = 0, shard: tuple[int, int] | None = None
@@ -183,9 +185,20 @@ class Feed:
         """Dicts of writable arrays. With `shard=(rank, world)`, only that slice of each step."""
         return open_steps(self._resolve(start_step), Slices.of_rank(shard))
 
-    def torch(self, device: DeviceLike = None, shard: tuple[int, int] | None = None) -> Loader:
-        """A loader of dicts of tensors, in place of a DataLoader and its DistributedSampler."""
-        return Loader(self, device, shard)
+    def torch(
+        self,
+        device: DeviceLike = None,
+        shard: tuple[int, int] | None = None,
+        *,
+        long: bool = False,
+        collate: Collate | None = None,
+    ) -> Loader:
+        """A loader of dicts of tensors, in place of a DataLoader and its DistributedSampler.
+
+        `long` widens integer columns, but for images, to int64. `collate(batch)` runs off the main
+        thread on this rank's dict, and the tensors in what it returns go to `device`.
+        """
+        return Loader(self, device, shard, long=long, collate=collate)
 
     def jax(self, sharding: ShardingLike = None, start_step: int = 0) -> Iterator[dict[str, Array]]:
         """Dicts of global jax.Arrays, split along axis 0. Every process must make this call."""
@@ -238,7 +251,7 @@ class Feed:
         """A small JSON dict for `restore`, after `steps_done` steps from this feed's step 0."""
         return states.save(self._schedule.after(steps_done, "steps_done"), self._identity)
 
-    def restore(self, state: Mapping[str, Any]) -> Feed:
+    def restore(self, state: Mapping[str, Any], allow: str | Sequence[str] = ()) -> Feed:
         """A feed with the saved seed, whose step 0 starts at the first example not yet seen.
 
         Raises:

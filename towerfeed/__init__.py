@@ -25,6 +25,7 @@ from towerfeed.inputs.sources.generator import from_generator
 from towerfeed.inputs.sources.mixture import Part, mix
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.subset import split, subset
+from towerfeed.inputs.sources.user_source import as_source
 from towerfeed.inputs.training.checkpoint import Checkpoint
 from towerfeed.inputs.transforms.small.recipe import Recipe
 from towerfeed.inputs.transforms.transform import Step
@@ -65,6 +66,7 @@ __all__ = [
     "Source",
     "SparseRows",
     "Step",
+    "as_source",
     "concat",
     "fit",
     "from_arrays",

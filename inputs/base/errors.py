@@ -9,5 +9,9 @@ class MissingDataError(DataError, FileNotFoundError):
     """A file or folder is not there."""
 
 
+class UnknownContent(ValueError):
+    """Something has no key by which results could be stored. The message says what and why."""
+
+
 class GeneratorError(RuntimeError):
     """The user's function raised. `__cause__` is its exception."""

@@ -36,6 +36,9 @@ class FeedOptions:
     balance: str | None
     group_by_length: str | None
     on_error: str
+    shuffle: bool
+    repeats: int
+    group_by: Any
 
     def __post_init__(self) -> None:
         batch_size, num_gpus = check_batching(self.batch_size, self.num_gpus)
@@ -62,6 +65,11 @@ class FeedOptions:
                 "as many rows of each lane. Change one of them."
             )
         self._check_sampling()
+
+    def for_evaluation(self) -> "FeedOptions":
+        """What an evaluation of another source keeps."""
+        training: dict[str, Any] = {"weights": None, "balance": None, "on_error": "raise"}
+        return dataclasses.replace(self, evaluate=True, eval_shard=None, **training)
 
     def _check_sampling(self) -> None:
         drawn = [name for name in ("weights", "balance") if getattr(self, name) is not None]

@@ -64,6 +64,7 @@ class Order:
         span: For evaluation, the rows to give in stored order. Position 0 is its first.
         epoch_length: Rows an epoch; 0 is all.
         sampler: Opens the stream, for a feed with weights, balance or group_by_length.
+        restored: What a restored state knows of a mixture's past. Only its stream reads this.
     """
 
     seed: int | str
@@ -72,6 +73,7 @@ class Order:
     lanes: int | None = None
     epoch_length: int = 0
     sampler: Callable[[Source, Order], Stream] | None = None
+    restored: Any = None
 
     @property
     def window_bytes(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
-from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.errors import DataError, UnknownContent
 from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
 from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
 from towerfeed.inputs.columns.batches import blank, count_rows, declared, mean_row_bytes
@@ -215,6 +215,19 @@ class Source:
     def origin(self, row: int) -> str | None:
         """The file that a row comes from, where it has one."""
         return None
+
+    @property
+    def shard_starts(self) -> np.ndarray:
+        """The first row of each file or other shard of many rows, then the length."""
+        return np.array([0, len(self)])
+
+    def content_key(self) -> str:
+        """What results computed from the rows are stored under. Raises UnknownContent.
+
+        It changes with the files, arrays, options and functions behind the rows, and is the same
+        in every process.
+        """
+        raise UnknownContent(f"the content of {self.name} cannot be known")
 
     @functools.cached_property
     def fingerprint(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from towerfeed.inputs.adapters.resolved import Monitor, ResolvedFeed
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from towerfeed.inputs.feed import Feed
 
     DeviceLike: TypeAlias = torch.device | str | int | None
+    Collate: TypeAlias = Callable[[Tensors], Any]
 
 
 class Loader:
@@ -39,7 +40,13 @@ class Loader:
     num_workers = 0
 
     def __init__(
-        self, feed: Feed, device: DeviceLike = None, shard: tuple[int, int] | None = None
+        self,
+        feed: Feed,
+        device: DeviceLike = None,
+        shard: tuple[int, int] | None = None,
+        *,
+        long: bool = False,
+        collate: Collate | None = None,
     ) -> None:
         optional("torch", "torch")
         from towerfeed.inputs.adapters.torch import devices

@@ -1,0 +1,1 @@
+"""Computes a source once, piece by piece, and keeps it as records."""
