@@ -1,69 +1,72 @@
-"""Processes that call one function for some threads, and last as long as those threads do."""
+"""Processes that call one function, and last as long as someone holds their pool."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import pickle
-import queue
 import random
 import signal
 import sys
 import threading
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
+from multiprocessing import connection, resource_tracker, spawn
 from multiprocessing.context import SpawnProcess
 from typing import Any
 
+import cloudpickle
 import numpy as np
 
 from towerfeed.inputs.base.errors import GeneratorError
-from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.base.threads import Lock, check_cancelled
+from towerfeed.inputs.rows.channel import Channel
+from towerfeed.inputs.rows.pickling import has_globals, pickled, script_globals, script_is_guarded
 
 MAX_WORKERS = 1024
-_POLL_SECONDS = 0.05
-_SENDABLE = "Define its functions and classes at the top level of a file, or pass processes=0."
+CALLS_EACH = 2  # One runs, and the next is at hand, so that a process never waits for its parent.
+
+_POLL_SECONDS = 0.2
 _pools: "weakref.WeakSet[ProcessPool]" = weakref.WeakSet()
+_spawning, _serving = Lock(), threading.local()
 
 
-class _ThreadToken:
-    """Only a thread's own storage refers to one, so it goes when the thread does."""
+def result_array(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """`np.empty`, for a pool's function: in a process, one that is returned without a copy."""
+    return getattr(_serving, "channel", np).empty(shape, dtype)
 
 
-def pickled(function: object, name: str) -> bytes:
-    """What a process is sent. `name` is what messages call the user's part of it."""
-    try:
-        return pickle.dumps(function)
-    except Exception as error:  # `__reduce__` may raise anything.
-        raise ValueError(
-            f"{name} cannot be sent to processes ({error}). It may hold no open file or lock: open "
-            f"those when they are used. {_SENDABLE}"
-        ) from error
+def _leave_with_parent() -> None:
+    parent: Any = multiprocessing.parent_process()
+    while parent.is_alive() and os.getppid() == parent.pid:  # A fork keeps its pipe open.
+        parent.join(1)
+    os._exit(1)
 
 
-def _serve(connection: Any, name: str) -> None:
-    def leave_with_parent() -> None:
-        parent: Any = multiprocessing.parent_process()
-        while parent.is_alive() and os.getppid() == parent.pid:  # A fork keeps its pipe open.
-            parent.join(1)
-        os._exit(1)
-
+def _serve(channels: list[Channel], name: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=leave_with_parent, daemon=True).start()
+    threading.Thread(target=_leave_with_parent, daemon=True).start()
     function: Any = None
     answer: tuple[Any, Any, Any]
     with contextlib.suppress(EOFError, ConnectionError):
-        sent = connection.recv_bytes()
+        first = channels[0].pipe
+        first.send(has_globals(first.recv()))
+        sent = first.recv_bytes()
+        first.send(None)
         while True:
-            arguments = connection.recv()
+            ready = connection.wait([channel.pipe for channel in channels])
+            channel = _serving.channel = next(each for each in channels if each.pipe in ready)
+            channels.sort(key=lambda each: each is channel)  # They take turns.
             try:
+                arguments = channel.receive()
                 if function is None:
                     function, sent = _loaded(sent, name), b""
                 answer = function(*arguments), None, None
-            except Exception as error:
-                answer = None, _portable(error), _portable(error.__cause__)
-            connection.send(answer)
+                channel.send(answer)
+            except Exception as error:  # If the parent has gone, this fails too.
+                channel.send((None, _portable(error), _portable(error.__cause__)))
 
 
 def _loaded(sent: bytes, name: str) -> Any:
@@ -71,8 +74,8 @@ def _loaded(sent: bytes, name: str) -> Any:
         function = pickle.loads(sent)
     except (AttributeError, ImportError) as error:
         raise ValueError(
-            f"{name} cannot be found by its processes ({error}), as happens to code in a notebook "
-            f"or under `if __name__ == '__main__':`. {_SENDABLE}"
+            f"{name} cannot be found by its processes ({error}), nor be copied to them. Define it "
+            "at the top level of a module that they can import, or pass processes=0."
         ) from None
     # A module that seeds itself would make every process draw the same augmentations.
     random.seed()
@@ -80,6 +83,7 @@ def _loaded(sent: bytes, name: str) -> Any:
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
         torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for a torch that the function imports
     return function
 
 
@@ -88,7 +92,7 @@ def _portable(error: BaseException | None) -> BaseException | None:
     if error is None:
         return None
     try:
-        copy = pickle.loads(pickle.dumps(error))
+        copy = pickle.loads(cloudpickle.dumps(error))
     except Exception:
         copy = RuntimeError(repr(error))
     copy.add_note("In the worker process:\n" + "".join(traceback.format_tb(error.__traceback__)))
@@ -106,6 +110,24 @@ class _Process(SpawnProcess):
         super().__init__(target=_serve, args=arguments, daemon=False)
         self._owner, self.stopped = os.getpid(), False
 
+    def launch(self, import_script: bool) -> None:
+        """Starts it deaf to Ctrl-C, which a terminal sends to all of a program's processes."""
+
+        def prepare(name: str) -> dict[str, Any]:
+            keep = import_script or name != self.name
+            return {k: v for k, v in usual(name).items() if keep or not k.startswith("init_main")}
+
+        resource_tracker.ensure_running()  # It would unblock the signal.
+        with _spawning:
+            # multiprocessing has no option that leaves the main script alone.
+            usual, spawn.get_preparation_data = spawn.get_preparation_data, prepare
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            try:
+                self.start()
+            finally:
+                spawn.get_preparation_data = usual
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
     def join(self, timeout: float | None = None) -> None:
         """It never ends by itself, so with no `timeout` it is killed."""
         if self._owner == os.getpid():
@@ -116,95 +138,169 @@ class _Process(SpawnProcess):
 
 
 class _Worker:
+    """A process, and the channels to it that no call is using."""
+
     def __init__(self, function: object, name: str) -> None:
         if multiprocessing.current_process().daemon:
             raise ValueError(
                 "Python lets no daemon, such as a DataLoader's worker, start processes. Iterate "
                 "over the feed in the main process, or pass processes=0."
             )
-        self._unsent = pickled(function, name)
-        self._connection, theirs = multiprocessing.Pipe()
-        self._process = _Process(theirs, name)
-        with theirs:
-            self._process.start()
+        ours, theirs = zip(*(Channel.pair() for _ in range(CALLS_EACH)), strict=True)
+        self.free, self._first, self._function, self._name = list(ours), ours[0], function, name
+        self._greeting, self._greeted, self._died = threading.Lock(), False, False
+        self._process, self._has_script = _Process(list(theirs), name), script_is_guarded()
+        self._process.launch(self._has_script)
+        for channel in theirs:
+            channel.close()
 
-    def ask(self, arguments: tuple[Any, ...]) -> tuple[Any, Any, Any]:
+    @property
+    def ended(self) -> bool:
+        return self._died or self._process.stopped
+
+    def _answered(self, channel: Channel) -> Channel:
+        # Its own children may hold the pipe open after it has died.
+        while not channel.pipe.poll(_POLL_SECONDS):
+            if not self._process.is_alive() and not channel.pipe.poll():
+                raise EOFError
+        return channel
+
+    def _greet(self) -> None:
+        """Sends the function: by name, if importing the script gave the process all it uses."""
+        first = self._first
+        first.pipe.send(script_globals(self._function))
+        by_name = self._answered(first).pipe.recv()
+        first.pipe.send_bytes(pickled(self._function, self._name, by_name))
+        self._answered(first).pipe.recv()
+        self._greeted = True
+
+    def ask(self, channel: Channel, arguments: tuple[Any, ...], copy: bool) -> Any:
         try:
-            if self._unsent:
-                self._connection.send_bytes(self._unsent)
-                self._unsent = b""
-            self._connection.send(arguments)
-            # Its own children may hold the pipe open after it has died.
-            while not self._connection.poll(_POLL_SECONDS):
-                check_cancelled()
-                if not self._process.is_alive() and not self._connection.poll():
-                    raise EOFError
-            return self._connection.recv()
+            with self._greeting:
+                if not self._greeted:
+                    self._greet()
+            channel.send(arguments)
+            return self._answered(channel).receive(copy)
         except (EOFError, ConnectionError):
-            if self._process.stopped:  # The program is ending.
+            if self._process.stopped:
                 raise CancelledError from None
+            self._died = True
             self._process.join(1)
-            raise GeneratorError(
-                f"A worker process died with exit code {self._process.exitcode} (-9 often means "
-                "that memory ran out). If it died as it started, put the program's code under "
+            hint = (
+                "-9 often means that memory ran out."
+                if self._greeted or not self._has_script
+                else "It was importing the main script: put all of the program's work under "
                 "`if __name__ == '__main__':`, or pass processes=0."
+            )
+            raise GeneratorError(
+                f"A worker process died with exit code {self._process.exitcode}. {hint}"
             ) from None
+        except BaseException:  # Its answer would go to the next caller.
+            self._died = True
+            self._process.kill()
+            raise
 
     def stop(self) -> None:
         self._process.join()
-        self._connection.close()
 
 
 class ProcessPool:
-    """Up to `count` processes, started as they are needed. Pickles and forks have their own."""
+    """`count` processes that call `function`, for any threads. Pickles and forks have their own.
+
+    They start at the first call under a `Hold`, and end when the last Hold does. With none, the
+    caller runs the function itself, which suits a look at a few rows. `name` is what messages
+    call the user's part of the function.
+    """
 
     def __init__(self, function: Callable[..., Any], count: int, name: str) -> None:
-        self._function, self._count, self._name = function, count, name
+        self.function, self.count, self._name = function, count, name
         self._reset()
         _pools.add(self)
 
     def _reset(self) -> None:
-        self._idle: queue.LifoQueue[_Worker | None] = queue.LifoQueue()
-        for _ in range(self._count):
-            self._idle.put(None)
-        self._lock, self._threads, self._local = threading.RLock(), 0, threading.local()
+        # Releasing takes neither of the locks, as a garbage collection may do it on any thread.
+        self._room, self._lock = threading.Semaphore(CALLS_EACH * self.count), threading.Lock()
+        self._holds, self._workers = set[int](), list[_Worker]()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessPool, (self._function, self._count, self._name)
+        return ProcessPool, (self.function, self.count, self._name)
+
+    @property
+    def held(self) -> bool:
+        return bool(self._holds)
 
     def __call__(self, *arguments: Any) -> Any:
-        self._count_thread()
-        worker = self._idle.get()
-        try:
-            check_cancelled()
-            worker = worker or _Worker(self._function, self._name)
-            result, error, cause = worker.ask(arguments)
-        except BaseException:
-            if worker:  # Its answer would go to the next caller.
-                worker.stop()
-            self._idle.put(None)
-            raise
-        self._idle.put(worker)
-        if error is not None:
-            raise error from cause
-        return result
+        """What the function returns or raises. GeneratorError means that its process died."""
+        with self.answer(*arguments, copy=True) as result:
+            return result
 
-    def _count_thread(self) -> None:
-        if not hasattr(self._local, "token"):
-            with self._lock:
-                self._threads += 1
-            self._local.token = _ThreadToken()
-            weakref.finalize(self._local.token, self._release, os.getpid()).atexit = False
-
-    def _release(self, owner: int) -> None:
-        if owner != os.getpid():  # A fork drops the tokens of its parent's threads.
+    @contextlib.contextmanager
+    def answer(self, *arguments: Any, copy: bool = False) -> Iterator[Any]:
+        """The result, whose arrays lie in shared memory and last only for the `with` block."""
+        held = self.held
+        check_cancelled()
+        if not held:
+            yield self.function(*arguments)
             return
+        with self._room:
+            worker, channel = self._least_busy()
+            try:
+                result, error, cause = worker.ask(channel, arguments, copy)
+                if error is not None:
+                    raise error from cause
+                yield result
+            finally:
+                worker.free.append(channel)
+                error = cause = None  # As a cycle, they would keep their callers' frames.
+
+    def _least_busy(self) -> tuple[_Worker, Channel]:
         with self._lock:
-            self._threads -= 1
-            for worker in [] if self._threads else [self._idle.get() for _ in range(self._count)]:
-                if worker:
-                    worker.stop()
-                self._idle.put(None)
+            check_cancelled()
+            workers = [worker for worker in self._workers if not worker.ended]
+            while len(workers) < self.count and self._holds:
+                self._workers = workers = [*workers, _Worker(self.function, self._name)]
+            if not self._holds or len(workers) < self.count:
+                self._stop_unless_held()
+                raise CancelledError
+            worker = max(workers, key=lambda each: len(each.free))
+            return worker, worker.free.pop()
+
+    def _stop_unless_held(self) -> None:
+        if not self._holds:
+            workers, self._workers = self._workers, []
+            for worker in workers:
+                worker.stop()
+
+
+class Hold:
+    """Keeps the processes of some pools until it is closed or dropped. It starts none.
+
+    It is a context manager. A pickled copy holds nothing.
+    """
+
+    _numbers = itertools.count()
+
+    def __init__(self, pools: Iterable[ProcessPool] = ()) -> None:
+        pools, number = list(pools), next(self._numbers)
+        for pool in pools:
+            pool._holds.add(number)
+        self.close = weakref.finalize(self, _release, pools, number)
+        self.close.atexit = False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hold, ()
+
+    def __enter__(self) -> "Hold":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _release(pools: list[ProcessPool], number: int) -> None:
+    for pool in pools:
+        pool._holds.discard(number)
+        pool._stop_unless_held()
 
 
 def _after_fork() -> None:

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import operator
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
@@ -100,13 +99,16 @@ class Indexed(Source):
         self.classes = _classes(data, keys)
         self.fingerprint = fingerprint_of(schema_parts(schema), length)
 
+    @property
+    def pools(self) -> frozenset[ProcessPool]:
+        return frozenset([self._pool] if self._pool else [])
+
     def reader(self, keys: Keys) -> Reader:
         names = [name for name in self.schema if keys is None or name in keys]
 
         def read(rows: np.ndarray) -> Batch:
             with naming(lambda at: f"{self.name}[{rows[at]}]"):
-                # The threads of a feed end with its iterator, and the processes with them.
-                if self._pool and threading.current_thread().name == "towerfeed-read":
+                if self._pool and self._pool.held:
                     return self._pool(rows.tolist(), names)
                 with self._lock:
                     return self._items(rows.tolist(), names)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from towerfeed.inputs.columns.schema import Schema
+from towerfeed.inputs.rows.processes import ProcessPool
 from towerfeed.inputs.transforms.rows import Rows
 
 
@@ -20,11 +21,13 @@ class Needs:
         all_cores: Threads for `rows.work.spread`, as it is slow enough to spread each step.
         partners: Each row's partner among the rows, for `rows.partners()`.
         longest: The source's ragged columns whose greatest length it finds in `rows.longest`.
+        pools: Its processes, which iterators and loaders hold for as long as they last.
     """
 
     all_cores: bool = False
     partners: bool = False
     longest: frozenset[str] = frozenset()
+    pools: frozenset[ProcessPool] = frozenset()
 
     def __or__(self, other: Needs) -> Needs:
         return Needs(*map(operator.or_, vars(self).values(), vars(other).values()))

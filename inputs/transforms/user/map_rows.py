@@ -21,7 +21,8 @@ from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows.collecting import collect, converted
 from towerfeed.inputs.rows.failures import Misfit, call, naming
 from towerfeed.inputs.rows.items import array_of
-from towerfeed.inputs.rows.processes import MAX_WORKERS, ProcessPool, pickled
+from towerfeed.inputs.rows.pickling import pickled
+from towerfeed.inputs.rows.processes import MAX_WORKERS, Hold, ProcessPool
 from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
@@ -147,8 +148,9 @@ class _Mapping(Transform):
     @contextlib.contextmanager
     def _workers(self) -> Iterator[tuple[Any, Any]]:
         """A thread waits on each process, and the processes end when these threads do."""
-        with Threads(self._processes, "map") as threads:
-            yield threads.spread, ProcessPool(self._map, self._processes, _NAME)
+        pool = ProcessPool(self._map, self._processes, _NAME)
+        with Hold([pool]), Threads(self._processes, "map") as threads:
+            yield threads.spread, pool
 
     def __call__(self, rows: Rows) -> Rows:
         work, tasks, parts = rows.work, self._tasks(rows), dict[int, Batch]()

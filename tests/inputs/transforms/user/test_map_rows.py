@@ -59,9 +59,7 @@ def test_a_busy_process_ends_with_its_iterator():
     assert_no_process_is_left()
 
 
-def test_a_function_that_processes_cannot_get_is_explained(tmp_path):
-    with pytest.raises(ValueError, match="top level of a file, or pass processes=0"):
-        Feed(SOURCE, 2, seed=1, recipe=T.MapRows(lambda row, rng: row, 2))
+def test_a_function_under_the_guard_reaches_its_processes(tmp_path):
     (tmp_path / "main.py").write_text(
         "import towerfeed\n"
         "def top(row, rng): return {'x': row['x'] * 2}\n"
@@ -72,8 +70,8 @@ def test_a_function_that_processes_cannot_get_is_explained(tmp_path):
         "        step = towerfeed.transforms.MapRows(fn, 1)\n"
         "        print(next(towerfeed.Feed(source, 1, seed=1, recipe=step).numpy())['x'])\n"
     )
-    out, err = python(tmp_path / "main.py", code=1)
-    assert out == "[8]\n" and "MapRows cannot be found" in err
+    out, err = python(tmp_path / "main.py")
+    assert out == "[8]\n[4]\n" and not err
 
 
 def test_evaluation_never_shows_it_padding_and_skips_what_is_for_training():

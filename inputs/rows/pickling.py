@@ -1,0 +1,122 @@
+"""Users' functions as bytes for another process: by name where that works, else by value."""
+
+import contextlib
+import dis
+import hashlib
+import io
+import json
+import os
+import pickle
+import re
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import cloudpickle
+import numpy as np
+
+T = TypeVar("T")
+
+Globals = dict[str, str]  # names in the main script, each with `_digest` of its value
+
+
+class Portable(Generic[T]):
+    """Lets plain pickle take a lambda, a closure or a notebook's function. Calls go to `fn`.
+
+    What the main script defines goes by value, since the reader may be another program.
+    """
+
+    def __init__(self, fn: Callable[..., T], name: str = "The function") -> None:
+        self.fn, self.name = fn, name
+
+    def __call__(self, *arguments: Any, **options: Any) -> T:
+        return self.fn(*arguments, **options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _portable, (pickled(self.fn, self.name, not script_globals(self.fn)), self.name)
+
+
+def _portable(sent: bytes, name: str) -> Portable[Any]:
+    return Portable(pickle.loads(sent), name)
+
+
+class _ByName(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (Portable, (value.fn, value.name)) if type(value) is Portable else NotImplemented
+
+
+class _ByValue(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Portable:
+            return Portable, (value.fn, value.name)
+        return super().reducer_override(value)
+
+
+def pickled(function: object, name: str, by_name: bool = True) -> bytes:
+    """What a process is sent. If the way that `by_name` chooses fails, the other is taken.
+
+    `name` is what messages call the user's part of it. Raises ValueError.
+    """
+    errors = {}
+    for pickler in (_ByName, _ByValue) if by_name else (_ByValue, _ByName):
+        try:
+            pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(function)
+            return stream.getvalue()
+        except Exception as error:  # `__reduce__` may raise anything.
+            errors[pickler] = str(error)
+    raise ValueError(
+        f"{name} cannot be sent to processes ({errors[_ByValue]}). It may hold no open file or "
+        "lock: open those when they are used, or pass processes=0."
+    )
+
+
+class _Search(_ByValue):
+    """Meets all that would go by value, and notes which of the script's globals that uses."""
+
+    def __init__(self, sink: Any) -> None:
+        super().__init__(sink, pickle.HIGHEST_PROTOCOL)
+        self.script, self.names = vars(sys.modules["__main__"]), set[str]()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            return int, ()  # It may be a mapped file of any size.
+        if isinstance(value, (type, types.FunctionType)) and value.__module__ == "__main__":
+            self.names.add(value.__qualname__.partition(".")[0])
+        if isinstance(value, types.CodeType):
+            reads = (op for op in dis.get_instructions(value) if op.opname == "LOAD_GLOBAL")
+            if value.co_filename == self.script.get("__file__"):
+                self.names.update(op.argval for op in reads)
+        return super().reducer_override(value)
+
+
+def script_globals(function: object) -> Globals:
+    """What of the main script `function` reaches, as far as it could go by value."""
+    with open(os.devnull, "wb") as sink:
+        search = _Search(sink)
+        with contextlib.suppress(Exception):
+            search.dump(function)
+    return {name: _digest(search.script[name]) for name in search.names & search.script.keys()}
+
+
+def has_globals(wanted: Globals) -> bool:
+    """Whether importing the script gave this process all of `wanted`, with equal plain values."""
+    script = vars(sys.modules["__main__"])
+    return all(name in script and _digest(script[name]) == wanted[name] for name in wanted)
+
+
+def _digest(value: object) -> str:
+    try:
+        return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+    except (TypeError, ValueError, RecursionError):
+        return ""
+
+
+def script_is_guarded() -> bool:
+    """Whether the main script asks if it is `__main__`. If not, importing it would run it all."""
+    try:
+        text = Path(sys.modules["__main__"].__file__ or "").read_bytes()
+    except (AttributeError, OSError):  # a notebook, or `python -c`
+        return False
+    return bool(re.search(rb"(?m)^[^#\n]*['\"]__(mp_)?main__['\"]", text))
