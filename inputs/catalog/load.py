@@ -41,6 +41,8 @@ def load(
     where: Where | None = None,
     shuffle_bytes: int | None = None,
     lanes: int | None = None,
+    shuffle: bool = True,
+    repeats: int = 1,
 ) -> Feed:
     """A Feed of "mnist", "norb", "cifar10", "affnist" or a data set added by `register`.
 
@@ -54,6 +56,7 @@ def load(
         pad: Width of a zero border, added before the shift.
         recipe: Replaces the data set's own recipe, `shift` and `pad`.
         where: Given {name: every row} of the small columns, returns a mask of rows to keep.
+        shuffle: False trains in stored order. It has nothing to do with `shuffled`.
 
     The other arguments are Feed's.
     """
@@ -104,6 +107,8 @@ def load_options(
         CapsuleKeys(recipe, num_classes, about),
         shuffle_bytes=options.shuffle_bytes,
         lanes=options.lanes,
+        shuffle=options.shuffle,
+        repeats=options.repeats,
     )
 
 

@@ -34,6 +34,8 @@ class Options:
     num_pairs: int = NUM_PAIRS
     shuffle_bytes: int | None = None
     lanes: int | None = None
+    shuffle: bool = True
+    repeats: int = 1
 
     def __post_init__(self) -> None:
         if self.split not in ("train", "test"):

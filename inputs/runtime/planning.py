@@ -3,11 +3,14 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
+
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_BATCH_BYTES, MAX_BATCH_ROWS, MAX_ROWS, MAX_TOWERS
 from towerfeed.inputs.runtime.builder import BatchBuilder
 from towerfeed.inputs.runtime.schedule import Schedule
+from towerfeed.inputs.sampling import measures
 from towerfeed.inputs.sampling.grouped import Grouping
 from towerfeed.inputs.sampling.stream import Order, Span
 from towerfeed.inputs.sampling.weighted import Balance, Weights
@@ -53,7 +56,13 @@ class FeedOptions:
             )
         if self.on_error not in ("raise", "mask"):
             raise ValueError(f"on_error must be 'raise' or 'mask', not {self.on_error!r}.")
+        if not isinstance(self.shuffle, (bool, np.bool_)):
+            raise ValueError(
+                f"shuffle must be True or False, not {self.shuffle!r}. The size of a window is "
+                "shuffle_bytes."
+            )
         fields = {"batch_size": batch_size, "num_gpus": num_gpus, "recipe": steps_of(self.recipe)}
+        fields["repeats"] = integer("repeats", self.repeats, 1, MAX_BATCH_ROWS)
         for name, most in (("shuffle_bytes", 2**40), ("lanes", MAX_BATCH_ROWS)):
             if getattr(self, name) is not None:
                 fields[name] = integer(name, getattr(self, name), 1, most)
@@ -67,8 +76,11 @@ class FeedOptions:
         self._check_sampling()
 
     def for_evaluation(self) -> "FeedOptions":
-        """What an evaluation of another source keeps."""
+        """What an evaluation of another source keeps. Arrays belong to this one's rows."""
         training: dict[str, Any] = {"weights": None, "balance": None, "on_error": "raise"}
+        training |= {"shuffle": True, "repeats": 1}
+        if not isinstance(self.group_by, str):
+            training["group_by"] = None
         return dataclasses.replace(self, evaluate=True, eval_shard=None, **training)
 
     def _check_sampling(self) -> None:
@@ -77,12 +89,21 @@ class FeedOptions:
             raise ValueError("`weights` and `balance` each decide which rows come. Give only one.")
         if drawn and self.evaluate:
             raise ValueError(f"Evaluation counts each row once, so it takes no `{drawn[0]}`.")
-        for name in drawn + ["group_by_length"] * (self.group_by_length is not None):
-            if self.lanes is not None:
-                raise ValueError(
-                    f"`{name}` draws each step from all of the rows, so it cannot keep to `lanes`. "
-                    "Drop one of the two."
-                )
+        if self.repeats > 1 and self.evaluate:
+            raise ValueError("Evaluation counts each row once, so it takes no `repeats`.")
+        if drawn and not self.shuffle:
+            raise ValueError(
+                f"`{drawn[0]}` draws rows at random, and shuffle=False keeps the stored order. "
+                "Drop one of the two."
+            )
+        if self.group_by is not None and self.group_by_length is not None:
+            raise ValueError("`group_by` and `group_by_length` each sort the rows. Give only one.")
+
+    def measure(self, source: Source) -> measures.Measure:
+        """What the rows are grouped by."""
+        if self.group_by is None:
+            return measures.by_length(source, self.group_by_length)
+        return measures.by_value(source, self.group_by)
 
 
 def plan(source: Source, options: FeedOptions, seed: int) -> Schedule:
@@ -90,6 +111,7 @@ def plan(source: Source, options: FeedOptions, seed: int) -> Schedule:
         raise DataError(f"{source.name} has {len(source)} rows; a feed needs from 1 to 2**48.")
     span = Span.parse(options.eval_shard, len(source)) if options.evaluate else None
     order = Order(seed, span, options.shuffle_bytes, options.lanes)
+    order = dataclasses.replace(order, shuffle=bool(options.shuffle), repeats=options.repeats)
     schedule = Schedule(source, order, Chain({}), options.batch_size, options.on_error == "mask")
 
     def sample(chain: Chain) -> Rows:
@@ -107,7 +129,7 @@ def plan(source: Source, options: FeedOptions, seed: int) -> Schedule:
         order = dataclasses.replace(order, sampler=Weights(source, order, options.weights))
     if options.balance is not None:
         order = dataclasses.replace(order, sampler=Balance(source, order, options.balance))
-    if options.group_by_length is not None:
-        grouping = Grouping(source, order, options.group_by_length, options.batch_size)
+    if options.group_by is not None or options.group_by_length is not None:
+        grouping = Grouping(source, order, options.measure, options.batch_size)
         order = dataclasses.replace(order, sampler=grouping)
     return dataclasses.replace(schedule, order=order)

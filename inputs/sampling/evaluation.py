@@ -18,8 +18,6 @@ from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import find_rows, rows_below
 from towerfeed.inputs.sources.source import Source
 
-_WINDOW_BYTES = 2**26  # Stored order needs no more than enough to read ahead.
-
 
 class _RunWindows(WindowSequence):
     """Rows [low, high) of a source. A place is a row."""
@@ -41,7 +39,7 @@ class _Rows:
 
     def __init__(self, source: Source, order: Order, may_load: bool) -> None:
         access, lanes, self._source = source.access, order.lanes or 1, source
-        self._size = min(order.shuffle_bytes or _WINDOW_BYTES, _WINDOW_BYTES) // lanes
+        self._size = order.window_bytes
         self._runs: dict[int, _RunWindows] = {}
         self._starts, self.reach = None, MAX_POSITION
         if access.singly:

@@ -1,81 +1,88 @@
-"""Steps of rows of like length."""
+"""Steps of rows that are alike in some number, such as their length."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.seeds import derive_key
-from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.native.permutation import permute
+from towerfeed.inputs.sampling.measures import Measure
 from towerfeed.inputs.sampling.opening import open_stream
-from towerfeed.inputs.sampling.stream import Order, Piece, Stream
+from towerfeed.inputs.sampling.stream import Order, Piece, RearrangedStream, Stream
 from towerfeed.inputs.sampling.windows import RecentCache
-from towerfeed.inputs.sources import facts
 from towerfeed.inputs.sources.source import Source
 
 POOL_STEPS = 64  # at most. Part of the order.
 
 
 class Grouping:
-    """Opens streams that sort each pool of steps of another stream, `inner`, by length."""
+    """Opens streams that sort each pool of steps of another stream, `inner`, by a measure."""
 
-    def __init__(self, source: Source, order: Order, key: Any, batch_size: int) -> None:
-        column = source.schema.get(key) if isinstance(key, str) else None
-        # A short set's rows may all happen to have one length, as PadSequences also allows.
-        even = not any(each.ragged for each in source.schema.values())
-        even = even and column is not None and len(column.shape) == 1 and not column.sparse
-        if column is None or not (even or column.ragged or (column.is_text and not column.shape)):
-            raise ValueError(
-                f"group_by_length must name a column whose rows vary in length, not {key!r}. The "
-                f"source has {describe(source.schema)}."
-            )
-        source.check_listable("group_by_length")
+    def __init__(
+        self, source: Source, order: Order, measure: Callable[[Source], Measure], batch_size: int
+    ) -> None:
+        source.check_listable("Grouping")
         self.inner: Callable[[Source, Order], Stream] | None = order.sampler
-        open_stream(source, order)  # If that holds the source, the lengths come from memory.
-        self.key, self.batch_size = key, batch_size
-        lengths = facts.lengths(source.schema, [key])
-        self.lengths = np.zeros(len(source), np.uint32) if even else source.fact(lengths)
+        open_stream(source, order)  # If that holds the source, it is measured in memory.
+        self.measure, self.batch_size = measure(source), batch_size
 
     def __call__(self, source: Source, order: Order) -> Stream:
         inner = open_stream(source, dataclasses.replace(order, sampler=self.inner))
-        return _GroupedStream(inner, order, self)
+        apart = self.inner is None and _lanes_read_apart(source, order)
+        return _GroupedStream(inner, order, self, (order.lanes or 1) if apart else 1)
 
 
-class _GroupedStream(Stream):
-    def __init__(self, inner: Stream, order: Order, grouping: Grouping) -> None:
-        self._inner, self._span, self._lengths = inner, order.span, grouping.lengths
-        self._key = derive_key(order.seed, "pools")
+def _lanes_read_apart(source: Source, order: Order) -> bool:
+    """Whether lanes have units of their own, so that a row must stay in its lane."""
+    if source.access.mixed:
+        return any(_lanes_read_apart(part.source, order) for part in source.mixture_parts)
+    return source.access.shuffle(order.shuffle_bytes, order.lanes) == "lanes"
+
+
+class _GroupedStream(RearrangedStream):
+    """Each of `lanes` sorts its own places of a pool, when it is first asked for one of them."""
+
+    def __init__(self, inner: Stream, order: Order, grouping: Grouping, lanes: int) -> None:
+        super().__init__(inner, grouping.measure.identity | {"batch_size": grouping.batch_size})
+        self._span, self._values, self._lanes = order.span, grouping.measure.values, lanes
+        self._key = derive_key(order.seed, "pools") if order.shuffles else None
         # Sorting several epochs together would fill each step with copies of a few rows.
         steps = POOL_STEPS if order.span else inner.epoch_length // grouping.batch_size
         self._steps = min(max(1, steps), POOL_STEPS)
         self._size = self._steps * grouping.batch_size
         self._pools: RecentCache[np.ndarray] = RecentCache(8)
-        self.epoch_length, self.reach, self.singly = inner.epoch_length, inner.reach, inner.singly
-        self.windows_kept = inner.windows_kept + self._size // inner.reach  # two pools' windows
-        self.advice = inner.advice
-        grouped = {"group_by_length": grouping.key, "batch_size": grouping.batch_size}
-        self.identity = inner.identity | grouped
+        self.windows_kept += self._size // inner.reach  # two pools' windows
 
-    def _pool(self, number: int) -> np.ndarray:
-        """The inner stream's position for each of a pool's own."""
-        first = number * self._size
-        count = self._size if self._span is None else min(self._size, self._span.rows - first)
-        slots, lengths = np.arange(count), np.empty(count, np.uint32)
-        for piece in self._inner.pieces(slots + first, slots):
-            lengths[piece.slots] = self._lengths[piece.stored]
-        by_length = np.argsort(lengths, kind="stable") + first
-        if self._span is not None:
-            return by_length
+    def _sorted(self, number: int, lanes: np.ndarray) -> np.ndarray:
+        """The inner stream's position for each of a pool's own, [turn, lane], in some lanes."""
+        grid = np.arange(0, self._size, self._lanes)[:, None] + lanes + number * self._size
+        flat, values = grid.ravel(), np.zeros(grid.size, self._values.dtype)
+        real = flat if self._span is None else flat[flat < self._span.rows]
+        for piece in self._inner.pieces(real, np.arange(len(real))):
+            values[piece.slots] = self._values[piece.stored]
+        values[len(real) :] = values.max()  # So padding stays at the end of each lane.
+        grid = np.take_along_axis(grid, values.reshape(grid.shape).argsort(0, kind="stable"), 0)
+        if self._key is None:
+            return grid
         steps = permute(np.arange(self._steps) + number * self._steps, self._steps, self._key)
-        return by_length.reshape(self._steps, -1)[steps].ravel()
+        return grid.reshape(self._steps, -1)[steps].reshape(grid.shape)
+
+    def _in_pool(self, number: int, places: np.ndarray) -> np.ndarray:
+        pool = self._pools.get(number, lambda _: np.full(self._size, -1))
+        if len(unknown := places[pool[places] < 0]):
+            lanes = np.unique(unknown % self._lanes)
+            # Threads that meet here write the same numbers.
+            pool.reshape(-1, self._lanes)[:, lanes] = self._sorted(number, lanes)
+        return pool[places]
 
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
-        pools, places = np.divmod(positions, self._size)
-        numbers = np.unique(pools).tolist()
-        inner = np.concatenate(
-            [self._pools.get(n, self._pool)[places[pools == n]] for n in numbers]
-        )
+        pools, inner = np.divmod(positions, self._size)
+        for number in np.unique(pools).tolist():
+            own = pools == number
+            inner[own] = self._in_pool(number, inner[own])
         ascending = np.argsort(inner)
         return self._inner.pieces(inner[ascending], slots[ascending])
+
+    def drawn(self, position: int) -> int:
+        return self._inner.drawn(-(-position // self._size) * self._size)

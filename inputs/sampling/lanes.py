@@ -1,4 +1,4 @@
-"""Lanes: each epoch's shuffled units are cut into runs, so that workers can read apart."""
+"""Lanes: each epoch's units, shuffled or as stored, are cut into runs that workers read apart."""
 
 from collections.abc import Iterator
 
@@ -26,14 +26,15 @@ _ENOUGH_UNITS = 8  # a lane; then the two that it shares with its neighbours add
 class _Epochs:
     """Each epoch's order of units. The latest few are kept."""
 
-    def __init__(self, units: np.ndarray, seed: int | str) -> None:
+    def __init__(self, units: np.ndarray, order: Order) -> None:
         self._firsts, self._lengths = units[:-1], np.diff(units)
-        self._key = derive_key(seed, "units")
+        self._key = derive_key(order.seed, "units")
+        self._stored = None if order.shuffle else (self._firsts, units)
         self._known: RecentCache[tuple[np.ndarray, np.ndarray]] = RecentCache()
 
     def __getitem__(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         """Each unit's first row, and where it starts in the epoch's sequence of rows."""
-        return self._known.get(epoch, self._shuffled)
+        return self._stored or self._known.get(epoch, self._shuffled)
 
     def _shuffled(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         count = len(self._firsts)
@@ -49,6 +50,7 @@ class _Lane(WindowSequence):
     ) -> None:
         super().__init__(source, table)
         self._seed, self._epochs, self._lane = order.seed, epochs, lane
+        self._shuffle = order.shuffle
         self._lanes, self._length = order.lanes or 1, order.epoch_length or len(source)
         self._size = source.access.window_limits(order.window_bytes)
         self._cuts: RecentCache[np.ndarray] = RecentCache()
@@ -69,7 +71,7 @@ class _Lane(WindowSequence):
         low, high = cuts[number : number + 2].tolist()
         units, skipped, lengths = runs_between(starts, low, high)
         ascending = np.argsort(firsts[units])
-        key = derive_key(self._seed, "lane", epoch, lane, number)
+        key = derive_key(self._seed, "lane", epoch, lane, number) if self._shuffle else None
         return Window(
             self,
             low + shift,
@@ -80,16 +82,27 @@ class _Lane(WindowSequence):
         )
 
 
+def stored_rows(positions: np.ndarray, length: int, lanes: int) -> np.ndarray:
+    """The rows that an unshuffled LaneStream gives, for a source that needs no windows."""
+    offsets = positions % length
+    if lanes == 1:
+        return offsets
+    first, lane = positions - offsets, positions % lanes
+    run = before_lane(first + length, lanes, lane) - before_lane(first, lanes, lane)
+    return run + offsets // lanes
+
+
 class LaneStream(Stream):
     def __init__(self, source: Source, order: Order) -> None:
         access, self._lanes = source.access, order.lanes or 1
         units = source.access.runs
         self.epoch_length = order.epoch_length or len(source)
-        self.identity = {"units": fingerprint_of(np.diff(units), source.row_bytes)[:16]}
+        if order.shuffle:
+            self.identity = {"units": fingerprint_of(np.diff(units), source.row_bytes)[:16]}
         size = order.window_bytes
         one_window = self._lanes == 1 and access.window_limits(size)[0] >= len(source)
         table = source.in_memory() if access.windows_are_held(one_window) else None
-        self._parts = source, table, order, _Epochs(units, order.seed)
+        self._parts = source, table, order, _Epochs(units, order)
         self._sequences: dict[int, _Lane] = {}
         if table is None:
             window = typical_window_rows(access, size) * self._lanes

@@ -1,25 +1,45 @@
 """Which stream a source and its options call for."""
 
+import dataclasses
 import functools
 
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.blocks import BlockStream
 from towerfeed.inputs.sampling.evaluation import EvaluationStream
-from towerfeed.inputs.sampling.lanes import LaneStream
+from towerfeed.inputs.sampling.lanes import LaneStream, stored_rows
 from towerfeed.inputs.sampling.mixture import MixtureStream
+from towerfeed.inputs.sampling.repeated import RepeatedStream
 from towerfeed.inputs.sampling.stream import Order, RandomAccessStream, Stream
 from towerfeed.inputs.sources.source import Source
 
 
 def open_stream(source: Source, order: Order) -> Stream:
     """This loads whatever is to be held in memory, so that its errors come now."""
+    if order.repeats > 1:
+        return RepeatedStream(open_stream(source, dataclasses.replace(order, repeats=1)), order)
     if order.sampler is not None:
         return order.sampler(source, order)
     if order.span is not None:
         return EvaluationStream(source, order)
     if source.access.mixed:
-        return MixtureStream(source, order, open_stream)
+        stream: Stream = MixtureStream(source, order, open_stream)
+    else:
+        stream = (_shuffled if order.shuffle else _stored)(source, order)
+    if not order.shuffle:
+        stream.identity = stream.identity | {"shuffle": "off"}  # A state omits what is false.
+    return stream
+
+
+def _stored(source: Source, order: Order) -> Stream:
+    access, length = source.access, order.epoch_length or len(source)
+    if access.singly or source.loaded or access.loads_whole(order.shuffle_bytes, order.lanes):
+        rows = functools.partial(stored_rows, length=length, lanes=order.lanes or 1)
+        return RandomAccessStream(source, order, rows, {})
+    return LaneStream(source, order)
+
+
+def _shuffled(source: Source, order: Order) -> Stream:
     shuffle = source.access.shuffle(order.shuffle_bytes, order.lanes)
     if shuffle != "whole":
         return (LaneStream if shuffle == "lanes" else BlockStream)(source, order)

@@ -16,6 +16,8 @@ from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import rows_at
 from towerfeed.inputs.sources.source import MixturePart, Source
 
+_STORED_WINDOW_BYTES = 2**26  # Stored order needs no more than enough to read ahead.
+
 
 @dataclasses.dataclass(frozen=True)
 class Span:
@@ -63,8 +65,10 @@ class Order:
     Attributes:
         span: For evaluation, the rows to give in stored order. Position 0 is its first.
         epoch_length: Rows an epoch; 0 is all.
-        sampler: Opens the stream, for a feed with weights, balance or group_by_length.
+        sampler: Opens the stream, for a feed with weights, balance or grouping.
         restored: What a restored state knows of a mixture's past. Only its stream reads this.
+        shuffle: False trains in stored order.
+        repeats: How many places of a lane, one after another, show each drawn row.
     """
 
     seed: int | str
@@ -74,11 +78,18 @@ class Order:
     epoch_length: int = 0
     sampler: Callable[[Source, Order], Stream] | None = None
     restored: Any = None
+    shuffle: bool = True
+    repeats: int = 1
+
+    @property
+    def shuffles(self) -> bool:
+        return self.shuffle and self.span is None
 
     @property
     def window_bytes(self) -> int:
-        """The size of a training window. Lanes share `shuffle_bytes`."""
-        return (self.shuffle_bytes or blocks.SHUFFLE_BYTES) // (self.lanes or 1)
+        """The size of a window. Lanes share `shuffle_bytes`."""
+        size = self.shuffle_bytes or blocks.SHUFFLE_BYTES
+        return (size if self.shuffles else min(size, _STORED_WINDOW_BYTES)) // (self.lanes or 1)
 
 
 class Windows(Protocol):
@@ -144,12 +155,28 @@ class Stream:
     advice: tuple[str, ...] = ()
 
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
-        """The rows at `positions`, of which there are some. They ascend within each lane."""
+        """The rows at `positions`, of which there are some. None descends within its lane."""
         raise NotImplementedError
+
+    def drawn(self, position: int) -> int:
+        """How far into the order beneath grouping and repeats the steps before `position` draw.
+
+        From there on, that order may change without a row being skipped or given again.
+        """
+        return position
 
     @property
     def loads_windows(self) -> bool:
         return self.reach < MAX_POSITION
+
+
+class RearrangedStream(Stream):
+    """The rows of `inner`, at other positions. An epoch keeps its length."""
+
+    def __init__(self, inner: Stream, identity: dict[str, Any]) -> None:
+        self._inner, self.identity, self.advice = inner, inner.identity | identity, inner.advice
+        self.epoch_length, self.reach, self.singly = inner.epoch_length, inner.reach, inner.singly
+        self.windows_kept = inner.windows_kept
 
 
 class RandomAccessStream(Stream):

@@ -137,6 +137,3 @@ def test_too_few_units_warn_and_impossible_lanes_are_named():
         Feed(Units([10] * 15), 4, seed=1, lanes=2)
     with pytest.raises(ValueError, match="lanes=3 must divide batch_size=4"):
         Feed(Units([10]), 4, seed=1, lanes=3)
-    for option in ({"weights": np.ones(10)}, {"balance": "x"}, {"group_by_length": "x"}):
-        with pytest.raises(ValueError, match=f"`{next(iter(option))}`.*`lanes`"):
-            Feed(Units([10]), 4, seed=1, lanes=2, **option)

@@ -1,0 +1,142 @@
+"""What grouping sorts by: one number for each row of a source."""
+
+import contextlib
+import functools
+import io
+import re
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.columns.schema import Schema, Take, describe
+from towerfeed.inputs.pictures import batch, picture
+from towerfeed.inputs.sources import facts
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.source import Source
+
+_SOUND_START = re.compile(
+    rb"(?s)(RIF[FX]|RF64)....WAVE|FORM....AIF[FC]|fLaC\0|fLaC\x80|OggS\0|caff\0|\.snd\0|NIST_1A\n"
+    rb"|ID3[\2-\4]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"  # MP3, with a tag or without
+)
+
+
+class Measure(NamedTuple):
+    """A number for each row, and what a saved state holds of them."""
+
+    values: np.ndarray
+    identity: dict[str, str]
+
+
+def by_length(source: Source, key: object) -> Measure:
+    """For `group_by_length`: a ragged column's lengths, or the bytes in each row of text."""
+    if isinstance(key, str) and (column := source.schema.get(key)):
+        if column.ragged or (column.is_text and not column.shape):
+            lengths = source.fact(facts.lengths(source.schema, [key]))
+            return Measure(lengths, {"group_by_length": key})
+        if _is_even(source.schema, key):
+            return Measure(np.zeros(len(source), np.uint32), {"group_by_length": key})
+    raise ValueError(
+        f"group_by_length must name a column whose rows vary in length, not {key!r}. The "
+        f"source has {describe(source.schema)}."
+    )
+
+
+def by_value(source: Source, by: str | npt.ArrayLike) -> Measure:
+    """For `group_by`: an array, or a column of numbers, of sequences or of encoded files."""
+    if not isinstance(by, str):
+        values = _checked(source, np.array(by))
+        return Measure(values, {"group_by": fingerprint_of(values.astype(np.float64))[:16]})
+    column = source.schema.get(by)
+    if column and (column.ragged or _is_even(source.schema, by)):
+        return by_length(source, by)  # It is the same stream, so either's state serves.
+    if column is None or column.shape or not (column.is_text or column.dtype.kind in "biuf"):
+        raise ValueError(
+            "group_by must name a ragged column, or one with a number, an encoded image or an "
+            f"encoded sound in each row, not {by!r}. The source has {describe(source.schema)}."
+        )
+    if column.is_text:
+        encoding = _encoding(source, by)
+        fact = _fact(encoding.measure, by, encoding.compute, np.float32)
+    else:
+        fact = _fact("values", by, np.asarray, column.dtype)
+    return Measure(_checked(source, source.fact(fact)), {"group_by": by})
+
+
+def _is_even(schema: Schema, key: str) -> bool:
+    """A short set's sequences may all happen to have one length, as PadSequences also allows."""
+    column = schema[key]
+    return len(column.shape) == 1 and not (column.sparse or any(c.ragged for c in schema.values()))
+
+
+def _checked(source: Source, values: np.ndarray) -> np.ndarray:
+    if values.shape != (len(source),) or values.dtype.kind not in "biuf":
+        raise ValueError(
+            f"group_by must be the name of one column, or hold one number for each of the "
+            f"{len(source)} rows, not {values.dtype} {list(values.shape)}."
+        )
+    if values.dtype.kind == "f" and len(wrong := np.flatnonzero(np.isnan(values))):
+        raise ValueError(
+            f"group_by is NaN for row {wrong[0]} of {source.name}, which cannot be sorted. Pass "
+            "an array with a number for every row, such as np.nan_to_num(values)."
+        )
+    return values
+
+
+def _fact(
+    name: str, key: str, compute: Callable[[np.ndarray], np.ndarray], dtype: npt.DTypeLike
+) -> facts.Fact:
+    return facts.Fact(name, "1", [key], functools.partial(_of_column, key, compute), dtype)
+
+
+def _of_column(
+    key: str, compute: Callable[[np.ndarray], np.ndarray], columns: dict[str, Take], _: object
+) -> np.ndarray:
+    return compute(columns[key].values())
+
+
+def _aspects(files: np.ndarray) -> np.ndarray:
+    """Upright width over height, or 1 if the header cannot be read."""
+    heights, widths = batch.sizes(files.tolist())[0].T
+    return (widths / heights).astype(np.float32)
+
+
+def _holds_sounds(files: np.ndarray) -> bool:
+    return any(map(_SOUND_START.match, files.tolist()))
+
+
+def _durations(files: np.ndarray) -> np.ndarray:
+    """Seconds, or 0 if the header cannot be read."""
+    soundfile, seconds = optional("soundfile", "audio"), np.zeros(len(files), np.float32)
+    for row, data in enumerate(files.tolist()):
+        with contextlib.suppress(soundfile.SoundFileError):
+            seconds[row] = soundfile.info(io.BytesIO(data)).duration
+    return seconds
+
+
+class _Encoding(NamedTuple):
+    """A kind of encoded file. A damaged one gets a number too: the step that decodes reports it."""
+
+    measure: str
+    recognises: Callable[[np.ndarray], bool]
+    compute: Callable[[np.ndarray], np.ndarray]
+
+
+_ENCODINGS = (
+    _Encoding("aspects", picture.holds_pictures, _aspects),
+    _Encoding("durations", _holds_sounds, _durations),
+)
+
+
+def _encoding(source: Source, key: str) -> _Encoding:
+    with source.open([key]) as read:
+        first = read(np.arange(min(len(source), picture.SAMPLED_ROWS)))[key]
+    for encoding in _ENCODINGS:
+        if encoding.recognises(first):
+            return encoding
+    raise ValueError(
+        f"group_by={key!r} names bytes, but the first rows of {source.name} hold no image or "
+        f"sound of a known format. To group by the number of bytes, pass group_by_length={key!r}."
+    )
