@@ -8,7 +8,7 @@ import numpy as np
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sampling.measures import Measure
-from towerfeed.inputs.sampling.opening import open_stream
+from towerfeed.inputs.sampling.opening import open_drawn
 from towerfeed.inputs.sampling.stream import Order, Piece, RearrangedStream, Stream
 from towerfeed.inputs.sampling.windows import RecentCache
 from towerfeed.inputs.sources.source import Source
@@ -24,11 +24,11 @@ class Grouping:
     ) -> None:
         source.check_listable("Grouping")
         self.inner: Callable[[Source, Order], Stream] | None = order.sampler
-        open_stream(source, order)  # If that holds the source, it is measured in memory.
+        open_drawn(source, order)  # If that holds the source, it is measured in memory.
         self.measure, self.batch_size = measure(source), batch_size
 
     def __call__(self, source: Source, order: Order) -> Stream:
-        inner = open_stream(source, dataclasses.replace(order, sampler=self.inner))
+        inner = open_drawn(source, dataclasses.replace(order, sampler=self.inner))
         apart = self.inner is None and _lanes_read_apart(source, order)
         return _GroupedStream(inner, order, self, (order.lanes or 1) if apart else 1)
 
@@ -48,15 +48,16 @@ class _GroupedStream(RearrangedStream):
         self._span, self._values, self._lanes = order.span, grouping.measure.values, lanes
         self._key = derive_key(order.seed, "pools") if order.shuffles else None
         # Sorting several epochs together would fill each step with copies of a few rows.
-        steps = POOL_STEPS if order.span else inner.epoch_length // grouping.batch_size
+        rows = inner.pool or inner.epoch_length
+        steps = POOL_STEPS if order.span else rows // grouping.batch_size
         self._steps = min(max(1, steps), POOL_STEPS)
-        self._size = self._steps * grouping.batch_size
+        self.pool = self._steps * grouping.batch_size
         self._pools: RecentCache[np.ndarray] = RecentCache(8)
-        self.windows_kept += self._size // inner.reach  # two pools' windows
+        self.windows_kept += self.pool // inner.reach  # two pools' windows
 
     def _sorted(self, number: int, lanes: np.ndarray) -> np.ndarray:
         """The inner stream's position for each of a pool's own, [turn, lane], in some lanes."""
-        grid = np.arange(0, self._size, self._lanes)[:, None] + lanes + number * self._size
+        grid = np.arange(0, self.pool, self._lanes)[:, None] + lanes + number * self.pool
         flat, values = grid.ravel(), np.zeros(grid.size, self._values.dtype)
         real = flat if self._span is None else flat[flat < self._span.rows]
         for piece in self._inner.pieces(real, np.arange(len(real))):
@@ -69,7 +70,7 @@ class _GroupedStream(RearrangedStream):
         return grid.reshape(self._steps, -1)[steps].reshape(grid.shape)
 
     def _in_pool(self, number: int, places: np.ndarray) -> np.ndarray:
-        pool = self._pools.get(number, lambda _: np.full(self._size, -1))
+        pool = self._pools.get(number, lambda _: np.full(self.pool, -1))
         if len(unknown := places[pool[places] < 0]):
             lanes = np.unique(unknown % self._lanes)
             # Threads that meet here write the same numbers.
@@ -77,12 +78,9 @@ class _GroupedStream(RearrangedStream):
         return pool[places]
 
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
-        pools, inner = np.divmod(positions, self._size)
+        pools, inner = np.divmod(positions, self.pool)
         for number in np.unique(pools).tolist():
             own = pools == number
             inner[own] = self._in_pool(number, inner[own])
         ascending = np.argsort(inner)
         return self._inner.pieces(inner[ascending], slots[ascending])
-
-    def drawn(self, position: int) -> int:
-        return self._inner.drawn(-(-position // self._size) * self._size)

@@ -1,6 +1,5 @@
 """Which stream a source and its options call for."""
 
-import dataclasses
 import functools
 
 from towerfeed.inputs.base.seeds import derive_key
@@ -16,19 +15,21 @@ from towerfeed.inputs.sources.source import Source
 
 def open_stream(source: Source, order: Order) -> Stream:
     """This loads whatever is to be held in memory, so that its errors come now."""
-    if order.repeats > 1:
-        return RepeatedStream(open_stream(source, dataclasses.replace(order, repeats=1)), order)
+    stream = open_drawn(source, order)
+    if not order.shuffle and order.span is None:
+        stream.identity = stream.identity | {"shuffle": "off"}  # A state omits what is false.
+    return RepeatedStream(stream, order) if order.repeats > 1 else stream
+
+
+def open_drawn(source: Source, order: Order) -> Stream:
+    """The rows as they are drawn, before repeats. Streams open those beneath them with this."""
     if order.sampler is not None:
         return order.sampler(source, order)
     if order.span is not None:
         return EvaluationStream(source, order)
     if source.access.mixed:
-        stream: Stream = MixtureStream(source, order, open_stream)
-    else:
-        stream = (_shuffled if order.shuffle else _stored)(source, order)
-    if not order.shuffle:
-        stream.identity = stream.identity | {"shuffle": "off"}  # A state omits what is false.
-    return stream
+        return MixtureStream(source, order, open_drawn)
+    return (_shuffled if order.shuffle else _stored)(source, order)
 
 
 def _stored(source: Source, order: Order) -> Stream:

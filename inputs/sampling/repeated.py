@@ -19,6 +19,3 @@ class RepeatedStream(RearrangedStream):
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
         drawn = positions // self._stride * self._lanes + positions % self._lanes
         return self._inner.pieces(drawn, slots)
-
-    def drawn(self, position: int) -> int:
-        return self._inner.drawn(-(-position // self._stride) * self._lanes)

@@ -143,6 +143,8 @@ class Stream:
         reach: Callers should stay within this many positions of each other, to share windows.
         windows_kept: How many windows of a sequence to keep in memory.
         singly: Some rows are read one by one.
+        pool: How many drawn rows grouping sorts together, or 0. A restored mixture sets it, to
+            keep that size.
         identity: What a saved state must hold of the order, beyond the options.
         advice: Warnings for the user.
     """
@@ -151,19 +153,13 @@ class Stream:
     reach = MAX_POSITION
     windows_kept = 3  # the last, the current one and the next
     singly = False
+    pool = 0
     identity: dict[str, Any] = {}  # noqa: RUF012
     advice: tuple[str, ...] = ()
 
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
         """The rows at `positions`, of which there are some. None descends within its lane."""
         raise NotImplementedError
-
-    def drawn(self, position: int) -> int:
-        """How far into the order beneath grouping and repeats the steps before `position` draw.
-
-        From there on, that order may change without a row being skipped or given again.
-        """
-        return position
 
     @property
     def loads_windows(self) -> bool:
@@ -176,7 +172,7 @@ class RearrangedStream(Stream):
     def __init__(self, inner: Stream, identity: dict[str, Any]) -> None:
         self._inner, self.identity, self.advice = inner, inner.identity | identity, inner.advice
         self.epoch_length, self.reach, self.singly = inner.epoch_length, inner.reach, inner.singly
-        self.windows_kept = inner.windows_kept
+        self.windows_kept, self.pool = inner.windows_kept, inner.pool
 
 
 class RandomAccessStream(Stream):
