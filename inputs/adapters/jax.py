@@ -13,7 +13,7 @@ from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.adapters.steps import Resources, Steps, ahead
 from towerfeed.inputs.base.extras import needs
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.runtime.schedule import Slices
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
@@ -48,6 +48,7 @@ def global_steps(feed: ResolvedFeed, given: ShardingLike = None) -> Iterator[dic
     # Comparing comes first: a process that left on an error of its own would hang the others.
     if not sharding.is_fully_addressable:
         _compare_processes(feed, sharding)
+        _check_widths(feed.schedule.schema)
     for name, column in () if feed.maps else feed.schedule.schema.items():
         if column.is_text or column.sparse or column.ragged:
             kind = "bytes" if column.is_text else "sparse" if column.sparse else "ragged"
@@ -73,6 +74,16 @@ def _compare_processes(feed: ResolvedFeed, sharding: Sharding) -> None:
     with jax.transfer_guard("allow"):
         each = agreement.exchange(feed.describe() | more, multihost_utils.process_allgather)
     agreement.check(each, "host")
+
+
+def _check_widths(schema: Schema) -> None:
+    """A global array has one shape, so every process must know it."""
+    for name, column in schema.items():
+        if column.width and column.width.computed:
+            raise ValueError(
+                f"A function computes the lengths of {name!r}, so each process would pad it to a "
+                "width of its own, and a JAX array has one shape. Pass PadSequences(length=...)."
+            )
 
 
 def _as_sharding(given: Any) -> Sharding:

@@ -131,10 +131,11 @@ def producer_steps(
 def ahead(steps: Iterator[T], resources: Resources) -> Iterator[T]:
     """`steps`, taken on a thread, STEPS_AHEAD beyond the consumer's. That pays where they copy."""
     thread, futures = resources.add(Threads(1, "copy")), collections.deque[Future[Any]]()
+    end, forever = object(), itertools.repeat(())  # A step may be None, or fail to compare.
 
     def take() -> Any:
         while len(futures) <= STEPS_AHEAD:
-            futures.append(thread.submit(next, steps, None))
+            futures.append(thread.submit(next, steps, end))
         return futures.popleft().result()
 
-    return iter(take, None)
+    return itertools.takewhile(lambda step: step is not end, itertools.starmap(take, forever))

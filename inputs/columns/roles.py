@@ -38,8 +38,28 @@ def column_with(schema: Schema, role: Role) -> str | None:
 
 
 def named_as_mask(name: str) -> bool:
-    """A guess, for what is only shown: "left_segmentation", "image/seg/encoded" or "mask.png"."""
+    """A guess, from a name such as "left_segmentation", "image/seg/encoded" or "mask.png"."""
     return bool(re.search(r"(?i)(?<![a-z])(seg(mentation)?|masks?)(?![a-z])", name))
+
+
+def image_columns(schema: Schema) -> set[str]:
+    """The columns of pictures, without masks of classes.
+
+    One that has no role counts if it has a layout, or is uint8 and either has channels or is the
+    column that a recipe would take.
+    """
+    schema = with_released_roles(schema)
+    pictures = Role.IMAGE, Role.SPARE_IMAGE, Role.RECONSTRUCTION
+    found = {name for name, column in schema.items() if column.role in pictures}
+    planes = [name for name, column in schema.items() if len(column.shape) in (2, 3)]
+    for name in planes:
+        column = schema[name]
+        alone = len(planes) == 1 and not found and column.even
+        channels = len(column.shape) == 3 and column.even and min(column.shape[::2]) <= 4
+        alike = column.layout or (column.dtype == "uint8" and (channels or alone))
+        if alike and column.role is None and not named_as_mask(name):
+            found.add(name)
+    return found
 
 
 def image_key(schema: Schema) -> str:

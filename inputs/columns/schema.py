@@ -12,6 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES
+from towerfeed.inputs.columns.widths import Width
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -47,7 +48,8 @@ class Column:
     Bytes and text have the dtype `object` (or `bytes`, or `str`), or a fixed width such as "S8".
 
     The keyword-only arguments are private: they are for towerfeed's own sources and steps, may
-    change, and enter no fingerprint. `padding` is the value of the rows that fill up a step.
+    change, and enter no fingerprint. `padding` is the value of the rows that fill up a step, or
+    for a ragged column, of the places that fill up a row. `width` is that of a `padded` column.
     """
 
     shape: tuple[Any, ...]
@@ -57,6 +59,7 @@ class Column:
     role: Role | None = dataclasses.field(default=None, repr=False, compare=False)
     padding: Any = dataclasses.field(default=0, repr=False)
     lengths: Lengths = dataclasses.field(default=Lengths.STORED, repr=False, compare=False)
+    width: Width | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __init__(
         self,
@@ -68,6 +71,7 @@ class Column:
         role: Role | None = None,
         padding: object = 0,
         lengths: Lengths = Lengths.STORED,
+        width: Width | None = None,
     ) -> None:
         given: Any = getattr(dtype, "as_numpy_dtype", dtype)
         own = np.dtype(given)
@@ -76,7 +80,7 @@ class Column:
         own = own if own.isnative else own.newbyteorder("=")
         sizes = tuple(None if size is None else int(size) for size in shape)
         vars(self).update(shape=sizes, dtype=own, layout=layout, sparse=sparse)
-        vars(self).update(role=role, padding=padding, lengths=lengths)
+        vars(self).update(role=role, padding=padding, lengths=lengths, width=width)
 
     @property
     def ragged(self) -> bool:

@@ -95,7 +95,8 @@ class BatchBuilder:
         pieces = self.stream.pieces(real, np.arange(len(real))) if len(real) else ()
         fetched = self._fetcher.fetch(pieces, ahead)
         whole = len(positions) == self.schedule.batch_size and not chain.needs.partners
-        given = self._rows(fetched, real, notes, whole and np.ptp(positions) < len(positions))
+        step = fetched if whole and np.ptp(positions) < len(positions) else None
+        given = self._rows(fetched, real, self._longest(int(positions[0]), step), notes)
         read = time.perf_counter()
         rows = chain(given)
         self._busy["transforming"] += (transformed := time.perf_counter()) - read
@@ -104,48 +105,45 @@ class BatchBuilder:
             batch["mask"].fill(1)
         else:
             known = real, self.schedule.source.index(given.stored) if len(real) else real
-            batch = padded(
-                rows, positions, known, chain.schema, lambda: self._stand_in(positions[0])
-            )
+            batch = padded(rows, positions, known, chain.schema, given.longest)
         self._busy["reading"] += read - start + time.perf_counter() - transformed
         return batch
 
-    def sample(self, position: int = 0, count: int = _SAMPLED_ROWS) -> Rows:
-        """The source's first rows through the chain, as if they stood at `position` onwards."""
+    def sample(self) -> Rows:
+        """The source's first rows through the chain, as if they were the first of the stream."""
+        fetched, longest = self._first(_SAMPLED_ROWS), self.schedule.chain.needs.longest
+        positions = np.arange(len(fetched[0][1].slots))
+        return self.schedule.chain(self._rows(fetched, positions, dict.fromkeys(longest, 0)))
+
+    def _first(self, count: int) -> list[Fetched]:
         source = self.schedule.source
         rows = np.arange(min(count, len(source)))
         with source.open() as read:
             takes = {name: Take(values, rows) for name, values in read(rows).items()}
-        given = self._rows([(takes, Piece(rows, rows, source, rows))], rows + position)
-        return self.schedule.chain(given)
-
-    def _stand_in(self, position: int) -> Rows:
-        """One row with the shapes of the step that has `position`, the same on every rank."""
-        first = position - (position - self.schedule.position) % self.schedule.batch_size
-        if not len(real := self.real(np.array([first]))):
-            return self.sample(first, 1)
-        fetched = self._fetcher.fetch(self.stream.pieces(real, np.arange(1)), False)
-        return self.schedule.chain(self._rows(fetched, real))
+        return [(takes, Piece(rows, rows, source, rows))]
 
     def _longest(self, position: int, step: list[Fetched] | None) -> dict[str, int]:
-        """`Rows.longest` of the step that has `position`, which is read unless it is given."""
+        """`Rows.longest` of the step that has `position`, which is read unless it is given.
+
+        A step that is all padding goes by the source's first row.
+        """
         schedule, names = self.schedule, sorted(self.schedule.chain.needs.longest)
-        if names and step is None:
+        if not names:
+            return {}
+        if step is None:
             number = (position - schedule.position) // schedule.batch_size
             positions = self.real(schedule.positions(number, 1, np.arange(schedule.batch_size)))
             pieces = self.stream.pieces(positions, positions) if len(positions) else ()
             step = self._fetcher.fetch(pieces, False, names)
-        return {
-            name: max((int(spans(takes[name])[1].max()) for takes, _ in step or ()), default=0)
-            for name in names
-        }
+        step = step or self._first(1)
+        return {name: max(int(spans(takes[name])[1].max()) for takes, _ in step) for name in names}
 
     def _rows(
         self,
         fetched: list[Fetched],
         positions: np.ndarray,
+        longest: dict[str, int],
         notes: Notes | None = None,
-        is_whole_step: bool = False,
     ) -> Rows:
         source, stored = self.schedule.source, np.empty(len(positions), np.int64)
         index = self.empty((len(positions),), np.int64)
@@ -156,6 +154,4 @@ class BatchBuilder:
             name: Unread(column, [(takes[name], piece.slots) for takes, piece in fetched])
             for name, column in source.schema.items()
         }
-        step = fetched if is_whole_step else None
-        longest = self._longest(int(positions[0]), step) if len(positions) else {}
         return Rows(columns | {"index": index}, positions, stored, self, notes, longest)

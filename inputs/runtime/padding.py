@@ -1,11 +1,12 @@
 """Fills the places of a step that have no row: past an evaluation's end, or masked."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from towerfeed.inputs.columns.batches import kind_of
-from towerfeed.inputs.columns.schema import Batch, Column, Schema, Take
+from towerfeed.inputs.columns.schema import Batch, Schema, Take
 from towerfeed.inputs.transforms.rows import Rows
 
 
@@ -21,29 +22,30 @@ def padded(
     positions: np.ndarray,
     known: tuple[np.ndarray, np.ndarray],
     schema: Schema,
-    stand_in: Callable[[], Rows],
+    longest: Mapping[str, int],
 ) -> Batch:
     """A row for each of `positions`: that of `rows` if there is one, else each column's `padding`.
 
     Args:
         known: Positions and their `index`, which a row keeps even if it was masked.
-        stand_in: Gives a row from which to take shapes that vary from step to step.
+        longest: `Rows.longest` of the step, which decides widths also if it has no rows here.
     """
     slots, places = _matches(positions, rows.positions)
     empty = np.setdiff1d(np.arange(len(positions)), slots, assume_unique=True)
-    varies = any(column.padded for column in schema.values())
-    shaped = stand_in() if varies and not len(rows) else rows
     batch: Batch = {}
     for name, column in schema.items():
-        if column.padded:
-            shape = shaped[name].shape[1:] if len(shaped) else (1, *column.shape[1:])
-            column = Column(shape, column.dtype, padding=column.padding)
+        values = rows[name] if len(slots) else None
+        if rule := column.width:  # Partners, and rows that were masked later, may have widened it.
+            masks = [rows[mask][places] for mask in rule.computed if len(slots)]
+            width = rule.of(longest, [int(mask.sum(1).max()) for mask in masks])
+            column = dataclasses.replace(column, shape=(width, *column.shape[1:]))
+            values = None if values is None else rule.cut(values, width)
         kind = kind_of(column)
         parts = [(Take(kind.blank(column, 1), np.zeros(len(empty), np.int64)), empty)]
-        if len(slots):
-            parts.append((Take(rows[name], places), slots))
+        if values is not None:
+            parts.append((Take(values, places), slots))
         batch[name] = kind.assemble(column, parts, rows.work.empty)
-        if column.padding:
+        if column.padding and column.even:
             batch[name][empty] = column.padding
     found, places = _matches(positions, known[0])
     batch["index"][found] = known[1][places]

@@ -9,22 +9,29 @@ as Python drops it, while queued kernels still read it.
 import dataclasses
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from towerfeed.inputs.adapters.steps import STEPS_AHEAD
-from towerfeed.inputs.adapters.torch.tensors import Tensors, shared_tensor, to_tensors
+from towerfeed.inputs.adapters.torch.collating import moved
+from towerfeed.inputs.adapters.torch.tensors import Place, Tensors, shared_tensor, to_tensors
 from towerfeed.inputs.columns.schema import Batch
 
 
 class Sent(NamedTuple):
-    """A step whose copies are queued. `flat` has every tensor that they fill."""
+    """A step whose copies are queued.
 
-    tensors: Tensors
+    Attributes:
+        flat: Every tensor that they fill.
+        unsent: The ids of what only its own `to` can move, which runs on the consumer's stream.
+    """
+
+    step: Any
     flat: list[torch.Tensor]
+    unsent: set[int]
     copied: Any
 
 
@@ -60,33 +67,66 @@ def _start_copy(pinned: torch.Tensor, device: torch.device) -> torch.Tensor:
     return pinned.to(device, non_blocking=True)
 
 
+def _placed(value: Any, place: Place) -> torch.Tensor | None:
+    """An ordinary CPU tensor, dense or COO, through `place`; None for anything else."""
+    ordinary = type(value) is torch.Tensor and value.is_cpu
+    if not ordinary or value.requires_grad or value.is_quantized or value.is_nested:
+        return None
+    if value.is_sparse:
+        indices, values = (_placed(part, place) for part in (value._indices(), value._values()))
+        options: Any = {"check_invariants": False, "is_coalesced": value.is_coalesced()}
+        return torch.sparse_coo_tensor(indices, values, value.shape, **options)  # type: ignore[arg-type]
+    if value.layout != torch.strided:
+        return None
+    # NumPy lacks some of the narrow floats.
+    narrow = {1: torch.uint8, 2: torch.int16}.get(value.itemsize)
+    bits = value if narrow is None else value.view(narrow)
+    return place(bits.numpy(force=True)).view(value.dtype)
+
+
 class Copier:
     """One thread calls `send`, and the consumer calls `receive` on what that returned."""
 
-    def __init__(self, device: torch.device, widths: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        widths: Mapping[str, int],
+        collate: Callable[[Tensors], Any] | None = None,
+    ) -> None:
         self._device, self._widths, self._stream = device, widths, _copy_stream(device)
         self._buffers = itertools.cycle([_PinnedBuffers() for _ in range(STEPS_AHEAD)])
+        self._collate = collate
 
     def send(self, step: Batch) -> Sent:
-        pinned, flat = next(self._buffers), list[torch.Tensor]()
+        pinned, flat, unsent = next(self._buffers), list[torch.Tensor](), set[int]()
 
         def place(array: np.ndarray) -> torch.Tensor:
             flat.append(_start_copy(pinned.fill(len(flat), array), self._device))
             return flat[-1]
 
+        def move(value: Any) -> Any:
+            if (placed := _placed(value, place)) is None:
+                unsent.add(id(value))
+            return value if placed is None else placed
+
         torch.cuda.set_device(self._device)  # A new thread is on GPU 0, and would take its memory.
+        collate = self._collate
+        collated = None if collate is None else collate(to_tensors(step, self._widths))
         if pinned.copied is not None:
             pinned.copied.synchronize()
         with torch.cuda.stream(self._stream):
-            tensors = to_tensors(step, self._widths, place)
+            plain = collate is None
+            sent = to_tensors(step, self._widths, place) if plain else moved(collated, move)
         pinned.copied = copied = torch.cuda.Event(blocking=True)  # Waiting for it takes no core.
         copied.record(self._stream)
-        return Sent(tensors, flat, copied)
+        return Sent(sent, flat, unsent, copied)
 
-    def receive(self, sent: Sent) -> Tensors:
-        """The tensors, for use on the current stream. Only that stream waits, never Python."""
+    def receive(self, sent: Sent) -> Any:
+        """The step, for use on the current stream. For pinned copies only that stream waits."""
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(sent.copied)
         for tensor in sent.flat:
             tensor.record_stream(stream)
-        return sent.tensors
+        if not sent.unsent:
+            return sent.step
+        return moved(sent.step, lambda one: one.to(self._device) if id(one) in sent.unsent else one)

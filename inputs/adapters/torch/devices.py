@@ -1,7 +1,8 @@
 """Where a loader's steps go: the device, and the slice that is this rank's."""
 
 import contextlib
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from towerfeed.inputs.adapters import agreement
 from towerfeed.inputs.adapters.numpy import array_steps
 from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.adapters.steps import Resources, ahead
+from towerfeed.inputs.adapters.torch.collating import Collator, moved
 from towerfeed.inputs.adapters.torch.cuda import Copier
 from towerfeed.inputs.adapters.torch.tensors import Tensors, shared_tensor, to_tensors
+from towerfeed.inputs.adapters.torch.widening import widened_schedule, widened_steps
 from towerfeed.inputs.base.cores import torch_world
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.runtime.schedule import Slices
@@ -70,12 +73,30 @@ def compare_ranks(feed: ResolvedFeed, shard: tuple[int, int], device: torch.devi
 
 
 def tensor_steps(
-    shard: tuple[int, int], device: torch.device, feed: ResolvedFeed, resources: Resources
-) -> Iterator[Tensors]:
+    feed: ResolvedFeed,
+    resources: Resources,
+    *,
+    shard: tuple[int, int],
+    device: torch.device,
+    long: bool,
+    collate: Callable[[Tensors], Any] | None,
+) -> Iterator[Any]:
+    if long and not feed.maps:
+        feed = dataclasses.replace(feed, schedule=widened_schedule(feed.schedule))
     steps, widths = array_steps(feed, resources, Slices.of_rank(shard))
+    if long and feed.maps:
+        steps = widened_steps(steps, feed.schedule)
+    if collate is not None:
+        first = feed.schedule.position // feed.schedule.batch_size
+        collate = resources.add(Collator(collate, first))
     if device.type == "cuda":
-        copier = Copier(device, widths)
+        copier = Copier(device, widths, collate)
         return map(copier.receive, ahead(map(copier.send, steps), resources))
+    if collate is not None:
+        collated = ahead(map(lambda step: collate(to_tensors(step, widths)), steps), resources)
+        if device.type == "cpu":
+            return collated
+        return (moved(step, lambda value: value.to(device)) for step in collated)
     if device.type != "cpu":
         return (to_tensors(s, widths, lambda array: shared_tensor(array).to(device)) for s in steps)
     schema, aliases = feed.schedule.schema, feed.schedule.chain.aliases

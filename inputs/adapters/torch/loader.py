@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from towerfeed.inputs.adapters.resolved import Monitor, ResolvedFeed
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Loader:
-    """Dicts of tensors, in place of a DataLoader and its DistributedSampler.
+    """Dicts of tensors, or what `collate` makes of them, in place of a DataLoader and its sampler.
 
     In training, each `for` goes on from where the last stopped, to the next multiple of `len`.
     In evaluation, each is a whole pass. Nothing is read, and torch.distributed is not asked,
@@ -51,6 +51,11 @@ class Loader:
         optional("torch", "torch")
         from towerfeed.inputs.adapters.torch import devices
 
+        if long not in (True, False):
+            raise ValueError(f"long must be True or False, not {long!r}.")
+        if collate is not None and not callable(collate):
+            raise ValueError(f"collate must be a function of a dict of tensors, not {collate!r}.")
+        self._long, self._collate = long, collate
         resolved = feed._resolve_after(0)
         self.dataset, self._evaluate = resolved.schedule.source, resolved.schedule.evaluate
         self.device, self._shard = devices.checked(device), None
@@ -70,7 +75,7 @@ class Loader:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Tensors]:
+    def __iter__(self) -> Iterator[Any]:
         return _Evaluation(self) if self._evaluate else _Epoch(self)
 
     def __repr__(self) -> str:
@@ -128,13 +133,16 @@ class Loader:
         """`feed.state` after the steps handed out. It is the same on every rank."""
         return self._cursor.feed.state(self._cursor.taken)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], allow: str | Sequence[str] = ()) -> None:
         """Goes on from a `state_dict` or a `feed.state`, saved on any number of ranks.
 
+        Args:
+            allow: What may differ from the saved run, as in `Feed.restore`.
+
         Raises:
-            ValueError: The data or options differ.
+            ValueError: The data or other options differ.
         """
-        self._move_to(self._feed.restore(state))
+        self._move_to(self._feed.restore(state, allow))
         self._compared = self._named_epoch = None
 
     def close(self) -> None:
@@ -157,8 +165,14 @@ class Loader:
             self._compared = shard
         if cursor.place != place:
             cursor.close()
-            cursor.steps = Steps(cursor.resolved(), functools.partial(devices.tensor_steps, *place))
-            cursor.place = place
+            start = functools.partial(
+                devices.tensor_steps,
+                shard=shard,
+                device=device,
+                long=self._long,
+                collate=self._collate,
+            )
+            cursor.steps, cursor.place = Steps(cursor.resolved(), start), place
 
 
 class Cursor:
@@ -172,7 +186,7 @@ class Cursor:
 
     def __init__(self, feed: Feed, monitor: Monitor, taken: int = 0) -> None:
         self.feed, self.monitor, self.taken, self.lock = feed, monitor, taken, threading.RLock()
-        self.steps: Steps[Tensors] | None = None
+        self.steps: Steps[Any] | None = None
         self.place: object = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -181,7 +195,7 @@ class Cursor:
     def resolved(self) -> ResolvedFeed:
         return dataclasses.replace(self.feed._resolve_after(self.taken), monitor=self.monitor)
 
-    def take(self) -> Tensors:
+    def take(self) -> Any:
         assert self.steps is not None
         try:
             step = next(self.steps)
@@ -197,7 +211,7 @@ class Cursor:
             steps.close()
 
 
-class _Epoch(Iterator["Tensors"]):
+class _Epoch(Iterator[Any]):
     """It finds its end at its first step, since trainers make it before they restore the loader."""
 
     def __init__(self, loader: Loader) -> None:
@@ -208,7 +222,7 @@ class _Epoch(Iterator["Tensors"]):
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __next__(self) -> Tensors:
+    def __next__(self) -> Any:
         loader, cursor = self._loader, self._loader._cursor
         with cursor.lock:
             if cursor is not self._cursor and not self._ended:
@@ -223,7 +237,7 @@ class _Epoch(Iterator["Tensors"]):
             return cursor.take()
 
 
-class _Evaluation(Iterator["Tensors"]):
+class _Evaluation(Iterator[Any]):
     """A pass of its own. The loader only follows its count, so dropping it stops its threads."""
 
     def __init__(self, loader: Loader) -> None:
@@ -232,7 +246,7 @@ class _Evaluation(Iterator["Tensors"]):
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __next__(self) -> Tensors:
+    def __next__(self) -> Any:
         loader, cursor = self._loader, self._cursor
         with cursor.lock:
             if cursor.taken == len(loader):

@@ -71,7 +71,7 @@ def masked(*steps):
          [T.Resize(300, max_size=400), T.ColorJitter(1), CROP]),
         ("lists", T.PadSequences(2), "Raise `length`", T.PadSequences(3)),
         ("lists", T.PadSequences(2), "with MapRows before", [SHORTEN, T.PadSequences(2)]),
-        ("lists", [SHORTEN, T.PadSequences()], "length=", [SHORTEN, T.PadSequences(length=2)]),
+        ("lists", T.PadSequences(2), "truncate='right'", T.PadSequences(2, truncate="right")),
     ],
 )  # fmt: skip
 def test_a_recipes_remedy_works(data, wrong, remedy, right):

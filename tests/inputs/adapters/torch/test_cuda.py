@@ -111,10 +111,10 @@ def gpu(monkeypatch):
     cuda._copy_stream.cache_clear()
 
 
-def wrong_steps(gpu, lag):
+def wrong_steps(gpu, lag, collate=None):
     """The consumer drops each step at once, and its stream runs only every `lag` steps."""
     feed, reads = pictures(400, evaluate=True), []
-    for number, batch in enumerate(feed.torch("cuda"), 1):
+    for number, batch in enumerate(feed.torch("cuda", collate=collate), 1):
         reads.append(gpu.read_later(batch["image"]))
         del batch
         assert soon(lambda n=number: gpu.copies >= 4 * min(n + 2, 25))
@@ -125,9 +125,10 @@ def wrong_steps(gpu, lag):
     return sum(read != [step["image"].tobytes()] for read, step in zip(reads, feed, strict=False))
 
 
+@pytest.mark.parametrize("collate", [None, collections.UserDict])
 @pytest.mark.parametrize("lag", [1, 7])
-def test_kernels_read_the_right_bytes_however_late_they_run(gpu, lag):
-    assert not wrong_steps(gpu, lag)
+def test_kernels_read_the_right_bytes_however_late_they_run(gpu, lag, collate):
+    assert not wrong_steps(gpu, lag, collate)
     assert len(gpu.pinned) == 2 * 4
 
 
@@ -183,3 +184,29 @@ def test_every_pass_and_loader_copies_on_one_stream_a_device(gpu, monkeypatch):
         next(iter(train))
         assert len(list(test)) == 5
     assert made == [torch.device("cuda:1")]
+
+
+def test_what_collate_returns_goes_through_pinned_buffers(gpu):
+    def collate(batch):
+        x = batch["dense"]
+        odd = x.T, x.sum(), x.bfloat16().T, x > 0.5, x[:0], torch.complex(x, x).conj()
+        return *odd, batch["tokens"], batch["bag"], x, x
+
+    feed = Feed(of_every_kind(), 7, evaluate=True)
+    loaders = (feed.torch(device, long=True, collate=collate) for device in ("cuda", None))
+    for (*odd, tokens, bag, x, same), right in zip(*loaders, strict=True):
+        gpu.main.synchronize()
+        for one, other in zip(odd, right, strict=False):
+            assert one.dtype == other.dtype and torch.equal(one, other)
+        assert torch.equal(tokens.values, right[6].values) and tokens.values.dtype == torch.int64
+        assert torch.equal(bag.to_dense(), right[7].to_dense()) and x is same
+    assert gpu.copies == 3 * 11
+
+
+def test_an_object_that_moves_itself_does_so_on_the_consumers_thread(gpu):
+    class Graph:
+        def to(self, device):
+            return device, threading.current_thread()
+
+    step = next(iter(numbers().torch("cuda", collate=lambda batch: [Graph(), batch["x"]])))
+    assert step[0] == (torch.device("cuda:1"), threading.current_thread())

@@ -1,0 +1,39 @@
+"""The length of a column that is padded step by step."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Width:
+    """The longest row of some columns, rounded up to a `multiple`, and no less than `least`.
+
+    Attributes:
+        stored: Columns of the source, which count with their longest row in the global step.
+        computed: The bool masks of columns whose lengths only computing reveals. They count with
+            their longest real row among those that this process gives of the step.
+        left: Padding comes first in a row.
+    """
+
+    least: int = 0
+    multiple: int = 1
+    stored: tuple[str, ...] = ()
+    computed: tuple[str, ...] = ()
+    left: bool = False
+
+    @property
+    def varies(self) -> bool:
+        return bool(self.stored or self.computed)
+
+    def of(self, longest: Mapping[str, int], lengths: Iterable[int]) -> int:
+        """From the `longest` row of each stored column, and `lengths` that must also fit."""
+        if not self.varies:
+            return self.least
+        most = max([1, *lengths, *(longest[name] for name in self.stored)])
+        return max(self.least, -(-most // self.multiple) * self.multiple)
+
+    def cut(self, values: np.ndarray, width: int) -> np.ndarray:
+        """Padded rows, without the padding beyond `width`."""
+        return np.ascontiguousarray(values[:, -width:] if self.left else values[:, :width])
