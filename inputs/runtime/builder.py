@@ -35,7 +35,7 @@ class BatchBuilder:
 
     def __init__(self, schedule: Schedule, meter: Meter | None = None, spare: int = 16) -> None:
         self.schedule, self.stream = schedule, open_stream(schedule.source, schedule.order)
-        self.lanes, self.threads = schedule.order.lanes or 1, cores()
+        self.lanes, self.threads = (schedule.order.lanes or 1) * schedule.order.repeats, cores()
         self._pool = Pool(spare)
         self._fetcher = Fetcher(self.stream.windows_kept, self._pool.empty)
         self._compute, self._busy = Threads(self.threads, "compute"), (meter or Meter()).busy

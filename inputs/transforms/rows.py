@@ -19,7 +19,8 @@ class Work(Protocol):
     """One iterator's threads, buffers and seed.
 
     Attributes:
-        lanes: Position p is in lane `p % lanes`. It is 1 for a feed without lanes.
+        lanes: Position p is in lane `p % lanes`. Each of a feed's `repeats` counts as a lane,
+            since partners share one. It is 1 for a feed with neither.
         threads: The fewest runs in which to `spread` a step, so that all cores have work.
     """
 
