@@ -29,6 +29,7 @@ class Role(enum.Enum):
     SPARE_IMAGE = enum.auto()  # the second digit of a pair
     SPARE_LABEL = enum.auto()
     RECONSTRUCTION = enum.auto()  # a target of which the image is made
+    JSON = enum.auto()  # bytes that are JSON text, since the values fit no other column
 
 
 class Lengths(enum.Enum):
