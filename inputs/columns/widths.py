@@ -12,8 +12,8 @@ class Width:
 
     Attributes:
         stored: Columns of the source, which count with their longest row in the global step.
-        computed: The bool masks of columns whose lengths only computing reveals. They count with
-            their longest real row among those that this process gives of the step.
+        computed: Columns whose lengths only computing reveals. They count with their longest real
+            row among those that this process gives of the step.
         left: Padding comes first in a row.
     """
 

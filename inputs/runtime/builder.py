@@ -105,7 +105,7 @@ class BatchBuilder:
             batch["mask"].fill(1)
         else:
             known = real, self.schedule.source.index(given.stored) if len(real) else real
-            batch = padded(rows, positions, known, chain.schema, given.longest)
+            batch = padded(rows, positions, known, chain.schema)
         self._busy["reading"] += read - start + time.perf_counter() - transformed
         return batch
 

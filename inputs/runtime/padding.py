@@ -1,7 +1,7 @@
 """Fills the places of a step that have no row: past an evaluation's end, or masked."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import numpy as np
 
@@ -22,13 +22,11 @@ def padded(
     positions: np.ndarray,
     known: tuple[np.ndarray, np.ndarray],
     schema: Schema,
-    longest: Mapping[str, int],
 ) -> Batch:
     """A row for each of `positions`: that of `rows` if there is one, else each column's `padding`.
 
     Args:
         known: Positions and their `index`, which a row keeps even if it was masked.
-        longest: `Rows.longest` of the step, which decides widths also if it has no rows here.
     """
     slots, places = _matches(positions, rows.positions)
     empty = np.setdiff1d(np.arange(len(positions)), slots, assume_unique=True)
@@ -36,8 +34,8 @@ def padded(
     for name, column in schema.items():
         values = rows[name] if len(slots) else None
         if rule := column.width:  # Partners, and rows that were masked later, may have widened it.
-            masks = [rows[mask][places] for mask in rule.computed if len(slots)]
-            width = rule.of(longest, [int(mask.sum(1).max()) for mask in masks])
+            own = [int(rows.lengths[key][places].max()) for key in rule.computed if len(slots)]
+            width = rule.of(rows.longest, own)
             column = dataclasses.replace(column, shape=(width, *column.shape[1:]))
             values = None if values is None else rule.cut(values, width)
         kind = kind_of(column)

@@ -65,6 +65,7 @@ class Rows:
         stored: Each row's number in the feed's source.
         notes: For `feed.explain`, {position: {name: draw}}; otherwise None.
         longest: For each column in `Needs.longest`, its greatest length in the whole global step.
+        lengths: For each column in a `Width.computed`, each row's length before it was padded.
     """
 
     columns: dict[str, Any]
@@ -73,6 +74,7 @@ class Rows:
     work: Work
     notes: dict[int, dict[str, Any]] | None = None
     longest: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    lengths: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -104,8 +106,9 @@ class Rows:
 
     def select(self, rows: np.ndarray) -> Rows:
         columns = {name: values[rows] for name, values in self.batch().items()}
+        lengths = {name: values[rows] for name, values in self.lengths.items()}
         positions, stored = self.positions[rows], self.stored[rows]
-        return dataclasses.replace(self, columns=columns, positions=positions, stored=stored)
+        return Rows(columns, positions, stored, self.work, self.notes, self.longest, lengths)
 
     def without_failed(self, errors: Mapping[int, Exception]) -> Rows:
         """Raises the first row's error or, with on_error="mask", leaves those rows out.

@@ -184,21 +184,21 @@ class _Padding(Transform):
             if limit or not column.ragged:
                 least = max(least, limit or -(-column.shape[0] // multiple) * multiple)
             elif column.lengths is Lengths.COMPUTED:
-                computed.append(f"{name}_mask")
+                computed.append(name)
             else:
                 stored.append(name)
         return Width(least, multiple, tuple(stored), tuple(computed), self._step.side == "left")
 
     def __call__(self, rows: Rows) -> Rows:
         columns: dict[str, np.ndarray] = {}
+        lengths = {name: self._lengths(rows, name) for name in self._columns}
         for names, rule in self._widths.items():
-            lengths = {name: self._lengths(rows, name) for name in names}
             free = [int(lengths[name].max()) for name in names if not self._limits[name]]
             width = rule.of(rows.longest, free)
             for name in names:
                 self._check(rows, name, lengths[name], width)
                 columns[name], columns[f"{name}_mask"] = self._pad(rows, name, lengths[name], width)
-        return rows.replace(columns)
+        return dataclasses.replace(rows.replace(columns), lengths={**rows.lengths, **lengths})
 
     def _lengths(self, rows: Rows, name: str) -> np.ndarray:
         column = self._columns[name]

@@ -10,6 +10,7 @@ from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import Mesh
 
 from tests.inputs.adapters.feeds import numbers
+from towerfeed import transforms as T
 from towerfeed.inputs.runtime.builder import BatchBuilder
 
 me = int(sys.argv[1])
@@ -48,7 +49,12 @@ with jax.set_mesh(meshes["model axis within a process"]), jax.transfer_guard("di
 found["guarded"] = np.asarray(guarded.addressable_data(0)).tolist()
 if me == 0:
     found["alone"] = next(numbers().jax(devices[0]))["x"].tolist()
+counting = T.MapRows(lambda row, _: {"t": np.ones(row["index"], "i4")})
+for name, step in {"own": T.PadSequences(multiple=1), "fixed": T.PadSequences(40)}.items():
+    sharding = jax.local_devices()[0] if name == "own" else None
+    found[name] = next(numbers(recipe=[counting, step]).jax(sharding))["t"].shape
 for name, start in {
+    "computed": lambda: numbers(recipe=[counting, T.PadSequences()]).jax(),
     "seed": lambda: numbers(seed=me).jax(),
     "no seed": lambda: numbers(seed=None).jax(),
     "no seed for a shard": lambda: numbers(seed=None).numpy(shard=(me, 2)),

@@ -201,6 +201,13 @@ def test_processes_that_disagree_all_fail_at_the_start(processes, case, message)
     assert all(message in found[case] for found in processes)
 
 
+def test_several_processes_need_a_length_for_what_a_function_computes(processes):
+    for found in processes:
+        assert "lengths of 't'" in found["computed"] and "length=" in found["computed"]
+        assert found["fixed"] == [8, 40]
+        assert found["own"] == [8, max(rows_of(numbers(), 1)["index"])]
+
+
 def test_a_process_may_feed_its_own_device_alone(processes):
     assert processes[0]["alone"] == rows_of(numbers(), 1)["x"]
 
