@@ -33,7 +33,7 @@ def main() -> None:
     model = nn.Sequential(nn.Flatten(), nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, classes))
     optimizer = torch.optim.SGD(model.to(device).parameters(), lr=0.05, momentum=0.9)
 
-    loader = train.torch(device)  # Each rank gets its own slice of the global batch.
+    loader = train.torch(device, long=True)  # Each rank gets its own slice of the global batch.
     checkpoint = towerfeed.Checkpoint(FOLDER.value, train, [model, optimizer, loader])
     parallel = nn.parallel.DistributedDataParallel(model)
     for _ in range(loader.epoch, EPOCHS.value):

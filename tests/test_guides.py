@@ -174,9 +174,11 @@ def test_mixing(capsys):
     assert len(names["both"]) == 21_000
 
 
-def test_pytorch():
+def test_pytorch(photos):
+    torch.manual_seed(0)
     names = run("docs/guides/pytorch.md")
-    assert names["accuracy"] > 0.5 and 500 < names["trainer"].callback_metrics["right"] <= 1000
+    assert names["accuracy"] == 1 and names["trainer"].callback_metrics["right"] == 6
+    assert names["x"].shape == (8, 3 * 32 * 32) and names["y"].dtype == torch.int64
 
 
 def test_jax():
