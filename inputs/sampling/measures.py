@@ -11,6 +11,7 @@ import numpy as np
 import numpy.typing as npt
 
 from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.schema import Schema, Take, describe
 from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.sources import facts
@@ -58,11 +59,9 @@ def by_value(source: Source, by: str | npt.ArrayLike) -> Measure:
             f"encoded sound in each row, not {by!r}. The source has {describe(source.schema)}."
         )
     if column.is_text:
-        encoding = _encoding(source, by)
-        fact = _fact(encoding.measure, by, encoding.compute, np.float32)
-    else:
-        fact = _fact("values", by, np.asarray, column.dtype)
-    return Measure(_checked(source, source.fact(fact)), {"group_by": by})
+        return Measure(_from_headers(source, by), {"group_by": by})
+    values = source.fact(_fact("values", by, np.asarray, column.dtype))
+    return Measure(_checked(source, values), {"group_by": by})
 
 
 def _is_even(schema: Schema, key: str) -> bool:
@@ -98,9 +97,11 @@ def _of_column(
 
 
 def _aspects(files: np.ndarray) -> np.ndarray:
-    """Upright width over height, or 1 if the header cannot be read."""
-    heights, widths = batch.sizes(files.tolist())[0].T
-    return (widths / heights).astype(np.float32)
+    """Upright width over height."""
+    sizes, failures = batch.sizes(files.tolist())
+    aspects = (sizes[:, 1] / sizes[:, 0]).astype(np.float32)
+    aspects[list(failures)] = 0
+    return aspects
 
 
 def _holds_sounds(files: np.ndarray) -> bool:
@@ -108,7 +109,6 @@ def _holds_sounds(files: np.ndarray) -> bool:
 
 
 def _durations(files: np.ndarray) -> np.ndarray:
-    """Seconds, or 0 if the header cannot be read."""
     soundfile, seconds = optional("soundfile", "audio"), np.zeros(len(files), np.float32)
     for row, data in enumerate(files.tolist()):
         with contextlib.suppress(soundfile.SoundFileError):
@@ -117,7 +117,7 @@ def _durations(files: np.ndarray) -> np.ndarray:
 
 
 class _Encoding(NamedTuple):
-    """A kind of encoded file. A damaged one gets a number too: the step that decodes reports it."""
+    """A kind of encoded file. One whose header cannot be read measures 0."""
 
     measure: str
     recognises: Callable[[np.ndarray], bool]
@@ -128,6 +128,21 @@ _ENCODINGS = (
     _Encoding("aspects", picture.holds_pictures, _aspects),
     _Encoding("durations", _holds_sounds, _durations),
 )
+
+
+def _from_headers(source: Source, key: str) -> np.ndarray:
+    """Damage is no error here: the step that decodes the file raises, or masks its row."""
+    encoding = _encoding(source, key)
+    values = source.fact(_fact(encoding.measure, key, encoding.compute, np.float32))
+    if len(unknown := np.flatnonzero(values == 0)):
+        place = source.origin(int(unknown[0])) or source.name
+        row = f"{place} (row {source.index(unknown[:1])[0]})"
+        warn(
+            f"group_by={key!r} cannot read the {encoding.measure} of {len(unknown)} of "
+            f"{len(source)} rows from their headers, first in {row}, so these sort first. If they "
+            "are not damaged, pass group_by one number a row."
+        )
+    return values
 
 
 def _encoding(source: Source, key: str) -> _Encoding:
