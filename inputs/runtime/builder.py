@@ -14,9 +14,9 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.kind import in_order
-from towerfeed.inputs.columns.ragged import spans
 from towerfeed.inputs.columns.schema import Batch, Take
 from towerfeed.inputs.runtime.fetching import Fetched, Fetcher
+from towerfeed.inputs.runtime.longest import longest_among, longest_unread
 from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.padding import padded
 from towerfeed.inputs.runtime.schedule import Schedule
@@ -123,20 +123,21 @@ class BatchBuilder:
         return [(takes, Piece(rows, rows, source, rows))]
 
     def _longest(self, position: int, step: list[Fetched] | None) -> dict[str, int]:
-        """`Rows.longest` of the step that has `position`, which is read unless it is given.
+        """`Rows.longest` of the step that has `position`, from its rows if they are given.
 
         A step that is all padding goes by the source's first row.
         """
         schedule, names = self.schedule, sorted(self.schedule.chain.needs.longest)
         if not names:
             return {}
-        if step is None:
-            number = (position - schedule.position) // schedule.batch_size
-            positions = self.real(schedule.positions(number, 1, np.arange(schedule.batch_size)))
-            pieces = self.stream.pieces(positions, positions) if len(positions) else ()
-            step = self._fetcher.fetch(pieces, False, names)
-        step = step or self._first(1)
-        return {name: max(int(spans(takes[name])[1].max()) for takes, _ in step) for name in names}
+        if step:
+            return longest_among(step, names)
+        number = (position - schedule.position) // schedule.batch_size
+        positions = self.real(schedule.positions(number, 1, np.arange(schedule.batch_size)))
+        if not len(positions):
+            return longest_among(self._first(1), names)
+        pieces = list(self.stream.pieces(positions, positions))
+        return longest_unread(pieces, names, schedule, self._fetcher)
 
     def _rows(
         self,

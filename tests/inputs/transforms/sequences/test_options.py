@@ -1,19 +1,23 @@
 """PadSequences' options, and the widths of steps, against plain Python."""
 
+import collections
 import dataclasses
 import itertools
 import json
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import towerfeed
 from tests import builders
 from tests.contract import rows_of
 from tests.inputs.adapters.feeds import Given
+from tests.table_files import write_parquet
 from towerfeed import Column, Feed, Ragged
 from towerfeed import transforms as T
+from towerfeed.inputs.runtime.fetching import Fetcher
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(lanes|mask 0|line up)")
 
@@ -183,3 +187,25 @@ def test_each_column_may_have_a_step_of_its_own():
 def test_wrong_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         Feed(chat(), 2, seed=1, recipe=T.PadSequences(**options))
+
+
+@pytest.mark.parametrize("options", [{"seed": 1}, {"evaluate": True}])
+def test_a_grouped_rank_knows_widths_without_reading_other_lanes(tmp_path, monkeypatch, options):
+    lengths = np.random.default_rng(0).integers(1, 50, (2, 400))
+    table = pa.table(
+        {name: [[1] * n for n in own] for name, own in zip("ab", lengths, strict=True)}
+    )
+    write_parquet(tmp_path / "rows.parquet", table, 25)
+    source, recipe = towerfeed.from_parquet(tmp_path), T.PadSequences(multiple=1)
+    feed = Feed(source, 8, lanes=2, group_by="a", shuffle_bytes=2**14, recipe=recipe, **options)
+    lanes, fetch = collections.defaultdict(set), Fetcher.fetch
+
+    def noted(fetcher, pieces, *arguments):
+        pieces = list(pieces)
+        lanes[fetcher].update(p.window.sequence for p in pieces if p.source is source)
+        return fetch(fetcher, pieces, *arguments)
+
+    monkeypatch.setattr(Fetcher, "fetch", noted)
+    for _, step, own in zip(range(20), feed.numpy(), feed.numpy(shard=(1, 2)), strict=False):
+        assert [own[name].shape[1] for name in "ab"] == lengths[:, step["index"]].max(1).tolist()
+    assert sorted(map(len, lanes.values()))[-2:] == [1, 2]
