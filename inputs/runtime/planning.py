@@ -103,7 +103,7 @@ class FeedOptions:
         """What the rows are grouped by."""
         if self.group_by is None:
             return measures.by_length(source, self.group_by_length)
-        return measures.by_value(source, self.group_by)
+        return measures.by_value(source, self.group_by, self.evaluate)
 
 
 def plan(source: Source, options: FeedOptions, seed: int) -> Schedule:

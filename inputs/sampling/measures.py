@@ -45,13 +45,13 @@ def by_length(source: Source, key: object) -> Measure:
     )
 
 
-def by_value(source: Source, by: str | npt.ArrayLike) -> Measure:
+def by_value(source: Source, by: str | npt.ArrayLike, evaluate: bool) -> Measure:
     """For `group_by`: an array, or a column of numbers, of sequences or of encoded files."""
     if not isinstance(by, str):
         values = _checked(source, np.array(by))
         return Measure(values, {"group_by": fingerprint_of(values.astype(np.float64))[:16]})
     column = source.schema.get(by)
-    if column and (column.ragged or _is_even(source.schema, by)):
+    if column and (column.ragged or (evaluate and _is_even(source.schema, by))):
         return by_length(source, by)  # It is the same stream, so either's state serves.
     if column is None or column.shape or not (column.is_text or column.dtype.kind in "biuf"):
         raise ValueError(

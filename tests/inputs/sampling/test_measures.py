@@ -121,6 +121,8 @@ def test_a_ragged_column_has_the_stream_and_state_of_group_by_length():
     old, new = (Feed(source, 4, seed=1, **{by: "tokens"}) for by in ("group_by_length", "group_by"))
     assert old.state(3)["options"] == {"group_by_length": "tokens", "batch_size": 4}
     assert rows_of(new.restore(old.state(3)), 9) == rows_of(old.numpy(3), 9)
+    one_length = new.for_evaluation(towerfeed.from_arrays({"tokens": [[1, 2], [3, 4]]}))
+    assert rows_of(one_length)["tokens"][:2] == [[1, 2], [3, 4]]
 
 
 def test_an_array_is_copied_is_part_of_the_state_and_is_not_for_evaluation():
@@ -140,7 +142,7 @@ def test_an_array_is_copied_is_part_of_the_state_and_is_not_for_evaluation():
     ("options", "message"),
     [
         ({"group_by": "y"}, "not 'y'. The source has"),
-        ({"group_by": "pixels"}, "must name a ragged column"),
+        ({"group_by": "vector"}, "must name a ragged column"),
         ({"group_by": "text"}, "no image or sound.*group_by_length='text'"),
         ({"group_by": "x"}, "NaN for row 1"),
         ({"group_by": [1, 2, 3]}, "each of the 2 rows"),
@@ -150,6 +152,6 @@ def test_an_array_is_copied_is_part_of_the_state_and_is_not_for_evaluation():
     ],
 )
 def test_what_cannot_be_sorted_is_named(options, message):
-    columns = {"x": np.array([1, np.nan]), "text": ["a", "bc"], "pixels": np.zeros((2, 3, 3))}
+    columns = {"x": np.array([1, np.nan]), "text": ["a", "bc"], "vector": np.eye(2)}
     with pytest.raises(ValueError, match=message):
         Feed(towerfeed.from_arrays(columns), 2, seed=1, **options)
