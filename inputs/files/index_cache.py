@@ -112,6 +112,11 @@ def sample_hash(file: File) -> str:
     return _sample_hashes([file])[0]
 
 
+def sample_hashes(files: Sequence[File]) -> list[str]:
+    runs = (files[at : at + _SAMPLED_AT_ONCE] for at in range(0, len(files), _SAMPLED_AT_ONCE))
+    return [sample for run in runs for sample in _sample_hashes(run)]
+
+
 def _sample_hashes(files: Sequence[File]) -> list[str]:
     def ranges_of(file: File) -> list[tuple[File, int, int]]:
         size = min(_SAMPLE_BYTES, file.size)
@@ -126,9 +131,14 @@ def _sample_hashes(files: Sequence[File]) -> list[str]:
 
 def _stale(found: dict[File, Index], files: Sequence[File]) -> list[File]:
     """Those of `files` whose samples are not the ones in their indexes."""
-    runs = (files[at : at + _SAMPLED_AT_ONCE] for at in range(0, len(files), _SAMPLED_AT_ONCE))
-    pairs = (pair for run in runs for pair in zip(run, _sample_hashes(run), strict=True))
+    pairs = zip(files, sample_hashes(files), strict=True)
     return [file for file, sample in pairs if sample != found[file].sample]
+
+
+def outwait_tick(files: Sequence[File]) -> None:
+    """Any write after this gives a file other times than it has now."""
+    if abs(time.time() - max((file.ctime for file in files), default=0) / 1e9) < _TICK_SECONDS:
+        time.sleep(_TICK_SECONDS)
 
 
 def _doubtful(files: Sequence[File]) -> list[File]:
@@ -287,8 +297,7 @@ class _Cache:
             return stored and stored.index
 
     def fill(self, files: list[File]) -> dict[File, Index]:
-        if abs(time.time() - max(file.ctime for file in files) / 1e9) < _TICK_SECONDS:
-            time.sleep(_TICK_SECONDS)  # Any write after this gives the file another ctime.
+        outwait_tick(files)
         threads = _THREADS if files[0].is_remote else min(cores(), _THREADS)
         made: dict[File, Index] = {}
         size, counting = sum(file.size for file in files), threading.Lock()
