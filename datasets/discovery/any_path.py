@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,12 +15,13 @@ from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File, find
 from towerfeed.inputs.files.paths import Paths, expand, is_leftover, walk
-from towerfeed.inputs.files.signatures import kind_of, unreadable
+from towerfeed.inputs.files.signatures import OTHER_DATA, kind_of, unreadable
 from towerfeed.inputs.files.stores import concurrently
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.sources.source import Source
 
 _LOOKED_AT = 256  # files. The call that is picked checks the rest.
+_UNPACKED = 8  # files, to see whether they hold JSON
 _SHARDS = {
     "tfrecord": "from_tfrecords",
     "arrayrecord": "from_tfrecords",
@@ -50,8 +52,11 @@ _CONTENT = {
     "lmdb": rb"(?s).{16}\xde\xc0\xef\xbe",
     "image": rb"\xff\xd8\xff|\x89PNG",
     "libsvm": rb"(#.*\s+)*[-+.,\deE]+[ \t]+(qid|\d+):[-+.\d]",
-    "json": rb"\s*[{\[]",
+    "json": rb'\s*[{\[]|\xef\xbb\xbf\s*(\[\s*)?\{\s*"[^"]*"\s*:',
 }
+_JSON = rb"(\xef\xbb\xbf)?\s*[{\[]"
+_BINARY = re.compile(rb"[\0-\x08]")
+_OWN_FORMAT = "For your own format, use towerfeed.from_dataset or from_generator."
 _ANNOTATION = (".json", ".xml", ".txt")
 _NOTE = re.compile(r"\.(md|rst|pbtxt|py|ya?ml|html?|xml|svg)$|^(readme|licen[cs]e)", re.I)
 
@@ -90,9 +95,22 @@ def from_path(path: Paths) -> Source:
             if all(file.name.endswith(".txt") for file in tables):
                 return _call("from_csv", [file.path for file in tables])
         if kind in _LOOSE:
-            return _call(_LOOSE[kind], path)
+            try:
+                return _call(_LOOSE[kind], path)
+            except DataError as error:
+                if kind == "csv" and (binary := _binary_named(error, path)):
+                    raise _not_a_table(binary, examples[kind], "from_csv") from error
+                raise
         if kind in _NEEDS:
             raise DataError(f"{examples[kind].path} {_NEEDS[kind]}.")
+    data = [file for file, kind in zip(files, kinds, strict=True) if kind != "note" and file.size]
+    if tables := _json_files(data):
+        try:
+            return _call("from_json", path)
+        except DataError as error:
+            if binary := _binary_named(error, path):
+                raise _not_a_table(binary, tables[0], "from_json") from error
+            raise
     file = examples.get(None, files[0])
     if kind_of(file) not in (None, "empty", "gzip", "zlib") or file.head() == bytes(512):
         raise unreadable(file, "cannot be read")
@@ -110,6 +128,41 @@ def _call(name: str, *arguments: Any) -> Source:
         if re.search(r"(?i)\bpass \w+=", str(error)):  # from_path and the commands take none.
             error.args = (f"{error} For that, open it with towerfeed.{name}.",)
         raise
+
+
+def _start(file: File) -> bytes:
+    """The first bytes of what a file holds, which are unpacked if it is gzip or zstd."""
+    if kind_of(file) not in ("gzip", "zstd"):
+        return file.head(4096)
+    from towerfeed.datasets.tables import unpacking  # It needs an extra.
+
+    try:
+        return unpacking.unpacked(file, unpacking.codec_of(file)).read(4096)
+    except OSError:  # Then only the name is left to go by.
+        return b"{" if ".json" in file.name.lower() else file.head(4096)
+
+
+def _json_files(files: list[File]) -> list[File]:
+    """Those that are JSON, among the first few, unless they are the fewer."""
+    first = files[:_UNPACKED]
+    found = [file for file in first if re.match(_JSON, _start(file))]
+    return found if 2 * len(found) >= len(first) else []
+
+
+def _binary_named(error: DataError, path: Paths) -> File | None:
+    """The file that a reader of text failed on, if it is neither text nor named as a table."""
+    with warnings.catch_warnings(action="ignore"):  # The reader has given them.
+        named = [
+            file for file in expand(path) if re.match(re.escape(file.path) + "[ ,]", str(error))
+        ]
+    others = (file for file in named if not re.search(r"(?i)\.([ct]sv|json)", file.name))
+    return next((file for file in others if _BINARY.search(_start(file))), None)
+
+
+def _not_a_table(binary: File, table: File, call: str) -> DataError:
+    what = OTHER_DATA.get(kind_of(binary) or "", f"is not text. {_OWN_FORMAT}")
+    alone = f"towerfeed.{call}({table.path!r})"
+    return DataError(f"{binary.path} {what} To read only the table beside it, use {alone}.")
 
 
 def _member(folder: str, name: str) -> File | None:

@@ -21,11 +21,13 @@ from towerfeed.datasets.tables.arrow_leaves import (
     unnest,
 )
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.rows.failures import Misfit
 
 _UNKNOWN = (None, 0)  # No schema gives this shape.
+_DOCUMENT_BYTES = 256  # From this mean size on, Python's lists are as quick a way to bytes.
 
 
 class TableLeaves(NamedTuple):
@@ -143,9 +145,16 @@ class _ColumnDecoder:
         return f"Pass {fill}, or leave it out of keys"
 
 
+def _array(values: Any) -> np.ndarray:
+    """`to_numpy`. That imports pandas, for a third of a second, which documents need not wait."""
+    if pa.types.is_string(values.type) and values.nbytes >= _DOCUMENT_BYTES * len(values):
+        return text.objects(values.cast(pa.binary()).to_pylist())
+    return to_numpy(values)
+
+
 def _converted(values: Any, column: Column) -> np.ndarray:
     try:
-        return convert(to_numpy(values), column)
+        return convert(_array(values), column)
     except pa.ArrowInvalid:
         if not pa.types.is_decimal(values.type):
             raise

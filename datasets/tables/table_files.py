@@ -1,4 +1,4 @@
-"""What Parquet, Arrow and CSV files have in common: pieces that are read as record batches."""
+"""What Parquet, Arrow, CSV and JSON files have in common: pieces read as record batches."""
 
 import contextlib
 import functools
@@ -53,6 +53,11 @@ def _naming_errors(file: File, kind: str) -> Iterator[None]:
             raise DataError(
                 f"{file.path} holds something that pyarrow {pa.__version__} cannot read ({said}). "
                 "Upgrade pyarrow, or write the file again without it."
+            ) from error
+        if "Frame requires too much memory" in said:
+            raise DataError(
+                f"{file.path} was compressed with a window of over 128 MiB. Unpack it first, with "
+                "zstd -d --long=31."
             ) from error
         cause = f"is cut short, damaged or not {name} data ({said})"
         raise unreadable(file, cause, kind) from error

@@ -28,7 +28,9 @@ _LEFTOVER = re.compile(
     r"^#(.*)#$|^~\$|(?:\.~\d+~|~|_\.gstmp|\._copying_|\.[0-9a-f]{8}\.partial|\.(?:bak\d*|backup"
     r"|old|orig|save|swp|te?mp|part|partial|filepart|incomplete|aria2|!qb|(?:cr|op)?download))$"
 )
-_COPY = re.compile(r"(?i)( ?\(\d+\)|[ _.-]+(copy|backup|bak|old|orig)( ?\d+)?)(?=\.|$)|\.(\d+|gz)$")
+_COPY = re.compile(
+    r"(?i)( ?\(\d+\)|[ _.-]+(copy|backup|bak|old|orig)( ?\d+)?)(?=\.|$)|\.(\d+|gz|zst)$"
+)
 # AWS's tools add eight random hex digits until a download is done. A date or a hash has one case.
 _UNFINISHED = re.compile(r"\.(?=\w*[a-f])(?=\w*[A-F])[0-9a-fA-F]{8}$")
 _SPLIT = re.compile(r"(?<![a-z])(train|test|val|eval|dev)(?:ing|idation|id)?(?![a-z])")

@@ -1,5 +1,6 @@
 """What a file is, by its first bytes, and errors that say so."""
 
+import re
 import zlib
 from collections.abc import Sequence
 
@@ -21,9 +22,22 @@ _STARTS = {
     b"\x83\xafp\xd1\r\x88J?": "arrayrecord",  # The hash of the block header that starts every one.
     b"PK\x03\x04": "zip",
     b"\x28\xb5\x2f\xfd": "zstd",
+    b"P*M\x18\4\0\0\0": "zstd",  # A frame to skip, with which pzstd starts.
     b"\xfd7zXZ\x00": "xz",
     b"\x1f\x8b\x08": "gzip",
 }
+# Each needs a byte that no text has. AVIF and HEIF pictures lie in MP4's container too.
+_MEDIA = {
+    "sound": re.compile(
+        rb"(?s)(?=.{0,63}\0)(RIFF.{4}WAVE|RF64.{4}WAVE|FORM.{4}AIF[FC]|fLaC[\0\x80]\0\0"
+        rb"|ID3[\2-\4]\0|OggS\0\2(?!.{22}(\x80theora|fishead))|.{4}ftypM4[AB] )"
+    ),
+    "video": re.compile(
+        rb"(?s)RIFF.{4}AVI LIST|\x1aE\xdf\xa3.{1,60}(webm|matroska)|OggS\0\2"
+        rb"|\0\0..ftyp(?!avi[fs]|hei[cx]|m[is]f1)"
+    ),
+}
+_OWN_DECODER = "towerfeed.from_dataset takes a list or class that decodes such files."
 NOT_DATA = {
     "lfs": "is a Git LFS pointer, not the data. In its repository, run: git lfs pull",
     "annex": "is a git-annex pointer, not the data. In its repository, run: git annex get",
@@ -36,6 +50,8 @@ OTHER_DATA = {
     "parquet": "is a Parquet file. Use towerfeed.from_parquet.",
     "arrow": "is an Arrow file. Use towerfeed.from_arrow.",
     "megatron": "is a Megatron index. Use towerfeed.from_token_file.",
+    "sound": f"holds sound. {_OWN_DECODER}",
+    "video": f"holds video. {_OWN_DECODER}",
     "zip": "is a zip archive. Unpack it first.",
     "zstd": "is compressed with Zstandard. Unpack it first.",
     "xz": "is compressed with xz. Unpack it first.",
@@ -56,7 +72,7 @@ def kind_of_bytes(head: bytes) -> str | None:
     """The kind of file that starts so, given 512 bytes or all there are. None if it is unknown.
 
     The kinds are "tfrecord", "arrayrecord", "tar", "parquet", "arrow", "megatron"; "gzip", "zlib",
-    "zip", "zstd", "xz", "bzip2"; "lfs", "annex", "page"; and "empty".
+    "zip", "zstd", "xz", "bzip2"; "sound", "video"; "lfs", "annex", "page"; and "empty".
     """
     if not head:
         return "empty"
@@ -74,6 +90,9 @@ def kind_of_bytes(head: bytes) -> str | None:
         return "arrow"  # A stream: a marker, a message's length, and its root at 16 (Polars: 4).
     if head[:2] in (b"\x78\x01", b"\x78\x9c", b"\x78\xda") or is_zlib_of_records(head):
         return "zlib"
+    for kind, signature in _MEDIA.items():
+        if signature.match(head):
+            return kind
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     return "page" if text.startswith((b"<!doctype html", b"<html", b"<?xml")) else None
 
@@ -124,6 +143,7 @@ def unreadable(file: File, cause: str, *expected: str, remedy: str = RESTORE) ->
         return DataError(
             f"{file.path} is compressed with {outer}. Unpack it first. That {OTHER_DATA[kind]}"
         )
+    expected += ("zstd",) * ("JSON" in expected)  # Its reader unpacks that.
     if kind not in expected and (known := (NOT_DATA | OTHER_DATA).get(kind or "")):
         return DataError(f"{file.path} {known}")
     if kind not in ("tar", "arrayrecord") and ending_in_zeros([file], min(file.size, 64)):
