@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from towerfeed.datasets.shards.webdataset import from_webdataset
     from towerfeed.datasets.tables.arrow import from_arrow
     from towerfeed.datasets.tables.csv import from_csv
+    from towerfeed.datasets.tables.json import from_json
     from towerfeed.datasets.tables.libsvm import from_libsvm
     from towerfeed.datasets.tables.parquet import from_parquet
     from towerfeed.datasets.text.token_file import from_token_file
@@ -75,6 +76,7 @@ __all__ = [
     "from_dataset",
     "from_generator",
     "from_images",
+    "from_json",
     "from_libsvm",
     "from_lmdb",
     "from_nnef",
@@ -105,6 +107,7 @@ _LAZY = {
     "from_parquet": "datasets.tables.parquet",
     "from_arrow": "datasets.tables.arrow",
     "from_csv": "datasets.tables.csv",
+    "from_json": "datasets.tables.json",
     "from_path": "datasets.discovery.any_path",
     "from_token_file": "datasets.text.token_file",
     "fit": "inputs.training.fit",
