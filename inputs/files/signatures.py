@@ -30,10 +30,10 @@ _STARTS = {
 _MEDIA = {
     "sound": re.compile(
         rb"(?s)(?=.{0,63}\0)(RIFF.{4}WAVE|RF64.{4}WAVE|FORM.{4}AIF[FC]|fLaC[\0\x80]\0\0"
-        rb"|ID3[\2-\4]\0|OggS\0\2(?!.{22}(\x80theora|fishead))|.{4}ftypM4[AB] )"
+        rb"|ID3[\x02-\x04]\0|OggS\0\x02(?!.{22}(\x80theora|fishead))|.{4}ftypM4[AB] )"
     ),
     "video": re.compile(
-        rb"(?s)RIFF.{4}AVI LIST|\x1aE\xdf\xa3.{1,60}(webm|matroska)|OggS\0\2"
+        rb"(?s)RIFF.{4}AVI LIST|\x1aE\xdf\xa3.{1,60}(webm|matroska)|OggS\0\x02"
         rb"|\0\0..ftyp(?!avi[fs]|hei[cx]|m[is]f1)"
     ),
 }
