@@ -61,6 +61,9 @@ ORDERS = {
     "lanes": {"lanes": 3, "shuffle_bytes": 2000},
     "grouped": {"group_by_length": "tokens"},
     "balanced": {"balance": "label", "group_by_length": "tokens"},
+    "stored": {"shuffle": False, "lanes": 2, "shuffle_bytes": 2000},
+    "repeated": {"repeats": 3, "lanes": 2, "group_by": "tokens"},
+    "by aspect": {"group_by": "image", "lanes": 3, "shuffle_bytes": 2000},
 }
 
 

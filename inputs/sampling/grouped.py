@@ -34,10 +34,9 @@ class Grouping:
 
 
 def _lanes_read_apart(source: Source, order: Order) -> bool:
-    """Whether lanes have units of their own, so that a row must stay in its lane."""
-    if source.access.mixed:
-        return any(_lanes_read_apart(part.source, order) for part in source.mixture_parts)
-    return source.access.shuffle(order.shuffle_bytes, order.lanes) == "lanes"
+    """Whether lanes may have units of their own, so that a row must stay in its lane."""
+    access = source.access  # A mixture's parts may change in the middle of a pool.
+    return access.mixed or access.shuffle(order.shuffle_bytes, order.lanes) == "lanes"
 
 
 class _GroupedStream(RearrangedStream):

@@ -35,14 +35,14 @@ def one_row(chunk):
     return [{"x": chunk}]
 
 
-# Each source, and whether its lanes have units of their own.
+# Each source, and whether grouping sorts within each of its lanes.
 SOURCES = {
     "arrays": (arrays, True),
     "units": (units, True),
     "chunks": (lambda: towerfeed.from_generator(one_row, range(N), 1), True),
     "singly": (singly, False),
     "mixed": (lambda: towerfeed.mix([Part(units(), 2), Part(singly(), usage=0.5)]), True),
-    "mixed singly": (lambda: towerfeed.mix([Part(singly()), Part(singly(), 3)]), False),
+    "mixed singly": (lambda: towerfeed.mix([Part(singly()), Part(singly(), 3)]), True),
 }
 
 
