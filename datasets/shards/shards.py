@@ -17,6 +17,7 @@ from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
+from towerfeed.inputs.sources.content import files_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.parted import PartedSource
@@ -108,6 +109,7 @@ class Shards(PartedSource):
         contents = [[i.sample, i.facts["rows"], i.facts.get("hash")] for i in indexes]
         contents = [content for content in contents if content[1]]
         self.fingerprint = fingerprint_of(schema_parts(self.schema), selection.parts(), contents)
+        self._without_options = self.fingerprint  # A subclass adds those that change its rows.
 
     def decoder(self, names: list[str]) -> Decode:
         """A function for one thread, which gives the named columns. It may raise Misfit."""
@@ -133,8 +135,15 @@ class Shards(PartedSource):
     def origin(self, row: int) -> str:
         return self.files[self.part_of(row)[0]].path
 
+    def content_key(self) -> str:
+        columns = [schema_key(self.schema), self.classes and list(self.classes)]
+        files = files_key(self.files)
+        return fingerprint_of(type(self).__name__, files, self.fingerprint, columns)
+
     def fact(self, fact: Fact) -> np.ndarray:
         """It is kept beside each file's index, so only the first run reads all rows for it."""
+        if not fact.stored:
+            return super().fact(fact)
         runs, numbers = self.access.runs, {file: n for n, file in enumerate(self.files)}
 
         def build(file: File) -> Index:
@@ -144,7 +153,10 @@ class Shards(PartedSource):
             return Index({}, {fact.name: values})
 
         columns = [[key, str(self.schema[key])] for key in fact.keys]
-        kind = f"{fact.name}{fact.version}-{fingerprint_of(columns, self._selection.parts())[:16]}"
+        choices = [columns, self._selection.parts()]
+        if fact.costly and self.fingerprint != self._without_options:
+            choices.append([self.fingerprint])
+        kind = f"{fact.name}{fact.version}-{fingerprint_of(*choices)[:16]}"
         found = index_cache.indexes(self.files, kind, build)
         return np.concatenate([index.arrays[fact.name] for index in found])
 

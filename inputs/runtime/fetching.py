@@ -9,11 +9,20 @@ import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate, Pool
 from towerfeed.inputs.base.threads import Threads, check_cancelled
-from towerfeed.inputs.columns.batches import join
-from towerfeed.inputs.columns.interleaved import takes_of
-from towerfeed.inputs.columns.schema import Batch, Take
+from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.sampling.stream import Piece, Window
+from towerfeed.inputs.sampling.windows import window_rows
 from towerfeed.inputs.sources.source import Keys, Source
+from towerfeed.inputs.sources.taking import (
+    Asked,
+    Holding,
+    Means,
+    Runs,
+    Taker,
+    Takes,
+    errors_in,
+    in_place,
+)
 
 Fetched = tuple[dict[str, Take], Piece]
 
@@ -22,27 +31,30 @@ class _Reading:
     """A window on its way into memory."""
 
     def __init__(self, source: Source, window: Window, threads: Threads, pool: Pool) -> None:
-        self._builder = source.table_builder(window.firsts, window.lengths, pool.empty)
-        self._tasks = [threads.submit(share) for share in self._builder.shares]
-        self._lock, self._columns = threading.Lock(), Batch()
+        self._holding, runs = Holding(pool.empty), Runs(window.firsts, window.lengths)
+        self._take = source.taker(list(source.schema), runs, self._holding)
+        self._tasks = [threads.submit(share) for share in self._holding.shares]
+        self._lock = threading.Lock()
 
-    def result(self) -> Batch:
+    def result(self) -> Taker:
         for task in self._tasks:
             task.result()
         with self._lock:
-            if not self._columns:
-                self._columns = self._builder.finish()
-                del self._builder
-        return self._columns
+            self._holding.finish()
+        return self._take
 
 
 class Fetcher:
-    """One iterator's windows and reading threads."""
+    """One iterator's windows and reading threads.
 
-    def __init__(self, windows_kept: int, allocate: Allocate) -> None:
-        self._allocate = allocate
+    With `masks`, rows on which the function of a `map` raises are blank: see `failures`.
+    """
+
+    def __init__(self, windows_kept: int, allocate: Allocate, masks: bool = False) -> None:
+        self._allocate, self._masks = allocate, masks
         self._kept, self._closed, self._lock = windows_kept, False, threading.Lock()
-        self._threads: dict[Source, Threads] = {}
+        self._threads: dict[object, Threads] = {}
+        self._takers: dict[Source, Taker] = {}
         self._readings: dict[object, dict[int, _Reading]] = {}
         self._pools: dict[object, Pool] = {}
 
@@ -71,32 +83,35 @@ class Fetcher:
                 fetched.append((takes, piece))
         return fetched
 
-    def _takes(self, piece: Piece, ahead: bool, keys: Keys) -> dict[str, Take]:
+    def _takes(self, piece: Piece, ahead: bool, keys: Keys) -> Takes:
         source, window = piece.source, piece.window
+        means = Means(self._allocate, self._masks, self._threads_of)
         if window is None:
-            if source.access.resident:
-                return source.take(piece.rows)
-            return self._singly(source, piece.rows, keys)
+            if source not in self._takers:
+                self._takers[source] = source.taker(list(source.schema), None, in_place)
+            return self._takers[source](Asked(piece.rows, piece.rows, source.names(keys), means))
         with self._lock:
             reading = self._reading(source, window)
-        columns = reading.result()
+        take = reading.result()
         # Reading ahead starts only now, so that it never competes with rows that are awaited.
         with self._lock:
             wanted = ahead and window.stop not in self._readings.get(window.sequence, {})
             if wanted and (following := window.sequence.after(window)):
                 self._reading(source, following)
-        return takes_of(columns, piece.rows, self._allocate)
+        rows = window_rows(window, piece.rows) if source.lazy or source.loaded else piece.rows
+        return take(Asked(rows, piece.rows, source.names(keys), means))
 
-    def _readers(self, source: Source) -> Threads:
-        if source not in self._threads:
-            self._threads.setdefault(source, Threads(source.access.threads, "read"))
+    def _threads_of(self, owner: object, count: int) -> Threads:
+        if owner not in self._threads:
+            self._threads.setdefault(owner, Threads(count, "read"))
         if self._closed:
-            self._threads[source].close()
+            self._threads[owner].close()
             raise CancelledError
-        return self._threads[source]
+        return self._threads[owner]
 
     def _reading(self, source: Source, window: Window) -> _Reading:
-        threads, readings = self._readers(source), self._readings.setdefault(window.sequence, {})
+        threads = self._threads_of(source, source.access.threads)
+        readings = self._readings.setdefault(window.sequence, {})
         if window.start not in readings:
             if len(readings) == self._kept:  # Not cancelled: another call may be waiting for it.
                 del readings[min(readings)]
@@ -104,16 +119,7 @@ class Fetcher:
             readings[window.start] = _Reading(source, window, threads, pool)
         return readings[window.start]
 
-    def _singly(self, source: Source, rows: np.ndarray, keys: Keys) -> dict[str, Take]:
-        wanted, places = np.unique(rows, return_inverse=True)
-        threads, parts = self._readers(source), dict[int, Batch]()
 
-        def read_run(start: int, stop: int) -> None:
-            with source.open(keys) as read:
-                parts[start] = read(wanted[start:stop])
-
-        threads.spread(
-            read_run, len(wanted), max(source.access.grain, -(-len(wanted) // threads.count))
-        )
-        batch = join([parts[start] for start in sorted(parts)])
-        return {name: Take(column, places) for name, column in batch.items()}
+def failures(fetched: Iterable[Fetched]) -> dict[int, Exception]:
+    """{slot: error} for the rows that are blank, since the function of a `map` raised on them."""
+    return {int(p.slots[at]): e for takes, p in fetched for at, e in errors_in(takes).items()}

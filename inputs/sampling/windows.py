@@ -48,6 +48,11 @@ def _rows_kernel(k: Kernel, *arguments: Value) -> None:
         k.store(out + i * 8, place - k.load(starts + at) + k.load(firsts + at))
 
 
+def window_rows(window: Window, places: np.ndarray) -> np.ndarray:
+    """The rows at `places` of a window."""
+    return _rows_at(places, np.cumsum(window.lengths) - window.lengths, window.firsts)
+
+
 def _rows_at(places: np.ndarray, starts: np.ndarray, firsts: np.ndarray) -> np.ndarray:
     """The rows at `places` of a window, whose runs begin there at `starts`."""
     places, starts, firsts = (np.ascontiguousarray(a, np.int64) for a in (places, starts, firsts))

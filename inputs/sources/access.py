@@ -77,6 +77,16 @@ class Access:
         return self.how in (How.MEMORY, How.BLOCKS, How.CHUNKS)
 
     @property
+    def stable(self) -> bool:
+        """Whether a feed may keep its rows. Chunks are made anew in every epoch."""
+        return self.how is not How.CHUNKS
+
+    @property
+    def forced_starts(self) -> np.ndarray | None:
+        """`units`, if they are part of the order and do not only guide reading."""
+        return self.units if self.how in (How.CHUNKS, How.UNITS) else None
+
+    @property
     def runs(self) -> np.ndarray:
         """The runs in which rows are best read: the first row of each, then the length."""
         return blocks.starts(self.length, self.row_bytes) if self.units is None else self.units

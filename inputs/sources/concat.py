@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import stored_layout
-from towerfeed.inputs.columns.schema import Schema, describe
+from towerfeed.inputs.columns.schema import Lengths, Schema, describe
 from towerfeed.inputs.sources.access import Access, after_concat
 from towerfeed.inputs.sources.derived import Extended
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Reader, Source
+from towerfeed.inputs.sources.taking import Asked, Runs, Stored, Taker, Takes, merged
 from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 
@@ -40,7 +42,8 @@ def common_schema(schemas: Sequence[Schema], noun: str) -> Schema:
                     f"{name!r} is {column} in {noun} {number} but {first} before it. Give every "
                     f"{noun} the same shape and kind of value."
                 )
-            common[name] = dataclasses.replace(first, dtype=dtype)
+            lengths = column.lengths if column.lengths is Lengths.COMPUTED else first.lengths
+            common[name] = dataclasses.replace(first, dtype=dtype, lengths=lengths)
     return common
 
 
@@ -55,8 +58,9 @@ class Joined(PartedSource):
     """The rows of `parts`, which have one schema."""
 
     def __init__(self, parts: Sequence[Source], name: str, access: Access) -> None:
-        super().__init__(name, parts[0].schema, [len(part) for part in parts], access)
-        self.made_from = parts
+        schema = common_schema([part.schema for part in parts], "source")
+        super().__init__(name, schema, [len(part) for part in parts], access)
+        self.made_from, self.lazy = parts, any(part.lazy for part in parts)
         if all(_same_classes(part, parts[0]) for part in parts):
             self.classes = parts[0].classes
 
@@ -69,6 +73,35 @@ class Joined(PartedSource):
 
     def fact(self, fact: Fact) -> np.ndarray:
         return np.concatenate([part.fact(fact) for part in self.made_from])
+
+    @property
+    def shard_starts(self) -> np.ndarray:
+        pairs = zip(self.made_from, self.part_starts, strict=False)
+        return np.unique(np.concatenate([part.shard_starts + first for part, first in pairs]))
+
+    def computes(self, keys: Keys = None) -> bool:
+        return any(part.computes(keys) for part in self.made_from)
+
+    def content_key(self) -> str:
+        return fingerprint_of(type(self).__name__, [part.content_key() for part in self.made_from])
+
+    def _taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
+        takers, before, starts = dict[int, tuple[Taker, int]](), 0, self.part_starts
+        for number, part in enumerate(self.made_from):
+            own = runs and runs.within(*starts[number : number + 2])
+            if own is None or len(own.firsts):
+                takers[number] = part.taker(keys, own, stored), before
+                before += 0 if own is None else int(own.lengths.sum())
+
+        def take(asked: Asked) -> Takes:
+            numbers, parts = starts.searchsorted(asked.rows, "right") - 1, []
+            for number in np.unique(numbers).tolist():
+                slots, (taker, before) = np.flatnonzero(numbers == number), takers[number]
+                rows, places = asked.rows[slots] - starts[number], asked.places[slots] - before
+                parts.append((taker(asked._replace(rows=rows, places=places)), slots))
+            return merged(parts, self.schema, asked)
+
+        return take
 
     def locate(self, rows: np.ndarray) -> Located:
         if not self.access.resident:
@@ -91,7 +124,8 @@ class Concat(Joined):
                     f"{part.name} ({describe(part.schema)}) cannot follow {parts[0].name} "
                     f"({describe(parts[0].schema)}). Join only files whose rows are alike."
                 )
-        if len({tuple((p.ratio, p.main, p.usage) for p in s.mixture_parts) for s in parts}) > 1:
+        shares = operator.attrgetter("ratio", "main", "usage", "name", "phases")
+        if len({tuple(map(shares, part.mixture_parts)) for part in parts}) > 1:
             raise ValueError(
                 f"Joining {name} would lose a mixture's ratios. Join only mixtures of the same "
                 "ratios, or join their parts and then mix."
@@ -110,7 +144,7 @@ class Concat(Joined):
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        if self.access.hashed_whole:
+        if self.access.hashed_whole and not self.computes():
             return self.fingerprint
         return fingerprint_of("concat", [part.stream_fingerprint for part in self.made_from])
 

@@ -3,19 +3,23 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import declared
+from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.schema import Batch, Schema, Take
+from towerfeed.inputs.rows.identity import function_key
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.access import Access, RowNumbers, find_rows, rows_at
+from towerfeed.inputs.sources.access import Access, RowNumbers, find_rows, rows_at, rows_below
+from towerfeed.inputs.sources.content import arrays_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Read, Source
+from towerfeed.inputs.sources.taking import Asked, Runs, Stored, Taker, Takes
 
 
 class Derived(Source):
@@ -39,7 +43,7 @@ class Derived(Source):
     def _push_into(self, part: MixturePart, rows: RowNumbers | None) -> MixturePart:
         """Each part is derived as the whole is, so the mixture keeps its ratios."""
         if rows is None:
-            source = self._over(Extended(part.source, self._base.schema, part.constants), None)
+            source = self._over(whole_part(part, self._base.schema), None)
             return dataclasses.replace(part, source=source, constants={})
         places, own = find_rows(part.rows, np.asarray(rows, np.int64))
         return dataclasses.replace(part, source=self._over(part.source, own), rows=places)
@@ -50,9 +54,25 @@ class Derived(Source):
     def origin(self, row: int) -> str | None:
         return self._base.origin(int(self._rows[row]))
 
+    @property
+    def shard_starts(self) -> np.ndarray:
+        if not isinstance(self._rows, range) and not in_order(self._rows):
+            return super().shard_starts
+        return np.union1d(rows_below(self._rows, self._base.shard_starts), [0, len(self)])
+
+    def computes(self, keys: Keys = None) -> bool:
+        return self._base.computes(keys)
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        if not self.mixture_parts or not (fact.costly or self.computes(fact.keys)):
+            return super().fact(fact)
+        parts = [part for part in self.mixture_parts if len(part.source)]
+        found = np.concatenate([whole_part(part, self.schema).fact(fact) for part in parts])
+        return found[np.argsort(np.concatenate([np.asarray(part.rows) for part in parts]))]
+
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        if self._base.access.hashed_whole and self.access.hashed_whole:
+        if self._base.access.hashed_whole and self.access.hashed_whole and not self.computes():
             return self.fingerprint
         whole = isinstance(self._rows, range) and len(self) == len(self._base)
         if whole and self.schema != self._base.schema:
@@ -75,6 +95,13 @@ class Mapped(Derived):
 
     def _needs(self, keys: Keys) -> Keys:
         return None
+
+    def computes(self, keys: Keys = None) -> bool:
+        return self._base.computes(self._needs(keys))
+
+    def content_key(self) -> str:
+        function = function_key(self._function, "towerfeed's own")
+        return fingerprint_of(self._base.content_key(), function, schema_key(self.schema))
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
@@ -106,9 +133,32 @@ class Extended(Derived):
     def __init__(self, base: Source, schema: Schema, constants: Batch) -> None:
         self._constants = constants
         super().__init__(base, None, schema, base.access)
+        self.lazy = base.lazy
 
     def _over(self, base: Source, rows: np.ndarray | None) -> Source:
         return Extended(base, self.schema, self._constants)
+
+    def _own(self, keys: Keys) -> list[str]:
+        return [name for name in self.names(keys) if name not in self._constants]
+
+    def _with_constants(self, takes: Takes, count: int) -> Takes:
+        first = np.zeros(count, np.int64)
+        return takes | {name: Take(table, first) for name, table in self._constants.items()}
+
+    def computes(self, keys: Keys = None) -> bool:
+        return self._base.computes(self._own(keys))
+
+    def content_key(self) -> str:
+        constants = arrays_key(self._constants)
+        return fingerprint_of(self._base.content_key(), constants, schema_key(self.schema))
+
+    def _taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
+        def extend(asked: Asked) -> Takes:
+            takes = take(asked._replace(keys=self._own(asked.keys)))
+            return self._with_constants(takes, len(asked.rows))
+
+        take = self._base.taker(self._own(keys), runs, stored)
+        return extend
 
     def locate(self, rows: np.ndarray) -> Located:
         forward = self.access.resident and not self._constants
@@ -119,8 +169,7 @@ class Extended(Derived):
         return self._base.fact(fact) if forward else super().fact(fact)
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
-        first = np.zeros(len(rows), np.int64)
-        return self._base.take(rows) | {n: Take(t, first) for n, t in self._constants.items()}
+        return self._with_constants(self._base.take(rows), len(rows))
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
@@ -131,10 +180,22 @@ class Extended(Derived):
             numbers = {name: batch[name] for name in names if not self.schema[name].is_text}
             return {name: batch[name] for name in names} | declared(numbers, self.schema)
 
-        names = [name for name in self.schema if keys is None or name in keys]
-        own = [name for name in names if name not in self._constants]
+        names, own = self.names(keys), self._own(keys)
         with self._base.open(None if keys is None else own) as read:
             yield extend
+
+
+class _WholePart(Extended):
+    """A state knows a part by its own rows, whatever other parts the mixture has."""
+
+    @property
+    def stream_fingerprint(self) -> str:  # type: ignore[override]
+        return self._base.stream_fingerprint
+
+
+def whole_part(part: MixturePart, schema: Schema) -> Source:
+    """A part's rows with all the columns, in `schema`, of its mixture."""
+    return _WholePart(part.source, schema, part.constants)
 
 
 class SideBySide(Derived):
@@ -152,6 +213,9 @@ class SideBySide(Derived):
         access = Access(threads=min(source.access.threads for source in sources))
         super().__init__(first, None, schema, access)
         self.made_from = sources
+
+    def content_key(self) -> str:
+        return fingerprint_of("side by side", [source.content_key() for source in self.made_from])
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:

@@ -1,8 +1,10 @@
 """Facts: one number for each row of a source, such as its length. See `Source.fact`."""
 
+from __future__ import annotations
+
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import numpy.typing as npt
@@ -11,6 +13,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import spans
 from towerfeed.inputs.columns.schema import Schema, Take
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +24,10 @@ class Fact:
         keys: The columns that it needs.
         compute: Takes the columns of some rows, and a function that names one of these rows.
         dtype: The type to keep it in. If a value does not fit, all get `compute`'s own type.
+        costly: A user's function computes it. So it is stored for any source of known content,
+            and never computed for rows that a subset has left out.
+        stored: False if nothing tells what `compute` does, so that no result may be kept.
+        versioned: The user vouches for it with a `version`, even where content is unknown.
     """
 
     name: str
@@ -28,6 +35,27 @@ class Fact:
     keys: Sequence[str]
     compute: Callable[[dict[str, Take], Callable[[int], str]], np.ndarray]
     dtype: npt.DTypeLike
+    costly: bool = False
+    stored: bool = True
+    versioned: bool = False
+
+    def renamed(self, names: Mapping[str, str]) -> Fact:
+        """The same fact of a source in which each of `keys` has the name `names[key]`."""
+        if all(key == name for key, name in names.items()):
+            return self
+        return dataclasses.replace(
+            self,
+            version=f"{self.version}-{fingerprint_of(list(names.items()))[:16]}",
+            keys=list(dict.fromkeys(names.values())),
+            compute=lambda takes, describe: self.compute(
+                {key: takes[name] for key, name in names.items()}, describe
+            ),
+        )
+
+
+def values(schema: Schema, key: str) -> Fact:
+    """A column of single numbers."""
+    return Fact("values", "1", [key], lambda takes, _: takes[key].values(), schema[key].dtype)
 
 
 def lengths(schema: Schema, keys: Sequence[str]) -> Fact:

@@ -30,6 +30,10 @@ class PartedSource(Source):
         """A reader of one part, whose rows count from 0."""
         raise NotImplementedError
 
+    @property
+    def shard_starts(self) -> np.ndarray:
+        return np.unique(self.part_starts)
+
     def part_of(self, row: int) -> tuple[int, int]:
         """A row's part, and its number there."""
         part = int(self.part_starts.searchsorted(row, "right")) - 1

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import os
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Executor
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -17,13 +19,31 @@ from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
 from towerfeed.inputs.columns.batches import blank, count_rows, declared, mean_row_bytes
 from towerfeed.inputs.columns.interleaved import takes_of
 from towerfeed.inputs.columns.schema import Batch, Schema, Take, check_schema, describe
+from towerfeed.inputs.rows.identity import value_key
+from towerfeed.inputs.rows.processes import Hold, ProcessPool
+from towerfeed.inputs.rows.schemas import Declared
+from towerfeed.inputs.sources import facts, stored_facts
 from towerfeed.inputs.sources.access import Access, How, RowNumbers
+from towerfeed.inputs.sources.content import arrays_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
-from towerfeed.inputs.sources.fingerprint import Digest
+from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
 from towerfeed.inputs.sources.table_builder import Keys as Keys
 from towerfeed.inputs.sources.table_builder import Read as Read
 from towerfeed.inputs.sources.table_builder import Reader as Reader
 from towerfeed.inputs.sources.table_builder import TableBuilder
+from towerfeed.inputs.sources.taking import (
+    Asked,
+    Holding,
+    Runs,
+    Stored,
+    Taker,
+    Takes,
+    gathered,
+    in_place,
+)
+
+if TYPE_CHECKING:
+    from towerfeed.inputs.sources.user_source import SourceLike
 
 Located = list[tuple[dict[str, Take], np.ndarray]]  # columns, and which of the rows they hold
 
@@ -38,6 +58,8 @@ class MixturePart:
         source: The part's rows, without `constants`.
         rows: Which rows of the whole mixture those are. They ascend.
         constants: A one-row table for each further column.
+        name: In a weighted mixture, its key. Then `phases` decides its share, and `ratio` is 1.
+        phases: In a weighted mixture, each phase's first position and this part's weight in it.
     """
 
     source: Source
@@ -46,6 +68,8 @@ class MixturePart:
     ratio: int
     main: bool
     usage: float
+    name: str | None = None
+    phases: tuple[tuple[int, int], ...] = ()
 
 
 class Source:
@@ -56,9 +80,11 @@ class Source:
         classes: The names that `label` indexes, or None.
         made_from: The sources whose rows it reads, if any.
         mixture_parts: For a mixture, or a source made from one, the parts that a feed reads.
+        lazy: Whether memory and windows hold the rows of other sources for it. See `taker`.
     """
 
     classes: Any = None
+    lazy = False
     made_from: Sequence[Source] = ()
     mixture_parts: tuple[MixturePart, ...] = ()
 
@@ -79,6 +105,74 @@ class Source:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": None}
 
+    def select(self, keys: str | Sequence[str] | Mapping[str, str]) -> Source:
+        """The columns in a list, or in {new name: old name}. No other is read."""
+        from towerfeed.inputs.sources.lazy import select
+
+        return select(self, keys)
+
+    def with_columns(self, other: SourceLike | Mapping[str, object]) -> Source:
+        """These rows with the columns of an equally long source, or of a dict of arrays or lists.
+
+        A column of `other` replaces one of its name. `other` must fit in memory, or be read singly.
+        """
+        from towerfeed.inputs.sources.lazy import with_columns
+
+        return with_columns(self, other)
+
+    def map(
+        self,
+        fn: Callable[[dict[str, Any]], Mapping[str, object]],
+        *,
+        keys: str | Sequence[str] | None = None,
+        schema: Declared | None = None,
+        batched: bool = False,
+        processes: int = 0,
+        version: str | float | None = None,
+    ) -> Source:
+        """These rows, in this order, with the dict `fn(row)` in place of the columns in `keys`.
+
+        `fn` runs whenever a row is taken, and must give the same result every time.
+
+        Args:
+            keys: The columns that `fn` gets, by default all. The others pass through.
+            schema: {name: a dtype, or (shape, dtype)}, where a sample of results would mislead.
+            batched: `fn` gets and returns whole columns, of any number of rows.
+            processes: How many processes call `fn`. With 0, threads call it, several at once.
+            version: Change it when results change for a reason that `fn`'s code does not show.
+        """
+        from towerfeed.inputs.sources.computed import map_source
+
+        return map_source(self, fn, keys, schema, batched, processes, version)
+
+    def filter(
+        self,
+        fn: Callable[[dict[str, Any]], object],
+        *,
+        keys: str | Sequence[str] | None = None,
+        batched: bool = False,
+        processes: int = 0,
+        version: str | float | None = None,
+    ) -> Source:
+        """The `subset` of rows for which `fn(row)` is True. The options are those of `map`.
+
+        It reads `keys` of every row now, and stores the answers for later runs.
+        """
+        from towerfeed.inputs.sources.filtering import filter_source
+
+        return filter_source(self, fn, keys, batched, processes, version)
+
+    def cache(
+        self, folder: str | os.PathLike[str] | None = None, *, executor: Executor | None = None
+    ) -> Source:
+        """These rows, computed once and stored as records in `folder`, or in the user's cache.
+
+        Processes that make the same call share the work. `executor` runs it elsewhere.
+        """
+        from towerfeed.inputs.caching.cache import cache
+
+        return cache(self, folder, executor)
+
     @property
     def access(self) -> Access:
         """How it is best read."""
@@ -92,6 +186,29 @@ class Source:
     @property
     def row_bytes(self) -> int:
         return self.access.row_bytes
+
+    @property
+    def taken_bytes(self) -> int:
+        """About the size of a row once it is taken, which a `map` may put far above `row_bytes`."""
+        return max([self.row_bytes, *(base.taken_bytes for base in self.made_from if self.lazy)])
+
+    @property
+    def slow(self) -> bool:
+        """Whether taking one step's rows is work for several threads, even from memory."""
+        return self.lazy and any(base.slow for base in self.made_from)
+
+    @property
+    def pools(self) -> frozenset[ProcessPool]:
+        """The processes that reading it calls. They run only while a `Hold` keeps them."""
+        return frozenset(pool for source in self.made_from for pool in source.pools)
+
+    def computes(self, keys: Keys = None) -> bool:
+        """Whether reading these columns calls the function of a `map`."""
+        return False
+
+    def names(self, keys: Keys) -> list[str]:
+        """The columns in `keys`, in the schema's order."""
+        return [name for name in self.schema if keys is None or name in keys]
 
     def reader(self, keys: Keys) -> Reader:
         """Gives a function that reads valid int64 rows, for one thread. Ascending is fastest.
@@ -120,16 +237,45 @@ class Source:
     def read_columns(self, names: Sequence[str]) -> Batch:
         """Every row of a few small columns."""
         self.check_listable(f"Reading {' and '.join(names)} whole")
-        if not self.loaded or not len(self):
-            return declared(self._load(names), self.schema)
+        numbers = all(self.schema[n].shape == () and not self.schema[n].is_text for n in names)
+        if numbers and len(self) and self.computes(names):
+            return {name: self.fact(facts.values(self.schema, name)) for name in names}
+        if not self.loaded or not len(self) or self.computes(names):
+            with Hold(self.pools):
+                return declared(self._load(names), self.schema)
         with self.open(names) as read:
             batch = read(np.arange(len(self)))
         return declared({name: batch[name] for name in names}, self.schema)
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         """A resident source's rows. It may point at its tables instead of copying from them."""
+        if self.lazy:
+            return self.take_columns(rows, list(self.schema))
         with self.reader(None) as read:
             return {name: Take(part, np.arange(len(rows))) for name, part in read(rows).items()}
+
+    def take_columns(self, rows: np.ndarray, keys: Sequence[str]) -> Takes:
+        """`take`, with no work for the columns that are not in `keys`. It may give them."""
+        if self.lazy:
+            return self.taker(keys, None, in_place)(Asked(rows, rows, keys))
+        if len(keys) == len(self.schema):
+            return self.take(rows)
+        with self.reader(keys) as read:
+            return {name: Take(part, np.arange(len(rows))) for name, part in read(rows).items()}
+
+    def taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
+        """A function that takes some of the columns `keys`, of rows in `runs` or else of any.
+
+        `stored` gives such a function for each source behind this one that is not lazy, and is
+        told which of that source's columns and rows are needed.
+        """
+        if not self.lazy:
+            return stored(self, keys, runs)
+        return (self if self._held is None else self._held)._taker(keys, runs, stored)
+
+    def _taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
+        """A lazy source's `taker`."""
+        raise NotImplementedError
 
     def locate(self, rows: np.ndarray) -> Located:
         """`take` from memory, with the rows left in however many tables they lie."""
@@ -150,7 +296,9 @@ class Source:
         if self.access.resident:
             return self
         with self._holding:
-            if self._held is None:
+            if self._held is None and self.lazy and len(self):
+                self._held = _HeldLazily(self)
+            elif self._held is None:
                 self._held = Table(self._load(None), self.schema, self.name)
             return self._held
 
@@ -159,18 +307,35 @@ class Source:
             return blank({n: c for n, c in self.schema.items() if keys is None or n in keys}, 0)
         runs = self.access.runs
         builder = TableBuilder(self, runs[:-1], np.diff(runs), keys=keys)
-        shares = builder.shares
-        with Threads(len(shares), "read") as threads:
-            threads.spread(lambda number, _: shares[number](), len(shares))
+        _run(builder.shares, self.access.threads)
         return builder.finish()
 
     def fact(self, fact: Fact) -> np.ndarray:
         """The fact's value for every row, from a pass that keeps nothing else."""
+        if len(self) and (fact.costly or self.access.singly or self.computes(fact.keys)):
+            with Hold(self.pools):
+                return self._costly_fact(fact)
         if not self.loaded:
             return self._compute_fact(fact, self.access.runs, self.access.threads)
         table, step = self.in_memory(), min(max(1, _FACT_BYTES // self.row_bytes), _FACT_ROWS)
         runs = np.append(np.arange(0, len(self), step), len(self))
         return table._compute_fact(fact, runs, table.access.threads)
+
+    def _costly_fact(self, fact: Fact) -> np.ndarray:
+        """It is stored in pieces, under the source's content key if it has one."""
+        try:
+            content = self.key_with(fact.versioned) if fact.stored else None
+        except UnknownContent:
+            content = None
+        key = content and fingerprint_of(content, fact.name, fact.version, list(fact.keys))
+        most = min(max(1, _FACT_BYTES // self.taken_bytes), _FACT_ROWS)
+        threads = max([self.access.threads, *(pool.count for pool in self.pools)])
+
+        def compute(runs: np.ndarray, threads: int) -> np.ndarray:
+            runs = np.union1d(runs, np.arange(runs[0], runs[-1], most))
+            return self._compute_fact(fact, runs, threads)
+
+        return stored_facts.in_pieces(key, self.access, threads, compute)
 
     def _compute_fact(self, fact: Fact, runs: np.ndarray, threads: int) -> np.ndarray:
         """`fact` for the runs of rows that begin at `runs`, whose last is the end."""
@@ -183,10 +348,11 @@ class Source:
                     check_cancelled()
                     rows = np.arange(runs[run], runs[run + 1])
                     if self.access.resident:
-                        takes = self.take(rows)
+                        takes = self.take_columns(rows, fact.keys)
                     else:
                         takes = {name: Take(column, None) for name, column in read(rows).items()}
-                    found = fact.compute(takes, functools.partial(self._describe_row, rows))
+                    describe = self.describe_at if fact.costly else self._describe_row
+                    found = fact.compute(takes, functools.partial(describe, rows))
                     values[places := rows - runs[0]] = found
                     if (values[places] != found).any():
                         too_wide.append((places, found))
@@ -200,6 +366,11 @@ class Source:
 
     def _describe_row(self, rows: np.ndarray, at: int) -> str:
         return f"Row {rows[at]} of {self.name}"
+
+    def describe_at(self, rows: np.ndarray, at: int) -> str:
+        """What messages call `rows[at]`: its `index`, and its file where it has one."""
+        row, origin = f"row {self.index(rows[at : at + 1])[0]}", self.origin(int(rows[at]))
+        return f"{origin} ({row})" if origin else f"{row} of {self.name}"
 
     def check_listable(self, purpose: str) -> None:
         if len(self) > MAX_LISTED_ROWS:
@@ -228,6 +399,15 @@ class Source:
         in every process.
         """
         raise UnknownContent(f"the content of {self.name} cannot be known")
+
+    def key_with(self, versioned: bool) -> str:
+        """`content_key`. If that is unknown and a user has given a `version`, the fingerprint."""
+        try:
+            return self.content_key()
+        except UnknownContent:
+            if not versioned:
+                raise
+            return fingerprint_of("unknown", self.stream_fingerprint)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -265,6 +445,46 @@ class Table(Source):
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         return takes_of(self.columns, rows)
+
+    def take_columns(self, rows: np.ndarray, keys: Sequence[str]) -> Takes:
+        if len(keys) == len(self.schema):
+            return self.take(rows)
+        return {name: Take(self.columns[name], rows) for name in keys}
+
+    def content_key(self) -> str:
+        return value_key([arrays_key(self.columns), schema_key(self.schema), self.classes])
+
+
+class _HeldLazily(Source):
+    """A lazy source whose stored columns, as far as it needs them, are in memory."""
+
+    lazy = True
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(
+            source.name, source.schema, len(source), Access(How.MEMORY, source.row_bytes)
+        )
+        holding = Holding(for_good=True)
+        self._take = source._taker(list(self.schema), Runs.between(source.access.runs), holding)
+        with Hold(source.pools):
+            _run(holding.shares, source.access.threads)
+        holding.finish()
+
+    def _taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
+        return lambda asked: self._take(asked._replace(places=asked.rows))
+
+    def reader(self, keys: Keys) -> Reader:
+        def read(rows: np.ndarray) -> Batch:
+            takes = self.take_columns(rows, names)
+            return {name: gathered(takes[name], self.schema[name], len(rows)) for name in names}
+
+        names = self.names(keys)
+        return contextlib.nullcontext(read)
+
+
+def _run(shares: Sequence[Callable[[], None]], count: int) -> None:
+    with Threads(count, "read") as threads:
+        threads.spread(lambda number, _: shares[number](), len(shares))
 
 
 def _native(values: np.ndarray) -> np.ndarray:

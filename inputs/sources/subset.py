@@ -1,8 +1,9 @@
 """Some of a source's rows."""
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -10,13 +11,16 @@ import numpy as np
 import numpy.typing as npt
 
 from towerfeed.inputs.base.seeds import derive_key
+from towerfeed.inputs.columns.gather import ranges
 from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.native.permutation import permute
 from towerfeed.inputs.sources.access import RowNumbers, rows_at
 from towerfeed.inputs.sources.derived import Derived
 from towerfeed.inputs.sources.facts import Fact
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Located, Read, Source
+from towerfeed.inputs.sources.taking import Asked, Runs, Stored, Taker, Takes, in_place
 from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 
@@ -24,16 +28,25 @@ class Subset(Derived):
     """The given rows of a source. They should ascend, unless any row is quick to read.
 
     A generator's rows are shuffled as blocks are, unless `by_chunk` keeps its chunks as units.
+    `version` is that of the `filter` that chose the rows.
     """
 
     def __init__(
-        self, base: Source, rows: RowNumbers, keep_index: bool = True, by_chunk: bool = False
+        self,
+        base: Source,
+        rows: RowNumbers,
+        keep_index: bool = True,
+        by_chunk: bool = False,
+        version: str | float | None = None,
     ) -> None:
-        self._keep_index, self._by_chunk = keep_index, by_chunk
+        self._keep_index, self._by_chunk, self._version = keep_index, by_chunk, version
         access = base.access.after_subset(rows, by_chunk, base.loaded)
         super().__init__(base, rows, base.schema, access)
+        self.lazy = base.lazy
 
     def _over(self, base: Source, rows: Any) -> Source:
+        if self._version is not None:
+            return Subset(base, rows, by_chunk=True, version=self._version)
         return _in_any_order(base, rows) if self._by_chunk else Subset(base, rows)
 
     @contextlib.contextmanager
@@ -45,18 +58,55 @@ class Subset(Derived):
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         return self._base.in_memory().take(rows_at(self._rows, rows))
 
+    def take_columns(self, rows: np.ndarray, keys: Sequence[str]) -> Takes:
+        return self._base.in_memory().take_columns(rows_at(self._rows, rows), keys)
+
+    def _taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
+        """The base is asked for runs of one row, and each source behind it gives a subset."""
+
+        def picked(source: Any, keys: Sequence[str], runs: Runs | None) -> Taker:
+            if runs is None or source.loaded:
+                return in_place(source, keys, None)
+            part = Subset(source, ranges(*runs))
+            take = stored(part, keys, Runs.between(part.access.runs))
+            return lambda asked: take(asked._replace(rows=asked.places))
+
+        def take_rows(asked: Asked) -> Takes:
+            places = asked.places if order is None else order[asked.places]
+            return take(asked._replace(rows=rows_at(self._rows, asked.rows), places=places))
+
+        order, base = None, self._base.in_memory() if self.access.resident else self._base
+        if runs is None or base.loaded:
+            take = base.taker(keys, None, in_place)
+            return take_rows
+        if not in_order(wanted := rows_at(self._rows, ranges(*runs))):
+            wanted, order = np.unique(wanted, return_inverse=True)
+        take = base.taker(keys, Runs(wanted, np.broadcast_to(1, len(wanted))), picked)
+        return take_rows
+
     def locate(self, rows: np.ndarray) -> Located:
         if self.access.resident:
             return self._base.locate(rows_at(self._rows, rows))
         return super().locate(rows)
 
     def fact(self, fact: Fact) -> np.ndarray:
-        if self._base.access.shares_facts(len(fact.keys)):
+        costly = fact.costly or self.computes(fact.keys)  # It may raise on the rows left out.
+        if self._base.access.shares_facts(len(fact.keys)) and not costly:
             return self._base.fact(fact)[self._rows]
         return super().fact(fact)
 
     def index(self, rows: np.ndarray) -> np.ndarray:
         return super().index(rows) if self._keep_index else rows
+
+    def content_key(self) -> str:
+        base, rows = self._base.key_with(self._version is not None), self._rows
+        listed = [rows.start, rows.stop] if isinstance(rows, range) else rows
+        return fingerprint_of("subset", base, listed, self._keep_index, self._version)
+
+    @functools.cached_property
+    def stream_fingerprint(self) -> str:
+        rows = super().stream_fingerprint
+        return rows if self._version is None else fingerprint_of(rows, self._version)
 
 
 def _in_any_order(source: Source, rows: np.ndarray) -> Source:

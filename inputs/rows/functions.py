@@ -1,0 +1,302 @@
+"""The function of `map` or `filter`: from columns, through the user's Python, to columns."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.cores import cores
+from towerfeed.inputs.base.errors import DataError, GeneratorError
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.batches import count_rows, kind_of
+from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Schema
+from towerfeed.inputs.columns.sparse import SparseRows
+from towerfeed.inputs.rows import items
+from towerfeed.inputs.rows.collecting import collect, converted
+from towerfeed.inputs.rows.failures import CallError, Misfit, call, naming
+from towerfeed.inputs.rows.identity import function_key
+from towerfeed.inputs.rows.pickling import Portable, pickled
+from towerfeed.inputs.rows.processes import CALLS_EACH, MAX_WORKERS, ProcessPool
+from towerfeed.inputs.rows.schemas import Declared, guess_schema
+
+Row = dict[str, Any]
+Inputs = Callable[[np.ndarray], Batch]  # the given rows, as a copy that the function may change
+Errors = dict[int, Exception]
+
+KEEP = "keep"  # the one column of a predicate's results
+_PICTURES = "schema={name: bytes} takes PIL images, and uint8 arrays in HWC order, of any size."
+_CHECKED_ALONE = 6  # rows
+
+
+class Function:
+    """A user's `fn`, given to the method `method`. It pickles, even if `fn` is a lambda."""
+
+    def __init__(self, method: str, fn: Callable[..., object], batched: bool, version: Any) -> None:
+        if not callable(fn):
+            raise ValueError(f"{method} takes a function of one row, not {fn!r:.80}.")
+        if not isinstance(version, str | int | float | None):
+            raise ValueError(f"version must be a string or a number, not {version!r:.80}.")
+        named = fn.func if isinstance(fn, functools.partial) else fn
+        self._name = f"{method}'s function {getattr(named, '__name__', type(named).__name__)}"
+        self.method, self.batched, self.version = method, bool(batched), version
+        self.fn = Portable(fn, self._name)
+
+    def __str__(self) -> str:
+        return self._name
+
+    def key(self) -> str:
+        """What its results are stored under. Raises UnknownContent."""
+        return f"{function_key(self.fn.fn, self.version)} {self.batched}"
+
+    def rows(self, batch: Batch) -> Iterator[Row]:
+        """The results, one by one. Raises CallError or Misfit."""
+        if self.batched:
+            yield from rows_of(self.whole(batch), count_rows(batch))
+            return
+        for at, row in enumerate(rows_of(batch, count_rows(batch))):
+            check_cancelled()
+            yield self._named(at, call(at, self.fn, row))
+
+    def columns(self, schema: Schema, batch: Batch) -> Batch:
+        """The results, as new values of `schema`. Raises CallError or Misfit."""
+        count = count_rows(batch)
+        if not self.batched:
+            return collect(self.rows(batch), count, schema, _array, _PICTURES)
+        ours = {id(values): values for values in batch.values()}
+        result, ready = self.whole(batch), {}
+        for name in result.keys() & schema.keys():
+            values = _ready(result[name], schema[name], ours.pop(id(result[name]), None))
+            ready |= {} if values is None else {name: values}
+        if ready.keys() == result.keys() == schema.keys():
+            return ready
+        if result.keys() != schema.keys():
+            ready = {}
+        rest = {name: values for name, values in result.items() if name not in ready}
+        left = {name: column for name, column in schema.items() if name not in ready}
+        return ready | collect(rows_of(rest, count), count, left, _array, _PICTURES)
+
+    def whole(self, batch: Batch) -> Batch:
+        count, result = count_rows(batch), self._named(0, call(0, self.fn, dict(batch)))
+        for name, values in result.items():
+            if hasattr(values, "detach") or (hasattr(values, "__array__") and _has_rows(values)):
+                plain = isinstance(values, np.ndarray)
+                result[name] = values if plain else converted(0, items.array_of, name, values)
+            found = len(values) if _has_rows(values) else None
+            if found != count:
+                what = f"a single {type(values).__name__}" if found is None else f"{found} rows"
+                what += "" if self.method == "filter" else f" as {name!r}"
+                raise Misfit(
+                    0,
+                    f"was given {count} row(s) and returned {what}. With batched=True, return one "
+                    "value for each row: `filter` drops rows, and towerfeed.pack joins them.",
+                )
+        return result
+
+    def _named(self, at: int, result: Any) -> Row:
+        if self.method == "filter":
+            return {KEEP: result if self.batched else _verdict(at, result)}
+        if not isinstance(result, Mapping):
+            way_out = "To drop rows, use `filter`." * (result is None)
+            raise Misfit(
+                at,
+                f"returned {type(result).__name__}. Return a dict of columns, such as "
+                f"{{'x': value}}. {way_out}".strip(),
+            )
+        return items.named(result, None)
+
+
+def _verdict(at: int, value: Any) -> Any:
+    """A number or a string is refused: it is likelier a missing comparison than a verdict."""
+    if isinstance(value, (bool, np.bool_)):
+        return value
+    if "bool" in str(getattr(value, "dtype", "")) and not len(value.shape):
+        return bool(value)
+    raise Misfit(
+        at,
+        f"returned {value!r:.60}, not True or False. Compare it with something, or call bool() "
+        "on it.",
+    )
+
+
+def verdicts(function: Function, batch: Batch) -> Batch:
+    """`Function.columns` for a predicate."""
+    if function.batched:
+        values = function.whole(batch)[KEEP]
+        if isinstance(values, np.ndarray) and values.dtype == bool and values.ndim == 1:
+            return {KEEP: values.copy()}
+        return {KEEP: np.array([_verdict(at, value) for at, value in enumerate(values)], bool)}
+    return {KEEP: np.array([row[KEEP] for row in function.rows(batch)], bool)}
+
+
+def _has_rows(values: Any) -> bool:
+    sized = hasattr(values, "__len__") and not isinstance(values, (str, bytes))
+    return sized and len(getattr(values, "shape", [0])) > 0
+
+
+def rows_of(batch: Batch, count: int) -> Iterator[Row]:
+    columns = [
+        [values[at : at + 1] for at in range(count)] if isinstance(values, SparseRows) else values
+        for values in batch.values()
+    ]
+    rows = zip(*columns, strict=True) if columns else [()] * count
+    return (dict(zip(batch, row, strict=True)) for row in rows)
+
+
+def _array(name: str, value: Any, column: Column | None = None) -> Any:
+    return value if isinstance(value, SparseRows) else items.array_of(name, value, column)
+
+
+def _ready(values: Any, column: Column, ours: Any) -> Any:
+    """Whole `values` that need no look at each row, or None. Only `ours` need no copy."""
+    if column.is_text or not isinstance(values, (np.ndarray, Ragged, SparseRows)):
+        return None
+    if isinstance(values, np.ndarray):
+        if not column.even or values.shape[1:] != column.shape:
+            return None
+        if values is ours and values.dtype == column.dtype:
+            return values
+        safe = values.dtype.kind == column.dtype.kind == "f" or (
+            values.dtype.kind in "biuf" and np.can_cast(values.dtype, column.dtype)
+        )
+        return np.array(values, column.dtype, order="C") if safe else None
+    alike = column.sparse if isinstance(values, SparseRows) else column.ragged
+    return kind_of(column).conform(values, column) if alike else None
+
+
+class Calls:
+    """Calls `compute(batch)`, which runs `function`, and finds the rows on which that raises."""
+
+    def __init__(self, function: Function, compute: Callable[[Batch], Any], processes: int) -> None:
+        self.function, self._compute = function, compute
+        self.processes = integer("processes", processes, 0, MAX_WORKERS)
+        if self.processes:
+            pickled(function.fn.fn, str(function))
+        self.pool = ProcessPool(compute, processes, str(function)) if processes else None
+
+    def __call__(
+        self, inputs: Inputs, rows: np.ndarray, describe: Callable[[int], str], masks: bool = False
+    ) -> tuple[list[tuple[np.ndarray, Any]], Errors]:
+        """Runs of `rows` with their results, and with `masks` the errors of the other rows."""
+        done: list[tuple[np.ndarray, Any]] = []
+        errors = Errors()
+
+        def attempt(rows: np.ndarray) -> GeneratorError | None:
+            """Rows are computed again after an error, from inputs that are new."""
+            try:
+                with naming(lambda at: f"On {describe(rows[at])}, {self.function}"):
+                    try:
+                        done.append((rows, (self.pool or self._compute)(inputs(rows))))
+                    except CallError as error:
+                        places.append(error.args[0])
+                        raise
+            except GeneratorError as error:
+                if not places:  # A process has died.
+                    raise
+                return error
+            return None
+
+        def settle(rows: np.ndarray) -> None:
+            while len(rows) and (error := attempt(rows)):
+                at, before = places.pop(), len(errors)
+                if self.function.batched and len(rows) > 1:
+                    for half in np.array_split(rows, 2):
+                        settle(half)
+                    if len(errors) == before:
+                        raise GeneratorError(
+                            f"{error}, when given this row among {len(rows)}, but on none of them "
+                            "alone. With batched=True, it must take any number of rows."
+                        ) from error.__cause__
+                    return
+                if not masks:
+                    raise error
+                errors[int(rows[at])] = error
+                settle(rows[:at])
+                rows = rows[at + 1 :]
+
+        places: list[int] = []
+        settle(rows)
+        return done, errors
+
+    @property
+    def threads(self) -> int:
+        """How many threads should call it."""
+        return CALLS_EACH * self.processes or cores()
+
+
+def sample_results(
+    function: Function, inputs: Inputs, rows: np.ndarray, describe: Callable[[int], str]
+) -> tuple[dict[int, Row], Errors]:
+    """{row: its result}, and the errors of the other rows. A batched function is checked."""
+    calls = Calls(function, lambda batch: list(map(_copied, function.rows(batch))), 0)
+    done, errors = calls(inputs, rows, describe, masks=True)
+    results = {int(at): row for run, found in done for at, row in zip(run, found, strict=True)}
+    if function.batched and results:
+        for at in list(results)[:: -(-len(results) // _CHECKED_ALONE)]:
+            ((_, (alone,)),), _ = calls(inputs, np.array([at]), describe)
+            if name := _difference(alone, results[at]):
+                what = "" if function.method == "filter" else f" {name!r}"
+                raise DataError(
+                    f"On {describe(at)}, {function} gave another{what} result alone than among "
+                    "other rows. With batched=True it gets any rows together, so it must treat "
+                    "each by itself, with no randomness. Pad with transforms.PadSequences, and "
+                    "compute statistics beforehand."
+                )
+    return results, errors
+
+
+def collected(results: Sequence[Row], schema: Schema) -> Batch:
+    """Rows of results as columns. Raises Misfit."""
+    return collect(results, len(results), schema, _array, _PICTURES)
+
+
+def _copied(row: Row) -> Row:
+    """A function may give the same buffer every time."""
+    return {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in row.items()}
+
+
+def _difference(one: Row, other: Row) -> str | None:
+    """The first column in which two results differ by more than rounding."""
+    for name in [name for name in one if name in other]:
+        try:
+            first, second = (_array(name, row[name]) for row in (one, other))
+        except ValueError:  # `guess_columns` says what is wrong with it.
+            continue
+        first, second = (v.values if isinstance(v, SparseRows) else v for v in (first, second))
+        if first.shape != second.shape:
+            return name
+        if first.dtype.kind in "fc" and second.dtype.kind in "fc":
+            scale = np.abs(first[np.isfinite(first)]).max(initial=0)
+            if not np.allclose(first, second, 0.01, 0.01 * scale + 1e-6, equal_nan=True):
+                return name
+        elif not np.array_equal(first, second):
+            return name
+    return None
+
+
+def guess_columns(
+    function: Function, given: Schema, pairs: Sequence[tuple[Row, Row]], schema: Declared | None
+) -> Schema:
+    """The columns of some results, each of which comes after the row that it was made from."""
+
+    def guess(name: str, values: list[Any]) -> Column:
+        old = given.get(name)
+        if isinstance(values[0], SparseRows):
+            if old is None or not old.sparse:
+                raise ValueError(
+                    f"the width of the sparse {name!r} cannot be known. Pass "
+                    f"schema={{{name!r}: towerfeed.Column((width,), dtype, sparse=True)}}."
+                )
+            return dataclasses.replace(old, dtype=values[0].values.dtype)
+        found = items.column_of_items(name, values)
+        if old is None or old.sparse or old.is_text != found.is_text:
+            return found
+        # Rows that keep their shapes keep their column: its layout, and a length that varies.
+        kept = all(np.shape(row[name]) == np.shape(made.get(name)) for row, made in pairs)
+        return dataclasses.replace(old, dtype=found.dtype) if kept else found
+
+    made = guess_schema([result for _, result in pairs], schema, str(function), guess)
+    return {n: dataclasses.replace(c, lengths=Lengths.COMPUTED) for n, c in made.items()}

@@ -1,0 +1,249 @@
+"""A source's rows, in its order, with other columns, which are made as rows are taken."""
+
+import contextlib
+import dataclasses
+import difflib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.columns.batches import mean_row_bytes
+from towerfeed.inputs.columns.gather import ranges
+from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.schema import Batch, Role, Schema, Take
+from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.access import RowNumbers, rows_at
+from towerfeed.inputs.sources.arrays import from_arrays
+from towerfeed.inputs.sources.derived import Derived, whole_part
+from towerfeed.inputs.sources.facts import Fact
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.source import Keys, MixturePart, Read, Source
+from towerfeed.inputs.sources.subset import Subset
+from towerfeed.inputs.sources.taking import (
+    Asked,
+    Runs,
+    Stored,
+    Taker,
+    Takes,
+    errors_in,
+    failed,
+    gathered,
+    in_place,
+)
+from towerfeed.inputs.sources.user_source import as_source
+
+_SAMPLED_ROWS, _SAMPLED_UNITS = 32, 8  # A state holds a hash of results on these.
+
+
+class Lazy(Derived):
+    """`passed` gives the base's name for each column that is the base's own.
+
+    A subclass defines `_complete` and, if its other columns are made from the base's, `_inputs`.
+    """
+
+    def __init__(self, base: Source, schema: Schema, passed: Mapping[str, str]) -> None:
+        self._passed = passed
+        super().__init__(base, None, schema, base.access)
+        self.lazy = True
+
+    def _inputs(self, keys: Sequence[str]) -> Sequence[str]:
+        """The base's columns from which `keys`, none of which is passed, are made."""
+        return ()
+
+    def _complete(self, takes: Takes, asked: Asked) -> Takes:
+        """The columns that are not passed, given their `_inputs`."""
+        raise NotImplementedError
+
+    def _own(self, keys: Keys) -> list[str]:
+        return [name for name in self.names(keys) if name not in self._passed]
+
+    def _needs(self, keys: Keys) -> list[str]:
+        passed = [self._passed[name] for name in self.names(keys) if name in self._passed]
+        own = self._own(keys)
+        return list(dict.fromkeys([*passed, *(self._inputs(own) if own else ())]))
+
+    def _finish(self, takes: Takes, asked: Asked) -> Takes:
+        count, made, used = len(asked.rows), Takes(), set[str]()
+        if own := self._own(asked.keys):
+            made = self._complete(takes, asked._replace(keys=own))
+        for name in asked.keys:
+            if (old := self._passed.get(name)) is not None:
+                made[name] = by_row(takes[old], count) if old in used else takes[old]
+                used.add(old)
+        return made | failed(errors_in(made) | errors_in(takes), count)
+
+    def _taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
+        take = self._base.taker(self._needs(keys), runs, stored)
+        return lambda asked: self._finish(take(asked._replace(keys=self._needs(asked.keys))), asked)
+
+    @contextlib.contextmanager
+    def reader(self, keys: Keys) -> Iterator[Read]:
+        names, needs = self.names(keys), self._needs(keys)
+
+        def read_rows(rows: np.ndarray) -> Batch:
+            given, count = read(rows), len(rows)
+            if not self._own(keys):
+                return {name: given[self._passed[name]] for name in names}
+            takes = {name: Take(given[name], np.arange(count)) for name in needs}
+            made = self._complete(takes, Asked(rows, rows, self._own(keys)))
+            return {
+                name: given[self._passed[name]]
+                if name in self._passed
+                else gathered(made[name], self.schema[name], count)
+                for name in names
+            }
+
+        with self._base.open(needs) if needs else contextlib.nullcontext(lambda _: {}) as read:
+            yield read_rows
+
+    def computes(self, keys: Keys = None) -> bool:
+        needs = self._needs(keys)
+        return bool(needs) and self._base.computes(needs)
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        if self._own(fact.keys):
+            return super().fact(fact)
+        return self._base.fact(fact.renamed({key: self._passed[key] for key in fact.keys}))
+
+    @property
+    def fingerprint(self) -> str:  # type: ignore[override]
+        return self.stream_fingerprint
+
+
+def by_row(take: Take, count: int) -> Take:
+    """A Take whose table no batch will own, and whose `rows` can be picked from."""
+    return take if take.rows is not None else Take(take.values(), np.arange(count))
+
+
+def sample_rows(source: Source) -> np.ndarray:
+    """A few dozen ascending rows from all over it, or from each part, that are quick to read."""
+    if source.mixture_parts:
+        found = [rows_at(p.rows, sample_rows(p.source)) for p in source.mixture_parts]
+        return np.unique(np.concatenate(found).astype(np.int64))
+    starts = source.access.forced_starts
+    if starts is None or not len(source):
+        count = min(_SAMPLED_ROWS, len(source))
+        return np.arange(count) * (len(source) - 1) // max(1, count - 1)
+    count = min(_SAMPLED_UNITS, len(starts) - 1)
+    units = np.arange(count) * (len(starts) - 2) // max(1, count - 1)
+    return ranges(starts[units], np.diff(starts)[units].clip(max=-(-_SAMPLED_ROWS // count)))
+
+
+def column_names(source: Source, keys: Any, method: str) -> list[str]:
+    """The columns in `keys`, which is a name or a list of them."""
+    if not isinstance(keys, str) and not hasattr(keys, "__iter__"):
+        raise ValueError(f"The keys of {method} must be a list of column names, not {keys!r:.80}.")
+    names = [keys] if isinstance(keys, str) else list(keys)
+    for name in names:
+        if not isinstance(name, str) or name not in source.schema:
+            close = difflib.get_close_matches(str(name), list(source.schema), 1)
+            hint = f"Did you mean {close[0]!r}? " if close else ""
+            raise ValueError(
+                f"{method} asks for {name!r}, which {source.name} lacks. {hint}Its columns are "
+                f"{list(source.schema)}."
+            )
+    if not names:
+        raise ValueError(f"The keys of {method} are empty. Name some of {list(source.schema)}.")
+    return source.names(names) if isinstance(keys, (set, frozenset)) else names
+
+
+class Selected(Lazy):
+    """Some of the base's columns, given as {new name: old name}."""
+
+    def __init__(self, base: Source, names: Mapping[str, str]) -> None:
+        super().__init__(base, {new: base.schema[old] for new, old in names.items()}, names)
+
+    def _over(self, base: Source, rows: np.ndarray | None) -> Source:
+        return Selected(base, self._passed)
+
+    @functools.cached_property
+    def stream_fingerprint(self) -> str:
+        return fingerprint_of("select", self._base.stream_fingerprint, sorted(self._passed.items()))
+
+    def content_key(self) -> str:
+        return fingerprint_of("select", self._base.content_key(), list(self._passed.items()))
+
+
+def select(source: Source, keys: str | Sequence[str] | Mapping[str, str]) -> Source:
+    if not isinstance(keys, Mapping):
+        return Selected(source, {name: name for name in column_names(source, keys, "select")})
+    swapped = [old for old, new in keys.items() if old in source.schema and isinstance(new, str)]
+    if wrong := [old for old in swapped if keys[old] not in source.schema]:
+        raise ValueError(
+            f"{source.name} has no column {keys[wrong[0]]!r}. select takes {{new name: old name}}, "
+            f"as in {{{keys[wrong[0]]!r}: {wrong[0]!r}}}. Its columns are {list(source.schema)}."
+        )
+    column_names(source, keys.values(), "select")
+    return Selected(source, dict(keys))
+
+
+class Beside(Lazy):
+    """The base's columns and those of `other`, which is read singly or else held in memory."""
+
+    def __init__(self, base: Source, other: Source) -> None:
+        self._other = other
+        kept = {name: name for name in base.schema if name not in other.schema}
+        super().__init__(base, base.schema | other.schema, kept)
+        self.made_from = [base, other]
+        if column_with(self.schema, Role.LABEL) in other.schema:
+            self.classes = base.classes if other.classes is None else other.classes
+
+    def _push_into(self, part: MixturePart, rows: RowNumbers | None) -> MixturePart:
+        source = Beside(whole_part(part, self._base.schema), Subset(self._other, part.rows))
+        return dataclasses.replace(part, source=source, constants={})
+
+    def _complete(self, takes: Takes, asked: Asked) -> Takes:
+        other = self._other if self._other.access.singly else self._other.in_memory()
+        return other.taker(asked.keys, None, in_place)(asked)
+
+    @property
+    def taken_bytes(self) -> int:
+        return self._base.taken_bytes + self._other.taken_bytes
+
+    @property
+    def slow(self) -> bool:
+        return super().slow or self._other.access.singly
+
+    def computes(self, keys: Keys = None) -> bool:
+        own = self._own(keys)
+        return super().computes(keys) or (bool(own) and self._other.computes(own))
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        theirs = len(self._own(fact.keys)) == len(fact.keys)
+        return self._other.fact(fact) if theirs else super().fact(fact)
+
+    @functools.cached_property
+    def stream_fingerprint(self) -> str:
+        return fingerprint_of("beside", [source.stream_fingerprint for source in self.made_from])
+
+    def content_key(self) -> str:
+        return fingerprint_of("beside", [source.content_key() for source in self.made_from])
+
+
+def _can_be_held(source: Source) -> bool:
+    if source.loaded or not source.access.stable:
+        return source.loaded
+    if source.access.fits or source.computes() or not source.lazy:
+        return source.access.fits
+    with source.open() as read:  # Its `row_bytes` count the columns that were left out.
+        size = mean_row_bytes(read(sample_rows(source)), source.schema)
+    return size * len(source) <= blocks.MEMORY_LIMIT
+
+
+def with_columns(source: Source, given: Any) -> Source:
+    other = from_arrays(given) if isinstance(given, Mapping) else as_source(given)
+    if len(other) != len(source):
+        raise ValueError(
+            f"with_columns puts rows side by side, and {source.name} has {len(source)} but "
+            f"{other.name} has {len(other)}. Give it one row for each, in the same order."
+        )
+    if not other.access.singly and not _can_be_held(other):
+        raise ValueError(
+            f"with_columns wants any row of {other.name} at any time, but that is read "
+            f"{other.access.how.value}, and cannot be held in memory. Pass "
+            "other.select(keys).cache() with only the columns that you need: that is held up to 2 "
+            "GiB, and read singly if its rows are large. Or call other.with_columns(source)."
+        )
+    return Beside(source, other)
