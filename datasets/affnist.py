@@ -25,6 +25,7 @@ from towerfeed.inputs.catalog.registry import Dataset
 from towerfeed.inputs.columns.schema import Column
 from towerfeed.inputs.files.raw_files import REPLACE, RawFile
 from towerfeed.inputs.sources.access import Access
+from towerfeed.inputs.sources.content import raw_files_key, source_key
 from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 from towerfeed.inputs.transforms.small.recipe import Recipe
@@ -112,6 +113,9 @@ class _Files(PartedSource):
         super().__init__(surveys[0].file.name + more, _SCHEMA, [s.rows for s in surveys], access)
         self._files = [survey.file for survey in surveys]
         self.content = sum(survey.content for survey in surveys)
+
+    def content_key(self) -> str:
+        return source_key(self, raw_files_key(self._files))
 
     def open_part(self, part: int, keys: Keys) -> Reader:
         digits = _read(self._files[part])

@@ -16,6 +16,7 @@ from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files.raw_files import REPLACE, RawFile, drain
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import Access
+from towerfeed.inputs.sources.content import raw_files_key, source_key
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import Keys, Read, Source
@@ -73,6 +74,9 @@ class RowFile(Source):
         access = Access(threads=1) if file.sequential else None
         super().__init__(file.name, {key: self._column}, header.shape[0], access)
         self._pool = Pool(spare=2 * self.access.threads)
+
+    def content_key(self) -> str:
+        return source_key(self, raw_files_key([self._file]), list(self._header))
 
     def file_size(self) -> int:
         return self._header.file_size

@@ -22,6 +22,7 @@ from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.sources import blocks
+from towerfeed.inputs.sources.content import files_key, source_key
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Read, Source
 
@@ -51,7 +52,7 @@ class _Database:
     """A read-only environment. LMDB forbids opening one twice in a process, so sources share it."""
 
     def __init__(self, path: str) -> None:
-        self._lmdb, self.path, self._stat = optional("lmdb", "lmdb"), path, File.at(path)
+        self._lmdb, self.path, self.file = optional("lmdb", "lmdb"), path, File.at(path)
         with self._explaining():
             # Even read-only, locking would write to the folder.
             self._environment = self._lmdb.open(path, subdir=False, readonly=True, lock=False)
@@ -61,14 +62,14 @@ class _Database:
         weakref.finalize(self, self._environment.close)
 
     def _is_whole(self) -> bool:
-        pages, size = self._environment.info()["last_pgno"] + 1, self._stat.size
+        pages, size = self._environment.info()["last_pgno"] + 1, self.file.size
         if pages * self._environment.stat()["psize"] <= size:
             return True
         with open(self.path, "rb") as file:
             return lmdb_pages.holds_all_entries(file, size)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Database.at, (self.path, self._stat)
+        return _Database.at, (self.path, self.file)
 
     @classmethod
     def at(cls, path: str, stat: object = None) -> "_Database":
@@ -93,7 +94,7 @@ class _Database:
 
     @contextlib.contextmanager
     def cursor(self) -> Iterator[Any]:
-        _check_unchanged(self.path, self._stat)
+        _check_unchanged(self.path, self.file)
         with self._explaining(), self._environment.begin() as transaction:
             yield transaction.cursor()
 
@@ -162,6 +163,9 @@ class _Datums(PartedSource):
                 "must be stored alike."
             )
         return image
+
+    def content_key(self) -> str:
+        return source_key(self, files_key([self._database.file]), self._size)
 
     def origin(self, row: int) -> str:
         return self._database.path

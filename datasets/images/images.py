@@ -24,6 +24,7 @@ from towerfeed.inputs.files import bulk, storage
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import Colour
 from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.content import paths_key, source_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
@@ -92,6 +93,10 @@ class Images(Source):
         self._minds_alpha = background is None
         if self._minds_alpha:
             self._sample_alpha()
+
+    def content_key(self) -> str:
+        files = paths_key(self.paths), paths_key(self.mask_paths or [])
+        return source_key(self, files, self._labels, self._background)
 
     def origin(self, row: int) -> str:
         return self.paths[row]

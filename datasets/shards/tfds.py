@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import glob
+import json
 import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -23,6 +24,7 @@ from towerfeed.inputs.files import storage, tfrecord
 from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.pictures.picture import open_stored
 from towerfeed.inputs.sources.access import Access
+from towerfeed.inputs.sources.content import raw_files_key, source_key
 from towerfeed.inputs.sources.parted import PartedSource
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
@@ -240,6 +242,10 @@ class _TfdsSplit(PartedSource):
                         "the feature out of `keys`."
                     ) from error
                 yield {name: as_array(name, example[self._stored[name]]) for name in names}
+
+    def content_key(self) -> str:
+        features = json.dumps(self._features.to_json(), sort_keys=True)
+        return source_key(self, raw_files_key(self._files), self._stored, features)
 
     def origin(self, row: int) -> str:
         return self._files[self.part_of(row)[0]].name

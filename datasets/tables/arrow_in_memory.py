@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import pickle
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,8 +24,10 @@ from towerfeed.inputs.columns.batches import join, pick
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.rows.failures import Misfit
+from towerfeed.inputs.rows.identity import value_key
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
+from towerfeed.inputs.sources.content import arrays_key, paths_key, source_key
 from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
@@ -52,6 +55,13 @@ def _accepted(data: Any) -> Any:
         "from_arrow takes an Arrow table, a Hugging Face Dataset or paths, not a "
         f"{type(data).__name__}. {remedy}"
     )
+
+
+def _block_key(block: Any) -> str:
+    """A block of a Dataset is a file, with the steps taken since it was opened, or is memory."""
+    if hasattr(block, "replays"):
+        return value_key([paths_key([block.path]), pickle.dumps(block.replays)])
+    return value_key([pickle.dumps(batch) for batch in block.to_batches()])
 
 
 class _StoredRows:
@@ -126,6 +136,17 @@ class InMemoryTable(Source):
         digest = Digest(self.schema, len(self), self.row_bytes)
         digest.add(self._read(list(self.schema), sample))
         return fingerprint_of(digest.result(), self._plan.size, kept)
+
+    def content_key(self) -> str:
+        """Of the rows. A Dataset that lies in files, which may be huge, is known by those."""
+        if _is_dataset(self._data) and self._data.cache_files:
+            parts = getattr(self._data.data, "blocks", [[self._data.data]])
+            stored = [list(map(_block_key, part)) for part in parts]
+            features = self._rows.schema.serialize().to_pybytes()
+            return source_key(self, stored, features, self._rows.kept, self._plan.selection.parts())
+        runs = itertools.pairwise(blocks.starts(len(self), self.row_bytes).tolist())
+        rows = (self._read(list(self.schema), np.arange(*run)) for run in runs)
+        return source_key(self, list(map(arrays_key, rows)))
 
     def reader(self, keys: Keys) -> Reader:
         names = [name for name in self.schema if keys is None or name in keys]

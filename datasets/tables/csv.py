@@ -193,6 +193,9 @@ class CsvFiles(TableFiles):
         super().__init__(files, found, plan)
         self.fingerprint = fingerprint_of(self.fingerprint, sorted(ways.items()))
 
+    def content_key(self) -> str:
+        return fingerprint_of(super().content_key(), self._options)
+
     def whole_runs(self, shard: int) -> np.ndarray:
         starts = super().whole_runs(shard)
         return starts[[0, -1]] if self._indexes[shard].facts["zipped"] else starts

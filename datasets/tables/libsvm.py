@@ -18,6 +18,7 @@ from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.lines import line_error, line_runs, quoted
 from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.content import source_key
 from towerfeed.inputs.sources.source import Keys, Reader, Source, Table
 
 MAX_FEATURES = 10**15
@@ -157,6 +158,9 @@ class _MultiHot(Source):
         access = Access(How.COMPUTED, table.row_bytes + label.nbytes)
         super().__init__(table.name, table.schema | {"label": label}, len(table), access)
         self._table = table
+
+    def content_key(self) -> str:
+        return source_key(self, self._table.content_key())
 
     def reader(self, keys: Keys) -> Reader:
         return contextlib.nullcontext(self._read)

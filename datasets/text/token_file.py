@@ -22,6 +22,7 @@ from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index, indexes, sample_hash
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.content import files_key, source_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
@@ -160,6 +161,9 @@ class TokenFiles(Source):
 
     def reader(self, keys: Keys) -> Reader:
         return contextlib.nullcontext(lambda rows: {"tokens": self.take(rows)["tokens"].values()})
+
+    def content_key(self) -> str:
+        return source_key(self, files_key(self._files), self._offsets)
 
     def origin(self, row: int) -> str:
         return self._files[self._firsts.searchsorted(row, "right") - 1].path

@@ -19,6 +19,7 @@ from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.lines import line_error, line_runs, quoted
 from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.content import source_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
@@ -156,6 +157,9 @@ class TokenWindows(Source):
             }
 
         return contextlib.nullcontext(read)
+
+    def content_key(self) -> str:
+        return source_key(self, self._context, self._table, self._codes, self._labels)
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:

@@ -9,6 +9,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.seeds import below, derive_key, hash64
 from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.content import source_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
@@ -58,6 +59,9 @@ class Pairs(Source):
         return contextlib.nullcontext(
             lambda rows: {name: take.values() for name, take in self.take(rows).items()}
         )
+
+    def content_key(self) -> str:
+        return source_key(self, self.singles.content_key())
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:

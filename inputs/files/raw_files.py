@@ -57,6 +57,11 @@ class RawFile:
         return file
 
     @property
+    def file(self) -> File:
+        """The file itself, or a member's archive."""
+        return self._file
+
+    @property
     def name(self) -> str:
         return self.path if self.member is None else f"{self.member} in {self.path}"
 

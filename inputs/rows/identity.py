@@ -87,9 +87,9 @@ def function_key(fn: Callable[..., object], version: object = None) -> str:
     return value_key([sys.version_info[:2], key, own])
 
 
-def value_key(value: object) -> str:
-    """A hash of anything that a function may capture. Raises UnknownContent."""
-    return _Walk(strict=True).key(value, "the value").hex()
+def value_key(value: object, name: str = "the value") -> str:
+    """A hash of anything that a function may capture. Raises UnknownContent, which uses `name`."""
+    return _Walk(strict=True).key(value, name).hex()
 
 
 def _hash(*parts: object) -> bytes:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.errors import DataError, UnknownContent
 from towerfeed.inputs.base.limits import MAX_BLOCKS
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
@@ -25,7 +25,8 @@ from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.stores import changed
 from towerfeed.inputs.sources import hdf5
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
-from towerfeed.inputs.sources.fingerprint import Digest
+from towerfeed.inputs.sources.content import files_key, paths_key, source_key
+from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Read, Source
 
 # These decide the units, so they are part of the order.
@@ -84,7 +85,7 @@ class _ZarrFiles:
     """A hash of the sizes and times of the local files that hold each run of rows. It pickles."""
 
     def __init__(self, folder: str, array: Any) -> None:
-        self._folder, self._metadata = folder, array.metadata
+        self.folder, self._metadata = folder, array.metadata
         extents = array.shards or array.chunks
         counts = [-(-size // extent) for size, extent in zip(array.shape, extents, strict=True)]
         self._rows, self._inner = extents[0], counts[1:]
@@ -98,12 +99,12 @@ class _ZarrFiles:
             places = itertools.product([run], *map(range, self._inner))
             found = hash(tuple(map(self._version, places))) | 1
             if self._hashes[run] not in (0, found):
-                raise changed(self._folder)
+                raise changed(self.folder)
             self._hashes[run] = found
 
     def _version(self, place: tuple[int, ...]) -> tuple[int, ...]:
         try:
-            status = os.stat(f"{self._folder}/{self._metadata.encode_chunk_key(place)}")
+            status = os.stat(f"{self.folder}/{self._metadata.encode_chunk_key(place)}")
         except FileNotFoundError:  # Zarr stores no chunk that holds only the fill value.
             return ()
         return status.st_size, status.st_mtime_ns
@@ -139,6 +140,16 @@ class ChunkedArray:
         assert self._file is not None
         self._file.check()
         return importlib.import_module("h5py").File(self._file.path, "r")[self._inner]
+
+    def content_key(self) -> str:
+        if self._file is not None:
+            parts = paths_key([part.path for part in self._parts])
+            return fingerprint_of(files_key([self._file]), self._inner, parts)
+        if self._chunk_files is None:
+            raise UnknownContent(f"{self._name!r} lies in no local file, so its content is unknown")
+        folder = self._chunk_files.folder
+        below = os.walk(folder, followlinks=True)
+        return paths_key(sorted(f"{inner}/{name}" for inner, _, names in below for name in names))
 
     def column(self, layout: str | None) -> Column:
         if self._items is not None and self._items != np.uint8:
@@ -237,6 +248,13 @@ class ChunkedSource(Source):
         if len(self):
             digest.add(self._sample(None))
         return digest.result()
+
+    def content_key(self) -> str:
+        columns = self._columns.values()
+        return source_key(
+            self,
+            [each.content_key() if isinstance(each, ChunkedArray) else each for each in columns],
+        )
 
     def origin(self, row: int) -> str | None:
         return self._origin

@@ -1,28 +1,80 @@
 """Keys of what lies behind a source's rows, for `Source.content_key`."""
 
+import contextlib
+import os
 from collections.abc import Sequence
+from typing import Any, Protocol
 
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.files import index_cache
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.rows.identity import value_key
 
 SAMPLED_FILES = 1024
+_RUN = 4096  # files
+
+
+class Described(Protocol):
+    schema: Schema
+    classes: Any
+
+    def __len__(self) -> int: ...
+
+
+def source_key(source: Described, *parts: object) -> str:
+    """A hash of what a source says of itself, and of `parts`: all else that decides its rows."""
+    return value_key([type(source).__name__, source.schema, len(source), source.classes, parts])
+
+
+def _stride(count: int) -> int:
+    return -(-count // SAMPLED_FILES) or 1
 
 
 def files_key(files: Sequence[File]) -> str:
     """A hash of the files' paths, sizes and times, in order, and of samples of their bytes.
 
-    Of more than SAMPLED_FILES, that many are sampled, and all that have no time. Raises DataError
-    if one of those has changed since it was opened.
+    Of more than SAMPLED_FILES, at most that many are sampled, and all that have no time. Raises
+    DataError if one of those has changed since it was opened.
     """
-    spread = set(range(0, len(files), -(-len(files) // SAMPLED_FILES) or 1))
-    sampled = [file for at, file in enumerate(files) if at in spread or not file.stamp]
+    stride = _stride(len(files))
+    sampled = [file for at, file in enumerate(files) if not at % stride or not file.stamp]
     index_cache.outwait_tick(sampled)
     # A signed URL is another in each run.
     paths = [file.path.partition("?")[0] if file.is_remote else file.path for file in files]
     versions = [file.size for file in files], [file.stamp for file in files]
     return value_key([paths, *versions, index_cache.sample_hashes(sampled)])
+
+
+def raw_files_key(files: Sequence[RawFile]) -> str:
+    return value_key([files_key([raw.file for raw in files]), [raw.member for raw in files]])
+
+
+def paths_key(paths: Sequence[str]) -> str:
+    """As `files_key`, for local files as they are now, of which there may be millions.
+
+    One that cannot be read counts as that, and is named when its row is read.
+    """
+    runs = (paths[at : at + _RUN] for at in range(0, len(paths), _RUN))
+    keys = [value_key([run, _versions(run)]) for run in runs]
+    for path in paths[:: _stride(len(paths))]:
+        with contextlib.suppress(DataError, OSError):
+            keys.append(files_key([File.at(path)]))
+    return value_key(keys)
+
+
+def _versions(paths: Sequence[str]) -> list[int]:
+    check_cancelled()
+    found: list[int] = []
+    for path in paths:
+        try:
+            status = os.stat(path)
+            found += status.st_size, status.st_mtime_ns
+        except OSError:
+            found += -1, 0
+    return found
 
 
 def arrays_key(columns: Batch) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import os
 import pickle
 import random
 import reprlib
@@ -23,8 +24,10 @@ from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.values import as_array, column_of
 from towerfeed.inputs.rows.collecting import collect, converted
 from towerfeed.inputs.rows.failures import CallError, Misfit, naming
+from towerfeed.inputs.rows.identity import value_key
 from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema
 from towerfeed.inputs.sources.access import CHUNKS_PER_WINDOW, Access, How
+from towerfeed.inputs.sources.content import paths_key, source_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
 from towerfeed.inputs.sources.source import Keys, Reader, Source
@@ -57,6 +60,15 @@ def _name(chunk: Any) -> str:
 
 def _naming(chunk: Any) -> contextlib.AbstractContextManager[None]:
     return naming(lambda row: f"For row {row} of chunk {_name(chunk)}, the generator")
+
+
+def _paths_in(chunk: Any) -> list[str]:
+    """The files that a chunk names, as in `path` or `(path, start, stop)`."""
+    if isinstance(chunk, (list, tuple, Mapping)):
+        items = chunk.values() if isinstance(chunk, Mapping) else chunk
+        return [path for item in items for path in _paths_in(item)]
+    is_file = isinstance(chunk, (str, os.PathLike)) and os.path.isfile(chunk)
+    return [os.path.abspath(os.fsdecode(chunk))] if is_file else []
 
 
 def _copied(row: Mapping[str, Any]) -> Batch:
@@ -158,6 +170,12 @@ class _Generated(PartedSource):
             rows = self._counted(chunk, length)
             batch = collect(rows, length, self.schema, lambda n, v, _: as_array(n, v))
         return part_in_memory(batch)
+
+    def content_key(self) -> str:
+        """Of the files that the function reads, only those that a chunk names are known."""
+        made = value_key([self._fn, self._chunks], "the generator")
+        named = [path for chunk in self._chunks for path in _paths_in(chunk)]
+        return source_key(self, made, self._lengths, paths_key(named))
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:

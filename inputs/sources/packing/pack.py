@@ -22,6 +22,7 @@ from towerfeed.inputs.columns.schema import (
 )
 from towerfeed.inputs.sources import facts
 from towerfeed.inputs.sources.access import Access
+from towerfeed.inputs.sources.content import source_key
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.packing import layout as layouts
@@ -91,6 +92,9 @@ class Packed(Source):
         if self._predicted:
             writers["targets"] = functools.partial(segments.targets, parts[self._predicted])
         return {n: Take(Deferred(self.schema[n], count, w), None) for n, w in writers.items()}
+
+    def content_key(self) -> str:
+        return source_key(self, self._base.content_key(), self._predicted, self._layout)
 
     def origin(self, row: int) -> str | None:
         return self._base.origin(int(self._layout.placements(np.array([row])).documents[0]))
