@@ -1,5 +1,6 @@
 """JSON Lines files, and arrays of objects, read in place after one pass that finds their rows."""
 
+import dataclasses
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,6 +17,7 @@ from towerfeed.datasets.tables.json_fields import Field, Survey
 from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, table_index
 from towerfeed.datasets.tables.unpacking import Unpacker, codec_of, unpacked
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.columns.schema import Role
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
@@ -87,6 +89,9 @@ class JsonFiles(TableFiles):
         shards = [TableLeaves(file.path, leaves) for file in files]
         selection = select(shards, describe(files), *choices)
         plan = ColumnPlan(shards, selection, lambda name, _: columns.statistics(name, len(files)))
+        for name, stored in selection.names.items():
+            if columns.is_json(stored):
+                plan.schema[name] = dataclasses.replace(plan.schema[name], role=Role.JSON)
         _warn_of_changes(files, found)
         _warn_of_text(files, columns, selection.names)
         self._steps, self._unpacker = columns.steps(selection.names.values()), Unpacker()

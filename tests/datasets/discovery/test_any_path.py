@@ -1,9 +1,12 @@
+import gzip
 import json
 import os
+import re
 import zlib
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import towerfeed
@@ -12,6 +15,9 @@ from tests.shard_files import example, framed
 from tests.table_files import mixed, pictures, right, rows, write_arrow, write_parquet
 from towerfeed import DataError, MissingDataError, from_path
 from towerfeed.datasets.discovery import any_path
+from towerfeed.inputs.files.signatures import kind_of_bytes
+
+WAVE = b"RIFF\x24\0\0\0WAVEfmt \x10\0\0\0" + b"\xac\xff" * 20
 
 
 def test_content_decides_whatever_the_name(tmp_path):
@@ -79,7 +85,10 @@ def test_real_files_are_opened(shared, path, length):
         ("a.npy", b"\x93NUMPY\x01", "mmap_mode"),
         ("zarr.json", b"{}", "lazy=True"),
         ("a.zip", b"PK\x03\x04", "Unpack it"),
-        ("a.jsonl", b'{"a": 1, "b": 2}\n{"a": 1, "b": 2}\n', "no format that from_path knows"),
+        ("a", b"\1\2\3", "no format that from_path knows"),
+        ("a.jsonl", b'{"a": 1}\n{}\n', r"fill=.* towerfeed\.from_json\.$"),
+        ("a.json.gz", gzip.compress(b'{"a": 1}')[:15], "cut short"),
+        ("a.wav", WAVE, "holds sound.*from_dataset"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", b"<html>", "web page"),
     ],
@@ -127,3 +136,52 @@ def test_an_argument_that_is_advised_comes_with_the_call_that_takes_it(tmp_path)
     with pytest.raises(DataError, match=r"quotes=False\. For that, .* towerfeed\.from_csv\.$"):
         from_path(path)
     assert towerfeed.from_csv(path, quotes=False).read([0])["text"][0] == b'"Hi" he said'
+
+
+@pytest.mark.parametrize(
+    "pack", [bytes, b"\xef\xbb\xbf".__add__, gzip.compress, lambda x: pa.compress(x, "zstd", True)]
+)
+@pytest.mark.parametrize("text", [b'{"a": 1, "b": 2}\n' * 2, b'[{"a":1,"b":2},\n{"a":1,"b":2}]'])
+def test_json_is_known_by_its_content(tmp_path, pack, text):
+    path = save(tmp_path / "a", pack(text))
+    assert rows(from_path(path)) == rows(from_path(tmp_path)) == {"a": [1, 1], "b": [2, 2]}
+
+
+def test_json_is_chosen_only_where_nothing_else_is(tmp_path):
+    for name in "abc":
+        save(tmp_path / f"{name}.jsonl", b'{"a": 1}')
+    save(tmp_path / "d.csv", b"x,y\n1,2\n")
+    with pytest.warns(match="Skipped 3"):
+        assert rows(from_path(tmp_path)) == {"x": [1], "y": [2]}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "what"),
+    [
+        ("wavs/a.wav", WAVE, "holds sound"),
+        ("a.mp4", b"\0\0\0\x18ftypisom\0\0\2\0\xff", "holds video"),
+        ("a.mp3", b"\xff\xfb\x90\x64\0\0", "is not text"),
+        ("z.dat", bytes(range(256)), "is not text"),
+    ],
+)
+@pytest.mark.parametrize(("table", "text"), [("t.csv", b"x,y\n1,2\n"), ("t.jsonl", b'{"x": 1}')])
+def test_the_advice_for_binary_files_beside_a_table_works(
+    tmp_path, name, content, what, table, text
+):
+    save(tmp_path / name, content)
+    save(tmp_path / table, text)
+    with pytest.raises(DataError, match=f"{name} {what}.*from_dataset") as raised:
+        from_path(tmp_path)
+    assert "Save" not in str(raised.value)
+    assert rows(eval(re.search(r"use (towerfeed\S+\))\.$", str(raised.value))[1]))["x"] == [1]
+
+
+def test_real_sound_and_video_are_told_from_pictures(shared):
+    for pattern, kinds in (
+        ("audio/**/*.wav", {"sound"}),
+        ("audio/**/*.flac", {"sound"}),
+        ("video/*", {"video"}),
+        ("odd-photos/*/*", {None}),
+    ):
+        heads = (path.read_bytes()[:512] for path in shared.glob(pattern) if path.is_file())
+        assert set(map(kind_of_bytes, heads)) - {"empty", "page"} == kinds
