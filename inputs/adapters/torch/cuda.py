@@ -75,7 +75,7 @@ def _placed(value: Any, place: Place) -> torch.Tensor | None:
     if value.is_sparse:
         indices, values = (_placed(part, place) for part in (value._indices(), value._values()))
         options: Any = {"check_invariants": False, "is_coalesced": value.is_coalesced()}
-        return torch.sparse_coo_tensor(indices, values, value.shape, **options)  # type: ignore[arg-type]
+        return torch.sparse_coo_tensor(indices, values, value.shape, **options)
     if value.layout != torch.strided:
         return None
     # NumPy lacks some of the narrow floats.
