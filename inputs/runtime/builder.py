@@ -15,6 +15,7 @@ from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.schema import Batch, Take
+from towerfeed.inputs.rows.processes import Hold
 from towerfeed.inputs.runtime.fetching import Fetched, Fetcher
 from towerfeed.inputs.runtime.longest import longest_among, longest_unread
 from towerfeed.inputs.runtime.meter import Meter
@@ -42,6 +43,7 @@ class BatchBuilder:
         self._keeping, self._stack = threading.Lock(), contextlib.ExitStack()
         self._kept: dict[object, Any] = {}
         self._rejected: set[str] = set()
+        self._processes = schedule.source.pools | schedule.chain.needs.pools
         self.empty, self.spread = self._pool.empty, self._compute.spread
 
     def __enter__(self) -> "BatchBuilder":
@@ -88,6 +90,8 @@ class BatchBuilder:
         self, positions: np.ndarray, ahead: bool = False, notes: Notes | None = None
     ) -> Batch:
         """A row for each position, with `mask`. With `ahead`, the next windows start to load."""
+        if self._processes:  # Only here, so that a sample starts none.
+            self.keep(self, lambda: Hold(self._processes))
         chain, real = self.schedule.chain, self.real(positions)
         if chain.needs.partners:
             real = np.union1d(real, self.real(partner_positions(real, self.lanes)))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from towerfeed.inputs.adapters.resolved import Monitor, ResolvedFeed
 from towerfeed.inputs.adapters.steps import Steps
 from towerfeed.inputs.base.checks import integer, optional
+from towerfeed.inputs.rows.processes import Hold
 from towerfeed.inputs.runtime.schedule import Slices
 
 if TYPE_CHECKING:
@@ -71,6 +72,7 @@ class Loader:
         self._first = resolved.schedule.position // self._rows
         self._compared: tuple[int, int] | None = None
         self._named_epoch: int | None = None
+        self._hold = Hold()  # Processes outlive a pass, and a restore.
 
     def __len__(self) -> int:
         return self._length
@@ -146,8 +148,12 @@ class Loader:
         self._compared = self._named_epoch = None
 
     def close(self) -> None:
-        """Stops reading ahead, as dropping the loader does. A later `for` goes on from here."""
+        """Stops reading ahead and ends its processes, as dropping the loader does.
+
+        A later `for` goes on from here.
+        """
         self._cursor.close()
+        self._hold.close()
 
     def _move_to(self, feed: Feed, taken: int = 0) -> None:
         self._cursor.close()
@@ -164,6 +170,8 @@ class Loader:
             devices.compare_ranks(cursor.resolved(), shard, device)
             self._compared = shard
         if cursor.place != place:
+            resolved = cursor.resolved()
+            self._hold = Hold(resolved.schedule.source.pools | resolved.schedule.chain.needs.pools)
             cursor.close()
             start = functools.partial(
                 devices.tensor_steps,
@@ -172,7 +180,7 @@ class Loader:
                 long=self._long,
                 collate=self._collate,
             )
-            cursor.steps, cursor.place = Steps(cursor.resolved(), start), place
+            cursor.steps, cursor.place = Steps(resolved, start), place
 
 
 class Cursor:

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(lanes|mask 0|line up)")
 PHOTO = builders.png(np.zeros((2, 2, 3), np.uint8))
 
 
-def doubled(row, rng):
+def doubled(row, rng=None):
     return row | {"a": np.repeat(row["a"], 2)}
 
 
@@ -40,7 +40,7 @@ def drawn(rng):
     def pick(*choices):
         return choices[rng.integers(len(choices))]
 
-    count, computed = int(rng.integers(9, 30)), pick(False, True)
+    count, computed = int(rng.integers(9, 30)), pick(None, None, "before", "after")
     rows = {
         "a": [rng.integers(1, 99, n, "u2") for n in [1, 2, *rng.integers(0, 14, count - 2)]],
         "b": [rng.random((n, 2), "f4") for n in [2, 1, *rng.integers(0, 9, count - 2)]],
@@ -55,12 +55,13 @@ def drawn(rng):
     options = {"side": pick("left", "right"), "together": pick(False, True)}
     step = T.PadSequences(pick(*lengths), pick(1, 3, 8), value, keys, truncate, **options)
     images = [T.Resize((2, 2)), *pick([], [T.MixUp(num_classes=2)])]
-    recipe = [T.MapRows(doubled)] * computed + pick([step, *images], [*images, step])
+    recipe = [T.MapRows(doubled)] * (computed == "after") + pick([step, *images], [*images, step])
     if computed:
         rows["a"] = [np.repeat(row, 2) for row in rows["a"]]
     evaluate = {"evaluate": True, "eval_shard": pick(None, "1/2")}
     order = pick(evaluate, {"seed": 1}, {"seed": 1, "repeats": 3}) | {"lanes": pick(None, 3)}
     source = towerfeed.from_arrays(columns)
+    source = source.map(doubled, keys=["a", "b"]) if computed == "before" else source
     feed = Feed(source, pick(3, 9), recipe=recipe, on_error="mask", **order)
     return feed, step, rows, computed
 
