@@ -13,15 +13,14 @@ import numpy.typing as npt
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.schema import Schema, Take, describe
+from towerfeed.inputs.files.signatures import kind_of_bytes
 from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.sources import facts
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
 
-_SOUND_START = re.compile(
-    rb"(?s)(RIF[FX]|RF64)....WAVE|FORM....AIF[FC]|fLaC\0|fLaC\x80|OggS\0|caff\0|\.snd\0|NIST_1A\n"
-    rb"|ID3[\2-\4]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]"  # MP3, with a tag or without
-)
+# Sounds that `kind_of_bytes` does not know: CAF, AU, SPHERE, and MP3 without a tag.
+_MAY_BE_SOUND = re.compile(rb"caff\0|\.snd\0|NIST_1A\n|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 
 
 class Measure(NamedTuple):
@@ -105,7 +104,8 @@ def _aspects(files: np.ndarray) -> np.ndarray:
 
 
 def _holds_sounds(files: np.ndarray) -> bool:
-    return any(map(_SOUND_START.match, files.tolist()))
+    heads = [data[:512] for data in files.tolist()]
+    return any(kind_of_bytes(head) == "sound" or _MAY_BE_SOUND.match(head) for head in heads)
 
 
 def _durations(files: np.ndarray) -> np.ndarray:

@@ -101,6 +101,15 @@ def test_sounds_sort_by_seconds_and_not_by_size():
     assert rows == [4, 2, 1, 3, 0]
 
 
+@pytest.mark.parametrize("kind", ["AIFF", "AU", "CAF", "FLAC", "MP3", "NIST", "OGG", "RF64"])
+def test_other_formats_of_sound_are_known(kind):
+    soundfile, files = pytest.importorskip("soundfile"), [io.BytesIO() for _ in range(3)]
+    for file, frames in zip(files, (9000, 3000, 6000), strict=True):
+        soundfile.write(file, np.zeros(frames), 16000, format=kind)
+    source = towerfeed.from_arrays({"audio": [file.getvalue() for file in files]})
+    assert sorted_rows(source, "audio") == [1, 2, 0]
+
+
 def test_real_sounds_of_each_format_are_known(shared):
     pytest.importorskip("soundfile")
     by_duration = [

@@ -137,6 +137,15 @@ def test_a_rank_of_a_grouped_feed_reads_its_own_units_once(options):
     assert len(opened) == len(set(opened)) and set(opened) <= set(lane // 10)
 
 
+def test_a_state_tells_sorting_within_lanes_from_sorting_over_all():
+    feeds = []
+    for source in (units(), singly()):
+        source.fingerprint = "the same rows"
+        feeds.append(Feed(source, 4, seed=1, shuffle=False, lanes=2, group_by=VALUES[:N]))
+    with pytest.raises(ValueError, match="grouping is over all lanes saved"):
+        feeds[0].restore(feeds[1].state(1))
+
+
 def test_the_recorded_streams_of_grouping_with_lanes():
     options = {"seed": 1, "lanes": 2, "group_by": VALUES[:N]}
     rows = rows_of(Feed(units(), 4, **options), 3)["x"]
