@@ -14,9 +14,9 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.kind import in_order
-from towerfeed.inputs.columns.schema import Batch, Take
+from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.rows.processes import Hold
-from towerfeed.inputs.runtime.fetching import Fetched, Fetcher
+from towerfeed.inputs.runtime.fetching import Fetched, Fetcher, failures
 from towerfeed.inputs.runtime.longest import longest_among, longest_unread
 from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.padding import padded
@@ -38,7 +38,7 @@ class BatchBuilder:
         self.schedule, self.stream = schedule, open_stream(schedule.source, schedule.order)
         self.lanes, self.threads = (schedule.order.lanes or 1) * schedule.order.repeats, cores()
         self._pool = Pool(spare)
-        self._fetcher = Fetcher(self.stream.windows_kept, self._pool.empty)
+        self._fetcher = Fetcher(self.stream.windows_kept, self._pool.empty, schedule.mask_errors)
         self._compute, self._busy = Threads(self.threads, "compute"), (meter or Meter()).busy
         self._keeping, self._stack = threading.Lock(), contextlib.ExitStack()
         self._kept: dict[object, Any] = {}
@@ -102,7 +102,7 @@ class BatchBuilder:
         step = fetched if whole and np.ptp(positions) < len(positions) else None
         given = self._rows(fetched, real, self._longest(int(positions[0]), step), notes)
         read = time.perf_counter()
-        rows = chain(given)
+        rows = chain(given.without_failed(failures(fetched)))
         self._busy["transforming"] += (transformed := time.perf_counter()) - read
         if rows.positions is positions or np.array_equal(rows.positions, positions):
             batch = rows.batch() | {"mask": self.empty((len(rows),), np.float32)}
@@ -117,14 +117,13 @@ class BatchBuilder:
         """The source's first rows through the chain, as if they were the first of the stream."""
         fetched, longest = self._first(_SAMPLED_ROWS), self.schedule.chain.needs.longest
         positions = np.arange(len(fetched[0][1].slots))
-        return self.schedule.chain(self._rows(fetched, positions, dict.fromkeys(longest, 0)))
+        given = self._rows(fetched, positions, dict.fromkeys(longest, 0))
+        return self.schedule.chain(given.without_failed(failures(fetched)))
 
     def _first(self, count: int) -> list[Fetched]:
         source = self.schedule.source
         rows = np.arange(min(count, len(source)))
-        with source.open() as read:
-            takes = {name: Take(values, rows) for name, values in read(rows).items()}
-        return [(takes, Piece(rows, rows, source, rows))]
+        return self._fetcher.fetch([Piece(rows, rows, source, rows)], False)
 
     def _longest(self, position: int, step: list[Fetched] | None) -> dict[str, int]:
         """`Rows.longest` of the step that has `position`, from its rows if they are given.

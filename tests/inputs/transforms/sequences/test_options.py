@@ -210,3 +210,19 @@ def test_a_grouped_rank_knows_widths_without_reading_other_lanes(tmp_path, monke
     for _, step, own in zip(range(20), feed.numpy(), feed.numpy(shard=(1, 2)), strict=False):
         assert [own[name].shape[1] for name in "ab"] == lengths[:, step["index"]].max(1).tolist()
     assert sorted(map(len, lanes.values()))[-2:] == [1, 2]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_a_row_that_a_map_fails_on_counts_for_stored_widths_only(together):
+    def repeated(row):
+        assert row["n"] != 5
+        return {"made": np.ones(2 * row["n"], "i4")}
+
+    counts = [1, 2, 5, 1, 5, 5, 3, 1]
+    source = towerfeed.from_arrays({"n": counts, "kept": [[7] * n for n in counts]})
+    source = source.map(repeated, keys=["n"])
+    recipe = T.PadSequences(multiple=1, together=together)
+    feed = Feed(source, 4, evaluate=True, recipe=recipe, on_error="mask")
+    for shard, made in {None: [4, 6], (0, 2): [4, 1], (1, 2): [2, 6]}.items():
+        found = [(step["kept"].shape[1], step["made"].shape[1]) for step in feed.numpy(shard=shard)]
+        assert found == [(max(5, n),) * 2 if together else (5, n) for n in made]
