@@ -152,7 +152,8 @@ def _sizes(builder: BatchBuilder, rows: int, single_steps: bool) -> tuple[int, i
     reach = stream.reach // schedule.batch_size
     steps = min(_BYTES_AHEAD // calls // schedule.row_bytes, _CALL_ROWS) // rows
     # Such a call is itself spread over threads. With few cores, one step keeps them busy.
-    spread, more_cores = schedule.chain.needs.all_cores or stream.singly, max(0, cores() - 2)
+    spread = schedule.chain.needs.all_cores or stream.singly or schedule.source.slow
+    more_cores = max(0, cores() - 2)
     if spread:
         steps = min(_CORE_ROWS * more_cores, _MOST_BYTES_AHEAD // 4 // schedule.row_bytes) // rows
     if single_steps or any(column.padded for column in schedule.schema.values()):

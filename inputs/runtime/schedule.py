@@ -68,7 +68,7 @@ class Schedule:
 
     @property
     def row_bytes(self) -> int:
-        return max(sum(column.nbytes for column in self.schema.values()), self.source.row_bytes)
+        return max(sum(column.nbytes for column in self.schema.values()), self.source.taken_bytes)
 
     @property
     def steps(self) -> int | None:
