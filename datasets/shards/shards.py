@@ -86,9 +86,15 @@ class Shards(PartedSource):
 
     Each index has these facts: "rows"; "bytes", their size before any compression; and "single",
     whether a large row can be read without its neighbours.
+
+    Attributes:
+        options: As JSON, what changes the rows and is in neither `selection` nor `fingerprint`.
+        sequential: See `Access`.
     """
 
     noun = "row"
+    options: object = None
+    sequential = False
 
     def __init__(
         self,
@@ -109,7 +115,7 @@ class Shards(PartedSource):
         contents = [[i.sample, i.facts["rows"], i.facts.get("hash")] for i in indexes]
         contents = [content for content in contents if content[1]]
         self.fingerprint = fingerprint_of(schema_parts(self.schema), selection.parts(), contents)
-        self._without_options = self.fingerprint  # A subclass adds those that change its rows.
+        self._of_files = self.fingerprint  # A subclass may add to the fingerprint.
 
     def decoder(self, names: list[str]) -> Decode:
         """A function for one thread, which gives the named columns. It may raise Misfit."""
@@ -130,13 +136,14 @@ class Shards(PartedSource):
         size = int(np.clip(total // _UNITS, *_UNIT_BYTES))
         units = [self.part_starts[shard] + self.units_in(shard, size) for shard in facts]
         threads = _REMOTE_UNIT_THREADS if remote else threads
-        return Access(How.UNITS, row_bytes, np.concatenate([*units, [length]]), threads)
+        starts = np.concatenate([*units, [length]])
+        return Access(How.UNITS, row_bytes, starts, threads, sequential=self.sequential)
 
     def origin(self, row: int) -> str:
         return self.files[self.part_of(row)[0]].path
 
     def content_key(self) -> str:
-        columns = [schema_key(self.schema), self.classes and list(self.classes)]
+        columns = [schema_key(self.schema), self.classes and list(self.classes), self.options]
         files = files_key(self.files)
         return fingerprint_of(type(self).__name__, files, self.fingerprint, columns)
 
@@ -153,9 +160,10 @@ class Shards(PartedSource):
             return Index({}, {fact.name: values})
 
         columns = [[key, str(self.schema[key])] for key in fact.keys]
-        choices = [columns, self._selection.parts()]
-        if fact.costly and self.fingerprint != self._without_options:
-            choices.append([self.fingerprint])
+        choices: list[object] = [columns, self._selection.parts()]
+        if fact.costly:
+            amended = self.fingerprint != self._of_files and self.fingerprint
+            choices.append([type(self).__name__, self.options, amended])
         kind = f"{fact.name}{fact.version}-{fingerprint_of(*choices)[:16]}"
         found = index_cache.indexes(self.files, kind, build)
         return np.concatenate([index.arrays[fact.name] for index in found])

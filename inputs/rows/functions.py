@@ -296,6 +296,7 @@ def guess_columns(
             return found
         # Rows that keep their shapes keep their column: its layout, and a length that varies.
         kept = all(np.shape(row[name]) == np.shape(made.get(name)) for row, made in pairs)
+        kept = kept or (found.ragged and found.shape == old.shape)
         return dataclasses.replace(old, dtype=found.dtype) if kept else found
 
     made = guess_schema([result for _, result in pairs], schema, str(function), guess)

@@ -36,7 +36,7 @@ class How(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Access:
-    """All but `threads` and `grain` decide the stream, so they must be the same on every machine.
+    """All but `threads`, `grain` and `sequential` decide the stream, on any machine alike.
 
     Attributes:
         row_bytes: The decoded size of a row, or its mean. 0 takes it from the schema.
@@ -45,6 +45,7 @@ class Access:
         threads: How many readers may run at once. Remote rows want dozens.
         grain: The fewest rows, read singly, that are worth a reader of their own.
         length: The source's, which fills it in.
+        sequential: A shard's units can only be reached by reading it from its start, as in gzip.
     """
 
     how: How = How.BLOCKS
@@ -53,6 +54,7 @@ class Access:
     threads: int = dataclasses.field(default_factory=lambda: min(cores(), 8))
     grain: int = 1
     length: int = 0
+    sequential: bool = False
 
     @property
     def resident(self) -> bool:
@@ -107,7 +109,7 @@ class Access:
 
     def windows_are_held(self, one_window: bool) -> bool:
         """Whether windows take their rows from memory. Chunks are made anew in every epoch."""
-        return self.resident or (one_window and self.how is not How.CHUNKS)
+        return self.resident or (one_window and self.stable)
 
     def shuffle(
         self, shuffle_bytes: int | None, lanes: int | None
@@ -179,7 +181,8 @@ def after_concat(parts: Sequence[Access], schema: Schema, in_place: bool) -> Acc
         units = np.unique(np.concatenate(list(map(np.add, (part.runs for part in parts), starts))))
     if in_place or not has_fixed_size(schema):
         size = sum(part.length * part.row_bytes for part in parts) // max(1, int(starts[-1]))
-    return Access(how, size, units, min(part.threads for part in parts))
+    threads, sequential = min(p.threads for p in parts), any(p.sequential for p in parts)
+    return Access(how, size, units, threads, sequential=sequential)
 
 
 def has_fixed_size(schema: Schema) -> bool:

@@ -17,7 +17,7 @@ from towerfeed.inputs.rows.processes import ProcessPool
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.content import schema_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.lazy import Lazy, by_row, column_names, sample_rows
+from towerfeed.inputs.sources.lazy import Lazy, by_row, column_names
 from towerfeed.inputs.sources.source import Keys, Source
 from towerfeed.inputs.sources.taking import (
     Asked,
@@ -52,7 +52,7 @@ class _Sample(NamedTuple):
 
     @classmethod
     def of(cls, source: Source, function: Function, keys: Sequence[str]) -> "_Sample":
-        rows, means = sample_rows(source), Means(masks=True)
+        rows, means = source.sample_rows(), Means(masks=True)
         takes = source.taker(keys, None, in_place)(Asked(rows, rows, keys, means))
         inputs = inputs_of(takes, {name: source.schema[name] for name in keys}, len(rows), means)
         before, describe = errors_in(takes), functools.partial(source.describe_at, rows)
@@ -100,6 +100,8 @@ class Computed(Lazy):
         passed = {name: name for name in base.schema if name not in keys and name not in made}
         names = [name for name in base.schema | made if name in passed or name in made]
         super().__init__(base, {name: (base.schema | made)[name] for name in names}, passed)
+        self._most_rows = max(1, _RUN_BYTES // self.taken_bytes)
+        self._spreads = self.slow or self.access.singly
 
     def _over(self, base: Source, rows: np.ndarray | None) -> Source:
         return Computed(base, self._calls, self._keys, self._made, self._size)
@@ -119,12 +121,11 @@ class Computed(Lazy):
             done.extend((rows, {name: made[name] for name in asked.keys}) for rows, made in found)
             errors.update(raised)
 
-        grain = max(1, _RUN_BYTES // self.taken_bytes)
-        if means.threads and (self.slow or self.access.singly):
-            grain = min(grain, -(-count // (_RUNS_EACH * (calls.processes or calls.threads))))
-            means.spread(calls, calls.threads, run, len(sound), grain)
+        if means.threads and self._spreads:
+            grain = -(-count // (_RUNS_EACH * (calls.processes or calls.threads)))
+            means.spread(calls, calls.threads, run, len(sound), min(grain, self._most_rows))
         else:  # Its caller has several steps under way.
-            Means().spread(calls, 1, run, len(sound), grain)
+            Means().spread(calls, 1, run, len(sound), self._most_rows)
         done.sort(key=lambda pair: pair[0][0])
         if errors:
             schema = {name: self.schema[name] for name in asked.keys}

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.columns.batches import mean_row_bytes
-from towerfeed.inputs.columns.gather import ranges
 from towerfeed.inputs.columns.roles import column_with
 from towerfeed.inputs.columns.schema import Batch, Role, Schema, Take
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.access import RowNumbers, rows_at
+from towerfeed.inputs.sources.access import RowNumbers
 from towerfeed.inputs.sources.arrays import from_arrays
 from towerfeed.inputs.sources.derived import Derived, whole_part
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import Keys, MixturePart, Read, Source
+from towerfeed.inputs.sources.source import Keys, MixturePart, Read, Source, Table
 from towerfeed.inputs.sources.subset import Subset
 from towerfeed.inputs.sources.taking import (
     Asked,
@@ -33,8 +32,6 @@ from towerfeed.inputs.sources.taking import (
     in_place,
 )
 from towerfeed.inputs.sources.user_source import as_source
-
-_SAMPLED_ROWS, _SAMPLED_UNITS = 32, 8  # A state holds a hash of results on these.
 
 
 class Lazy(Derived):
@@ -107,28 +104,10 @@ class Lazy(Derived):
             return super().fact(fact)
         return self._base.fact(fact.renamed({key: self._passed[key] for key in fact.keys}))
 
-    @property
-    def fingerprint(self) -> str:  # type: ignore[override]
-        return self.stream_fingerprint
-
 
 def by_row(take: Take, count: int) -> Take:
     """A Take whose table no batch will own, and whose `rows` can be picked from."""
     return take if take.rows is not None else Take(take.values(), np.arange(count))
-
-
-def sample_rows(source: Source) -> np.ndarray:
-    """A few dozen ascending rows from all over it, or from each part, that are quick to read."""
-    if source.mixture_parts:
-        found = [rows_at(p.rows, sample_rows(p.source)) for p in source.mixture_parts]
-        return np.unique(np.concatenate(found).astype(np.int64))
-    starts = source.access.forced_starts
-    if starts is None or not len(source):
-        count = min(_SAMPLED_ROWS, len(source))
-        return np.arange(count) * (len(source) - 1) // max(1, count - 1)
-    count = min(_SAMPLED_UNITS, len(starts) - 1)
-    units = np.arange(count) * (len(starts) - 2) // max(1, count - 1)
-    return ranges(starts[units], np.diff(starts)[units].clip(max=-(-_SAMPLED_ROWS // count)))
 
 
 def column_names(source: Source, keys: Any, method: str) -> list[str]:
@@ -228,12 +207,14 @@ def _can_be_held(source: Source) -> bool:
     if source.access.fits or source.computes() or not source.lazy:
         return source.access.fits
     with source.open() as read:  # Its `row_bytes` count the columns that were left out.
-        size = mean_row_bytes(read(sample_rows(source)), source.schema)
+        size = mean_row_bytes(read(source.sample_rows()), source.schema)
     return size * len(source) <= blocks.MEMORY_LIMIT
 
 
 def with_columns(source: Source, given: Any) -> Source:
     other = from_arrays(given) if isinstance(given, Mapping) else as_source(given)
+    if isinstance(other, Table) and not other.access.fits:  # Such as a memmap: any row is at hand.
+        other = Table(other.columns, other.schema)
     if len(other) != len(source):
         raise ValueError(
             f"with_columns puts rows side by side, and {source.name} has {len(source)} but "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -17,13 +18,14 @@ from towerfeed.inputs.base.errors import DataError, UnknownContent
 from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
 from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
 from towerfeed.inputs.columns.batches import blank, count_rows, declared, mean_row_bytes
+from towerfeed.inputs.columns.gather import ranges
 from towerfeed.inputs.columns.interleaved import takes_of
 from towerfeed.inputs.columns.schema import Batch, Schema, Take, check_schema, describe
 from towerfeed.inputs.rows.identity import value_key
 from towerfeed.inputs.rows.processes import Hold, ProcessPool
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources import facts, stored_facts
-from towerfeed.inputs.sources.access import Access, How, RowNumbers
+from towerfeed.inputs.sources.access import Access, How, RowNumbers, rows_at
 from towerfeed.inputs.sources.content import arrays_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
 Located = list[tuple[dict[str, Take], np.ndarray]]  # columns, and which of the rows they hold
 
 _FACT_BYTES, _FACT_ROWS = 2**26, 2**17  # at a time from a resident source, whose `take` may copy
+_SAMPLED_ROWS, _SAMPLED_UNITS = 32, 8  # States hold a hash of a function's results on these.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -208,7 +211,21 @@ class Source:
 
     def names(self, keys: Keys) -> list[str]:
         """The columns in `keys`, in the schema's order."""
-        return [name for name in self.schema if keys is None or name in keys]
+        wanted = self.schema if keys is None else set(keys)
+        return [name for name in self.schema if name in wanted]
+
+    def sample_rows(self) -> np.ndarray:
+        """A few dozen ascending rows from all over it, or each part, that are quick to read."""
+        if self.mixture_parts:
+            found = [rows_at(part.rows, part.source.sample_rows()) for part in self.mixture_parts]
+            return np.unique(np.concatenate(found))
+        starts = self.access.forced_starts
+        if starts is None or not len(self):
+            return _evenly(len(self), _SAMPLED_ROWS)
+        units = _evenly(len(starts) - 1, _SAMPLED_UNITS)
+        return ranges(
+            starts[units], np.diff(starts)[units].clip(0, -(-_SAMPLED_ROWS // len(units)))
+        )
 
     def reader(self, keys: Keys) -> Reader:
         """Gives a function that reads valid int64 rows, for one thread. Ascending is fastest.
@@ -407,7 +424,11 @@ class Source:
         except UnknownContent:
             if not versioned:
                 raise
-            return fingerprint_of("unknown", self.stream_fingerprint)
+        # A fingerprint may be only a length and a schema, which two splits can share.
+        digest = Digest(self.schema, len(self), self.row_bytes)
+        if len(self) and not self.computes():
+            digest.add(self.read(self.sample_rows()))
+        return fingerprint_of("unknown", self.stream_fingerprint, digest.result())
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -415,6 +436,8 @@ class Source:
 
         This reads up to 2 GiB, so a source that is never read whole gives a cheaper one.
         """
+        if self.computes():
+            return self.stream_fingerprint
         digest = Digest(self.schema, len(self), self.row_bytes)
         with self.open() as read:
             for block in digest.blocks:
@@ -465,7 +488,9 @@ class _HeldLazily(Source):
             source.name, source.schema, len(source), Access(How.MEMORY, source.row_bytes)
         )
         holding = Holding(for_good=True)
-        self._take = source._taker(list(self.schema), Runs.between(source.access.runs), holding)
+        # A copy, since in a cycle with its owner this would keep its memory for long.
+        runs = Runs.between(source.access.runs)
+        self._take = copy.copy(source)._taker(list(self.schema), runs, holding)
         with Hold(source.pools):
             _run(holding.shares, source.access.threads)
         holding.finish()
@@ -480,6 +505,12 @@ class _HeldLazily(Source):
 
         names = self.names(keys)
         return contextlib.nullcontext(read)
+
+
+def _evenly(length: int, most: int) -> np.ndarray:
+    """Up to `most` numbers below `length`, evenly spread from the first to the last."""
+    count = min(length, most)
+    return np.arange(count) * (length - 1) // max(1, count - 1)
 
 
 def _run(shares: Sequence[Callable[[], None]], count: int) -> None:
