@@ -16,6 +16,7 @@ from towerfeed.inputs.adapters.resolved import MapFunction, Monitor, ResolvedFee
 from towerfeed.inputs.adapters.torch.loader import Loader
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import log, warn
+from towerfeed.inputs.runtime.consumed import consumed
 from towerfeed.inputs.runtime.planning import FeedOptions, plan
 from towerfeed.inputs.runtime.schedule import Slices
 from towerfeed.inputs.sampling.opening import open_stream
@@ -91,6 +92,7 @@ class Feed:
             stream.loads_windows or stream.singly or self._schedule.chain.needs.all_cores
         )
         self._identity = states.options_of(self._schedule, stream.identity)
+        self._first_pool = stream.pool
         self._monitor = Monitor(stream.loads_windows and lanes is None)
         self._options = options.for_evaluation()
         self._maps: tuple[tuple[MapFunction, bool], ...] = ()
@@ -130,6 +132,12 @@ class Feed:
         span = self._schedule.order.span
         return -(-(span.padded if span else self._epoch_length) // self.batch_size)
 
+    @property
+    def _pool(self) -> int:
+        """The rows that grouping sorts together. A mixture keeps those of its run's start."""
+        past = self._schedule.order.restored
+        return (past and past.pool) or self._first_pool
+
     def _resolve(self, start_step: int = 0) -> ResolvedFeed:
         if self._restored and start_step:
             raise ValueError(
@@ -145,7 +153,7 @@ class Feed:
         )
 
         def describe() -> dict[str, Any]:
-            return states.save(schedule, self._identity) | {
+            return states.describe(schedule, self._identity, self._pool) | {
                 "seed": None if self._drawn else str(self.seed)[:200],
                 "batch_size": self.batch_size,
                 "on_error": "mask" if schedule.mask_errors else "raise",
@@ -249,16 +257,28 @@ class Feed:
 
     def state(self, steps_done: int) -> dict[str, Any]:
         """A small JSON dict for `restore`, after `steps_done` steps from this feed's step 0."""
-        return states.save(self._schedule.after(steps_done, "steps_done"), self._identity)
+        schedule = self._schedule.after(steps_done, "steps_done")
+        return states.save(schedule, self._identity, self._pool)
 
     def restore(self, state: Mapping[str, Any], allow: str | Sequence[str] = ()) -> Feed:
         """A feed with the saved seed, whose step 0 starts at the first example not yet seen.
 
+        Args:
+            allow: What may differ from the saved run: "recipe", "mixture" or both. This feed's
+                own then apply from its step 0, and no row is repeated or skipped.
+
         Raises:
-            ValueError: The data or options differ. Paths, batch size and device count may.
+            ValueError: The data or other options differ. Paths, batch size and device count may.
         """
-        schedule = states.resume(self._schedule, self._identity, state)
+        schedule = states.resume(self._schedule, self._identity, state, allow)
         return self._changed(_schedule=schedule, _restored=True, _drawn=False)
+
+    def consumed(self, steps_done: int) -> dict[str | int, int]:
+        """{name: rows} for a mixture's parts, over all restarts and this feed's first steps.
+
+        The parts of mix([Part, ...]) are named by their numbers. Each repeat of a row counts.
+        """
+        return consumed(self._schedule.after(steps_done, "steps_done"), self._pool)
 
     def explain(self, step: int) -> list[dict[str, Any]]:
         """For each row of a step, its `index`, its `origin` (its file, or None) and its `draws`."""

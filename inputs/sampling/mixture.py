@@ -1,77 +1,93 @@
-"""A mixture's parts take turns in one fixed, evenly interleaved cycle."""
+"""A mixture's order: its parts take turns, and each runs through an order of its own."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from towerfeed.inputs.sampling.mixture_turns import (
+    Name,
+    PartHistory,
+    Past,
+    Turns,
+    is_weighted,
+    names_of,
+    phases_of,
+)
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream
+from towerfeed.inputs.sampling.windows import by_lane
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.source import MixturePart, Source
 from towerfeed.inputs.sources.subset import share
 
 
+def history_of(name: Name, part: MixturePart, past: Past) -> PartHistory:
+    """What the run knows of a part, or else what it starts with, less its fingerprint."""
+    if name in past.parts:
+        return past.parts[name]
+    if part.name:
+        return PartHistory("", f"name/{name}")
+    length = max(1, share(len(part.source), part.usage))
+    return PartHistory("", f"part/{name}", length if length < len(part.source) else 0)
+
+
+def order_of(history: PartHistory, order: Order) -> Order:
+    """A part's own order, in a mixture that has `order`."""
+    return dataclasses.replace(
+        order,
+        seed=f"{order.seed}/{history.seed}",
+        epoch_length=history.epoch_length,
+        sampler=None,
+        restored=None,
+    )
+
+
 class MixtureStream(Stream):
-    """With lanes, each runs the cycle over its own positions, in its own lane of each part."""
+    """With lanes, each takes turns over its own positions, in its own lane of each part."""
 
     def __init__(
         self, mixture: Source, order: Order, open_stream: Callable[[Source, Order], Stream]
     ) -> None:
-        numbered = dict(enumerate(mixture.mixture_parts))
-        left = {number: part for number, part in numbered.items() if len(part.source)}
-        self._parts, self._lanes = list(left.values()), order.lanes or 1
-        lengths = [max(1, share(len(part.source), part.usage)) for part in self._parts]
-        self.advice = (*_memory_advice([s.source for s in self._parts], order),)
-        self._streams = [
-            open_stream(
-                part.source,
-                dataclasses.replace(order, seed=f"{order.seed}/part/{number}", epoch_length=length),
-            )
-            for (number, part), length in zip(left.items(), lengths, strict=True)
-        ]
-        divisor = math.gcd(*(part.ratio for part in self._parts))
-        self._ratios = [part.ratio // divisor for part in self._parts]
-        # Turn j of a part with ratio r falls at time (j + 1/2) / r; ties go to the earlier part.
-        times = np.concatenate([(np.arange(ratio) + 0.5) / ratio for ratio in self._ratios])
-        places = np.argsort(np.argsort(times, kind="stable"))
-        self._places = np.split(places, np.cumsum(self._ratios)[:-1])
-        self._owner, self._turn = np.empty_like(places), np.empty_like(places)
-        for number, own in enumerate(self._places):
-            self._owner[own], self._turn[own] = number, np.arange(len(own))
-        ends = [self._position(number, length - 1) + 1 for number, length in enumerate(lengths)]
-        main = [end for end, part in zip(ends, self._parts, strict=True) if part.main]
-        self.epoch_length = min(main or ends)
-        self.reach = min(stream.reach for stream in self._streams)
-        self.singly = any(stream.singly for stream in self._streams)
-        if any(identities := [stream.identity for stream in self._streams]):
-            self.identity = {"parts' order": identities}
-        self.advice += tuple(text for stream in self._streams for text in stream.advice)
-        if gone := [number for number in numbered if number not in left]:
+        past, names = order.restored or Past(), names_of(mixture)
+        self._parts, self.pool = mixture.mixture_parts, past.pool
+        self._turns = Turns(names, phases_of(mixture, past), past, order)
+        left = {number: part for number, part in enumerate(self._parts) if len(part.source)}
+        self.advice = (*_memory_advice([part.source for part in left.values()], order),)
+        self._streams = {
+            n: open_stream(part.source, order_of(history_of(names[n], part, past), order))
+            for n, part in left.items()
+        }
+        streams = self._streams.values()
+        self.reach = min(stream.reach for stream in streams)
+        self.singly = any(stream.singly for stream in streams)
+        if is_weighted(mixture):  # A state holds its parts' identities one by one.
+            self.epoch_length = len(mixture)
+        else:
+            self.epoch_length = self._first_end(order.lanes or 1)
+            if any(identities := [stream.identity for stream in streams]):
+                self.identity = {"parts' order": identities}
+        self.advice += tuple(text for stream in streams for text in stream.advice)
+        if gone := [name for number, name in enumerate(names) if number not in left]:
             self.advice += (
-                f"No row of part {gone[0]} of the mixture is left, so the other parts share its "
+                f"No row of part {gone[0]!r} of the mixture is left, so the other parts share its "
                 "turns. Keep some of its rows, or leave it out of the mixture.",
             )
 
-    def _position(self, number: int, inner: int) -> int:
-        """Where in the mixture a part's own position falls."""
-        place, lane = divmod(inner, self._lanes)
-        cycle, turn = divmod(place, self._ratios[number])
-        return (cycle * len(self._owner) + int(self._places[number][turn])) * self._lanes + lane
+    def _first_end(self, lanes: int) -> int:
+        """The position after the last row of the first main part whose epoch ends."""
+        cycle, ends, main = self._turns.running(0).cycle, [], []
+        for own, (number, stream) in enumerate(self._streams.items()):
+            turn, lane = divmod(stream.epoch_length - 1, lanes)
+            ends.append(cycle.place(own, turn) * lanes + lane + 1)
+            if self._parts[number].main:
+                main.append(ends[-1])
+        return min(main or ends)
 
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
-        lanes = self._lanes
-        places = positions // lanes if lanes > 1 else positions
-        cycle = places // len(self._owner)
-        place = places - cycle * len(self._owner)
-        owner = self._owner[place]
-        for number, (part, stream) in enumerate(zip(self._parts, self._streams, strict=True)):
-            if not len(own := np.flatnonzero(owner == number)):
-                continue
-            inner = cycle[own] * self._ratios[number] + self._turn[place[own]]
-            if lanes > 1:
-                inner = inner * lanes + positions[own] % lanes
-            yield from (piece.in_mixture(part) for piece in stream.pieces(inner, slots[own]))
+        numbers, inner = self._turns.at(positions)
+        for number, own in by_lane(numbers, len(self._parts)):  # It groups any small numbers.
+            for piece in self._streams[number].pieces(inner[own], slots[own]):
+                yield piece.in_mixture(self._parts[number])
 
 
 def _memory_advice(sources: list[Source], order: Order) -> Iterator[str]:

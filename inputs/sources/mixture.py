@@ -1,11 +1,11 @@
-"""Mixtures of sources in exact ratios. sampling/mixture.py interleaves them."""
+"""Mixtures of sources, by ratios or by weights. sampling/mixture.py interleaves them."""
 
 import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -18,9 +18,10 @@ from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.concat import Joined, common_schema
 from towerfeed.inputs.sources.derived import Extended
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.mixture_weights import Weights, phases_of
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import MixturePart, Source
-from towerfeed.inputs.sources.subset import share
+from towerfeed.inputs.sources.subset import Subset, share
 from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 MAX_CYCLE = 2**22
@@ -80,20 +81,10 @@ def _constants(part: Part, number: int) -> Batch:
 class Mixture(Joined):
     """As a source, each part's rows in turn. A training feed interleaves them instead."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
-        divisor = math.gcd(*(part.ratio for part in parts))
-        if sum(part.ratio for part in parts) > MAX_CYCLE * divisor:
-            raise ValueError(f"The ratios add up to more than {MAX_CYCLE}. Round them.")
+    def __init__(self, parts: Sequence[MixturePart]) -> None:
         starts = offsets_of([len(part.source) for part in parts]).tolist()
         self.mixture_parts = mixed = tuple(
-            MixturePart(
-                as_source(part.source),
-                range(*starts[number : number + 2]),
-                _constants(part, number),
-                part.ratio // divisor,
-                part.main,
-                float(part.usage),
-            )
+            dataclasses.replace(part, rows=range(*starts[number : number + 2]))
             for number, part in enumerate(parts)
         )
         schema = common_schema(
@@ -114,26 +105,86 @@ class Mixture(Joined):
 
         return read_in_groups(self.part_starts, rows, in_part)["index"]
 
-    @functools.cached_property
-    def stream_fingerprint(self) -> str:
+    def _constants_as_hashed(self) -> list[Any]:
         constants: list[Any] = []
         for part in self.mixture_parts:
             for name, table in sorted(part.constants.items()):
                 constants += [name, *kind_of(column := column_of(table)).hashed(table, column)]
+        return constants
+
+    def content_key(self) -> str:
+        """Ratios, weights and names decide no row's content."""
+        keys = [part.source.content_key() for part in self.mixture_parts]
+        return fingerprint_of("mix", keys, *self._constants_as_hashed())
+
+    @functools.cached_property
+    def stream_fingerprint(self) -> str:
+        """It leaves weights out: a state holds those of the past, and the others may change."""
         parts = [
             [part.source.stream_fingerprint, share(len(part.source), part.usage)]
             for part in self.mixture_parts
         ]
-        return fingerprint_of(parts, [part.ratio for part in self.mixture_parts], *constants)
+        terms = [part.name or part.ratio for part in self.mixture_parts]
+        return fingerprint_of(parts, terms, *self._constants_as_hashed())
 
 
-def mix(parts: Sequence[Part]) -> Source:
-    """A source whose feed takes rows from the parts in one fixed, evenly interleaved cycle.
+def with_parts(mixture: Source, change: Callable[[Source], Source]) -> Source:
+    """A mixture of `change(source)` for each part that has rows, on the same terms."""
+    changed = {part: change(part.source) for part in mixture.mixture_parts if len(part.source)}
+    empty = Subset(next(iter(changed.values())), np.arange(0))
+    parts = []
+    for number, part in enumerate(mixture.mixture_parts):
+        source, constants = changed.get(part, empty), part.constants
+        if "part" in mixture.schema and "part" not in source.schema:
+            constants = {"part": np.array([number], np.int32)} | constants
+        parts.append(dataclasses.replace(part, source=source, constants=constants))
+    return Mixture(parts)
 
-    Batches carry the parts' keys and `part`, the part's number; `index` is the row in that part.
-    """
-    if not isinstance(parts, Sequence) or not parts or not all(isinstance(p, Part) for p in parts):
-        raise ValueError("mix takes a list of parts, such as [Part(a, ratio=1), Part(b, ratio=9)].")
+
+def _mixed(part: Part, number: int, ratio: int = 1) -> MixturePart:
+    source, constants = as_source(part.source), _constants(part, number)
+    return MixturePart(source, range(0), constants, ratio, part.main, float(part.usage))
+
+
+def _by_ratios(parts: Sequence[Part]) -> list[MixturePart]:
     if not any(part.main for part in parts):
         raise ValueError("No part is main, so an epoch would never end. Set main=True on one.")
-    return Mixture(parts)
+    divisor = math.gcd(*(part.ratio for part in parts))
+    if sum(part.ratio for part in parts) > MAX_CYCLE * divisor:
+        raise ValueError(f"The ratios add up to more than {MAX_CYCLE}. Round them.")
+    return [_mixed(part, number, part.ratio // divisor) for number, part in enumerate(parts)]
+
+
+def _by_weights(sources: Mapping[str, SourceLike], weights: Any) -> list[MixturePart]:
+    for name, source in sources.items():
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"Name each part with a string, such as 'web', not {name!r}.")
+        if isinstance(source, Part):
+            raise ValueError(f"{name!r} is a Part. Give its source, and its ratio in `weights`.")
+    phases, parts = phases_of(list(sources), weights), []
+    for number, (name, given) in enumerate(sources.items()):
+        if not len(source := as_source(given)):
+            raise ValueError(f"The part {name!r} has no rows. Leave it out.")
+        own = tuple((start, phase[name]) for start, phase in phases.items())
+        parts.append(dataclasses.replace(_mixed(Part(source), number), name=name, phases=own))
+    return parts
+
+
+def mix(parts: Mapping[str, SourceLike] | Sequence[Part], weights: Weights | None = None) -> Source:
+    """A source whose feed takes rows from several in turn, evenly interleaved.
+
+    Batches carry the parts' keys and `part`, the part's number; `index` is the row in that part.
+
+    Args:
+        parts: {name: source}, or a list of Parts, which take turns in one fixed cycle.
+        weights: For named parts, {name: number}, or {first position: {name: number}}.
+    """
+    if isinstance(parts, Mapping) and parts:
+        return Mixture(_by_weights(parts, weights))
+    listed = isinstance(parts, Sequence) and parts and all(isinstance(p, Part) for p in parts)
+    if not listed or weights is not None:
+        raise ValueError(
+            "mix takes named sources and their weights, such as mix({'a': a, 'b': b}, {'a': 0.1, "
+            "'b': 0.9}), or only a list of parts, such as [Part(a, ratio=1), Part(b, ratio=9)]."
+        )
+    return Mixture(_by_ratios(cast(Sequence[Part], parts)))

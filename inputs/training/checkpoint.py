@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.adapters.torch.loader import Loader
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.state import Allow, allowed
 from towerfeed.inputs.training import variables as values
 from towerfeed.inputs.training.variables import SavedVariable
 
@@ -27,6 +29,8 @@ class Checkpoint:
         variables: What to save, already built, in the same order on every run: TensorFlow and
             Keras variables, PyTorch tensors, NumPy arrays, objects with `state_dict` and
             `load_state_dict`, and lists and dicts of those. Anything else is refused at once.
+        allow: What may differ from the saved run, as in `Feed.restore`. It also applies to the
+            loaders of `feed.torch()` among `variables`.
 
     Attributes:
         feed: The feed to train on. Its step 0 is the first example not yet seen.
@@ -34,8 +38,15 @@ class Checkpoint:
     """
 
     def __init__(
-        self, folder: storage.PathLike, feed: Feed, variables: object, *, _optional: object = ()
+        self,
+        folder: storage.PathLike,
+        feed: Feed,
+        variables: object,
+        *,
+        allow: Allow = (),
+        _optional: object = (),
     ) -> None:
+        self._allow = sorted(allowed(allow))
         self._folder = storage.normalise(folder, "checkpoint_dir")
         if storage.is_url(self._folder):
             raise ValueError(f"checkpoint_dir must be a local folder, not {self._folder}.")
@@ -49,7 +60,7 @@ class Checkpoint:
         if os.path.exists(self.path):
             about, arrays = self._read()
             try:
-                self.feed, self.step = feed.restore(about["feed"]), about["step"]
+                self.feed, self.step = feed.restore(about["feed"], allow), about["step"]
             except ValueError as error:
                 raise DataError(f"{self.path}: {error}") from error
             self._assign(about, arrays)
@@ -121,7 +132,10 @@ class Checkpoint:
                 raise self._mismatch(f"variable {variable.key or at} {found}")
         for target, state in zip(self._objects, states, strict=True):
             try:
-                values.load_state(target, values.unpack(state, arrays))
+                if isinstance(target, Loader):
+                    target.load_state_dict(values.unpack(state, arrays), self._allow)
+                else:
+                    values.load_state(target, values.unpack(state, arrays))
             except (KeyError, RuntimeError, TypeError, ValueError) as error:
                 raise self._mismatch(f"{type(target).__name__} says {error!r}") from error
         for variable, array in zip(variables, arrays, strict=False):

@@ -16,6 +16,7 @@ from towerfeed.inputs.base.limits import MAX_BATCH_BYTES
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.state import Allow
 from towerfeed.inputs.training.checkpoint import Checkpoint
 
 with needs("tensorflow"):
@@ -38,6 +39,7 @@ def fit(
     validation_data: Feed | Iterable[object] | keras.utils.PyDataset | None = None,
     checkpoint_dir: storage.PathLike | None = None,
     save_every: int = 500,
+    allow: Allow = (),
     callbacks: Sequence[keras.callbacks.Callback] | None = (),
     **fit_arguments: Any,
 ) -> dict[str, list[float]]:
@@ -47,7 +49,8 @@ def fit(
     feed that is given as `validation_data`, which is unweighted if it lacks the `weight` column.
     With `checkpoint_dir`, the model, the optimizer and the feed are saved together every
     `save_every` steps and after each epoch, and a later call carries on from that very step.
-    Other arguments go to `model.fit`.
+    `allow` is what may differ from the saved run, as in `feed.restore`. Other arguments go to
+    `model.fit`.
     """
     if feed.evaluate:
         raise ValueError("fit needs a training feed. Pass this one as validation_data.")
@@ -63,7 +66,7 @@ def fit(
     if checkpoint_dir is not None:
         save_every = integer("save_every", save_every, 1)
         random = [TorchRandomState()] if keras.backend.backend() == "torch" else []
-        checkpoint = _checkpoint_of(model, feed, checkpoint_dir, random)
+        checkpoint = _checkpoint_of(model, feed, checkpoint_dir, random, allow)
         feed, done = checkpoint.feed, checkpoint.step
         callbacks = with_checkpoints(random + callbacks, model, checkpoint, steps, save_every)
     if steps % model.steps_per_execution or done % model.steps_per_execution:
@@ -93,7 +96,7 @@ def fit(
 
 
 def _checkpoint_of(
-    model: keras.Model, feed: Feed, folder: storage.PathLike, more: list[Any]
+    model: keras.Model, feed: Feed, folder: storage.PathLike, more: list[Any], allow: Allow
 ) -> Checkpoint:
     if not model.built or not model.compiled:
         raise ValueError("To resume, the model needs its variables. Build and compile it first.")
@@ -106,7 +109,7 @@ def _checkpoint_of(
     first = {id(v): v for v in [*model.weights, *of_layers, *model.optimizer.variables]}
     buffers = model.buffers() if keras.backend.backend() == "torch" else ()
     rest = {id(v): v for v in [*model.variables, *buffers] if id(v) not in first}
-    return Checkpoint(folder, feed, [*first.values(), *more], _optional=rest.values())
+    return Checkpoint(folder, feed, [*first.values(), *more], allow=allow, _optional=rest.values())
 
 
 def _scope_of(model: keras.Model) -> Any:
