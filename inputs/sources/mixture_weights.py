@@ -67,7 +67,7 @@ def _rounded(weights: dict[str, int]) -> dict[str, int]:
     while True:
         total = sum(weights[name] for name in names)
         shares = {name: weights[name] * left // total for name in names}
-        by_remainder = sorted(names, key=lambda name: -(weights[name] * left % total))  # noqa: B023
+        by_remainder = sorted(names, key=lambda name: -(weights[name] * left % total))
         for name in by_remainder[: left - sum(shares.values())]:
             shares[name] += 1
         rounded |= {name: share or 1 for name, share in shares.items()}
