@@ -105,27 +105,19 @@ class Mixture(Joined):
 
         return read_in_groups(self.part_starts, rows, in_part)["index"]
 
-    def _constants_as_hashed(self) -> list[Any]:
+    @functools.cached_property
+    def stream_fingerprint(self) -> str:
+        """It leaves weights out: a state holds those of the past, and the others may change."""
         constants: list[Any] = []
         for part in self.mixture_parts:
             for name, table in sorted(part.constants.items()):
                 constants += [name, *kind_of(column := column_of(table)).hashed(table, column)]
-        return constants
-
-    def content_key(self) -> str:
-        """Ratios, weights and names decide no row's content."""
-        keys = [part.source.content_key() for part in self.mixture_parts]
-        return fingerprint_of("mix", keys, *self._constants_as_hashed())
-
-    @functools.cached_property
-    def stream_fingerprint(self) -> str:
-        """It leaves weights out: a state holds those of the past, and the others may change."""
         parts = [
             [part.source.stream_fingerprint, share(len(part.source), part.usage)]
             for part in self.mixture_parts
         ]
         terms = [part.name or part.ratio for part in self.mixture_parts]
-        return fingerprint_of(parts, terms, *self._constants_as_hashed())
+        return fingerprint_of(parts, terms, *constants)
 
 
 def with_parts(mixture: Source, change: Callable[[Source], Source]) -> Source:

@@ -67,7 +67,7 @@ def test_a_released_state_takes_another_recipe():
 
 def test_load_takes_another_recipe_but_no_other_split(data):
     def load(**options):
-        return towerfeed.load("mnist", "train", 8, data_dir=data.dir, seed=1, **options)
+        return towerfeed.load("mnist", "train", data.dir, batch_size=8, seed=1, **options)
 
     assert load(shift=0).restore(load().state(2), "recipe").state(0) == load(shift=0).state(2)
     assert "The data differs" in refusal(load(validate=True), load().state(2), "recipe")

@@ -28,7 +28,7 @@ def part(name):
 
 
 def mixture(weights):
-    names = weights[0] if 0 in weights else weights
+    names = weights.get(0, weights)
     return towerfeed.mix({name: part(name) for name in names}, weights)
 
 
@@ -59,3 +59,7 @@ def own_order(name, seed, count, lanes=None, **options):
 
 def saved(feed, steps_done):
     return json.loads(json.dumps(feed.state(steps_done), sort_keys=True))
+
+
+def text(x):
+    return " ".join(f"{chr(value // 1000)}{value % 1000}" for value in x.tolist())

@@ -16,6 +16,7 @@ from tests.inputs.sampling.mixtures import (
     own_order,
     part,
     steps,
+    text,
 )
 from tests.reference import stream_rows
 from towerfeed import Feed, Part, mix
@@ -87,9 +88,11 @@ def test_the_stream_is_as_documented(lanes, options):
 
 def test_the_recorded_streams():
     feed = Feed(mixture(ANNEALED), 6, seed=1)
-    assert by_position(feed, 3, start_step=5).tolist() == RECORDED1
+    recorded = "b30 b34 b24 a3 b14 b26 b23 b29 c2 c5 a2 c3 c0 a4 b7 c1 a5 b35"
+    assert text(by_position(feed, 3, start_step=5)) == recorded
     feed = Feed(mixture({"a": 1, "b": 1, "d": 1}), 8, seed=2, lanes=2, repeats=2)
-    assert by_position(feed, 2, 2, start_step=10**12 // 8).tolist() == RECORDED2
+    recorded = "a3 a14 a3 a14 b2 b34 b2 b34 d12 d52 d12 d52 a4 a12 a4 a12"
+    assert text(by_position(feed, 2, 2, start_step=10**12 // 8)) == recorded
 
 
 def test_a_parts_order_follows_from_its_name_alone():
@@ -104,14 +107,15 @@ def test_each_part_stays_within_2_rows_a_lane_of_its_share(count, lanes):
     weights = dict(zip(parts, [*rng.random(count - 1), count], strict=True))
     source = mix(parts, {0: dict.fromkeys(parts, 1), 1001: weights})
     feed = Feed(source, 12_000 * lanes, seed=0, lanes=lanes)
-    found = by_position(feed, 2, lanes, "part")[1001:]
+    first, found = np.split(by_position(feed, 2, lanes, "part"), [1001])
     shares = [each.phases[1][1] / 10_000 for each in source.mixture_parts]
     for own in (found[lane::lanes] for lane in range(lanes)):
         for number in {*range(0, count, 1 + count // 60), count - 1}:
             ideal = np.arange(1, len(own) + 1) * shares[number]
             assert np.abs(np.cumsum(own == number) - ideal).max() < 2
-    far = feed.consumed(10**12 // feed.batch_size)
-    assert np.abs(np.array([*far.values()]) - sum(far.values()) * np.array(shares)).max() < 600
+    far = 10**12 // feed.batch_size
+    rows = np.array([*feed.consumed(far).values()]) - np.bincount(first, minlength=count)
+    assert np.abs(rows - (far * feed.batch_size - 1001) * np.array(shares)).max() < 2 * lanes
     assert len(json.dumps(feed.state(10**6))) < 400 + 100 * count
 
 

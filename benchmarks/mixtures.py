@@ -1,0 +1,33 @@
+"""A weighted mixture of packed token files, beside feeds of its parts."""
+
+import functools
+import os
+from collections.abc import Iterator
+
+import towerfeed
+from benchmarks.measure import Figure, Rate, Settings, interleave, seconds_of
+from benchmarks.sequences import LENGTH, ROWS, _corpus
+
+_WEIGHTS = {"web": 0.6731, "code": 0.2269, "books": 0.1}  # A cycle of all 10,000 turns
+
+
+def _first_batch(feed: towerfeed.Feed, step: int) -> float:
+    return seconds_of(lambda: next(feed.numpy(step)))
+
+
+def weighted_mixture(work: str, settings: Settings) -> Iterator[Figure]:
+    """A weighted mixture of packed rows, 64 a batch: millions of tokens a second, and ratios"""
+    parts = {}
+    for name in _WEIGHTS:
+        _corpus(path := os.path.join(work, f"mixed-{name}"), settings.rows(50_000))
+        parts[name] = towerfeed.pack(towerfeed.from_token_file(path), LENGTH, targets=True)
+    sources = parts | {"mixture": towerfeed.mix(parts, _WEIGHTS)}
+    feeds = {name: towerfeed.Feed(source, ROWS, seed=1) for name, source in sources.items()}
+    timed = {name: Rate(feed, ROWS * LENGTH, settings) for name, feed in feeds.items()}
+    rates = interleave(timed, settings.rounds)
+    yield from (Figure(name, rate / 1e6) for name, rate in rates.items())
+    of_parts = 1 / sum(weight / rates[name] for name, weight in _WEIGHTS.items())
+    yield Figure("mixture / its parts", rates["mixture"] / of_parts, 0.85)
+    seek = functools.partial(_first_batch, feeds["mixture"])
+    times = interleave({"0": lambda: seek(0), "far": lambda: seek(10**12 // ROWS)}, settings.rounds)
+    yield Figure("time to a first batch, at position 10^12 / at 0", times["far"] / times["0"])
