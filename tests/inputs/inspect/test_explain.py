@@ -28,3 +28,16 @@ def test_padding_has_no_draws_and_a_step_past_the_end_is_named():
     ]
     with pytest.raises(ValueError, match="past this evaluation's 2 steps"):
         feed.explain(2)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"lanes": 2, "repeats": 2, "group_by": "x"}, {"evaluate": True}]
+)
+def test_a_mixtures_rows_name_their_parts(options):
+    parts = {"web": np.arange(5), "code": np.arange(100, 102)}
+    sources = {name: towerfeed.from_arrays({"x": values}) for name, values in parts.items()}
+    feed = Feed(towerfeed.mix(sources, {"web": 1, "code": 1}), 8, seed=1, **options)
+    batch, rows = next(iter(feed)), feed.explain(0)
+    assert [row["part"] is not None for row in rows] == batch["mask"].tolist()
+    named = [parts[row["part"]][row["index"]] for row in rows if row["part"]]
+    assert named == batch["x"][batch["mask"] == 1].tolist()
