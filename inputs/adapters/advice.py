@@ -14,6 +14,8 @@ def advice(schedule: Schedule, recipe: Sequence[Step], maps: bool, cause: str | 
     more_cores = f"more cores than the {cores()} that it uses"
     if cause == "reading":
         remedies = [r for source in _innermost(schedule.source) for r in _for_reading(source)]
+        if schedule.source.computes():
+            remedies[:0] = "`cache` after the source's map", "more `processes` in map"
     elif cause == "transforming" and recipe:
         remedies = [more_cores, "a lighter recipe", *_for_recipe(schedule, recipe)]
     elif maps:

@@ -115,9 +115,9 @@ class BatchBuilder:
 
     def sample(self) -> Rows:
         """The source's first rows through the chain, as if they were the first of the stream."""
-        fetched, longest = self._first(_SAMPLED_ROWS), self.schedule.chain.needs.longest
-        positions = np.arange(len(fetched[0][1].slots))
-        given = self._rows(fetched, positions, dict.fromkeys(longest, 0))
+        fetched = self._first(_SAMPLED_ROWS)
+        longest = longest_among(fetched, sorted(self.schedule.chain.needs.longest))
+        given = self._rows(fetched, np.arange(len(fetched[0][1].slots)), longest)
         return self.schedule.chain(given.without_failed(failures(fetched)))
 
     def _first(self, count: int) -> list[Fetched]:

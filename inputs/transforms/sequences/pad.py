@@ -147,7 +147,7 @@ def _filler(value: Any, name: str, column: Column) -> np.ndarray:
 
 
 class _Padding(Transform):
-    """Pads to a width that holds all its rows. The runtime cuts it to those that a step keeps."""
+    """A computed width holds all its rows. The runtime cuts it to those that a step keeps."""
 
     def __init__(self, step: PadSequences, schema: Schema, values: dict[str, Any]) -> None:
         self._step, self._columns = step, {name: schema[name] for name in values}
@@ -193,8 +193,7 @@ class _Padding(Transform):
         columns: dict[str, np.ndarray] = {}
         lengths = {name: self._lengths(rows, name) for name in self._columns}
         for names, rule in self._widths.items():
-            free = [int(lengths[name].max()) for name in names if not self._limits[name]]
-            width = rule.of(rows.longest, free)
+            width = rule.of(rows.longest, [int(lengths[name].max()) for name in rule.computed])
             for name in names:
                 self._check(rows, name, lengths[name], width)
                 columns[name], columns[f"{name}_mask"] = self._pad(rows, name, lengths[name], width)
@@ -227,7 +226,8 @@ class _Padding(Transform):
     ) -> tuple[np.ndarray, np.ndarray]:
         """A column and its mask."""
         column, filler, step = self._columns[name], self._fillers[name], self._step
-        kept = np.minimum(lengths, self._limits[name] or width) if step.truncate else lengths
+        # Without `truncate` this cuts only partners from other steps, which this step drops.
+        kept = np.minimum(lengths, self._limits[name] or width)
         left, ends = step.side == "left", step.truncate == "left"
         out = rows.work.empty((len(rows), width, *column.shape[1:]), filler.dtype)
         out[...] = filler

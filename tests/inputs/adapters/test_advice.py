@@ -8,7 +8,7 @@ from tests import builders
 from towerfeed import transforms as T
 
 WORDS = ("storage", "converting", "from_dataset", "cores", "recipe", "MapRows", "max_side")
-WORDS += ("feed.map", "batch_size", "lanes")
+WORDS += ("feed.map", "batch_size", "lanes", "cache")
 IMAGES = np.random.default_rng(0).integers(0, 256, (8, 150, 150, 1), np.uint8)
 
 
@@ -39,6 +39,7 @@ def mixture(folder):
     ("source", "recipe", "cause", "words"),
     [
         (arrays, None, "reading", "cores"),
+        (lambda _: arrays().map(dict), None, "reading", "cache"),
         (photos, None, "reading", "storage converting"),
         (records, None, "reading", "storage"),
         (mixture, None, "reading", "storage"),
