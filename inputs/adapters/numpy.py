@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from towerfeed.inputs.adapters.agreement import check_drawn_seed
+from towerfeed.inputs.adapters.pinning import warn_of_pinned_parts
 from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.adapters.steps import Resources, Steps, producer_steps
 from towerfeed.inputs.columns.schema import Batch
@@ -16,6 +17,7 @@ def array_steps(
     """The given slices of each step, joined; and the width of each sparse column."""
     if feed.seed_drawn:
         check_drawn_seed(slices)
+    warn_of_pinned_parts(feed.schedule, slices)
     if feed.maps:
         from towerfeed.inputs.adapters.tensorflow.dataset import mapped_arrays
 

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from towerfeed.inputs.adapters import agreement
+from towerfeed.inputs.adapters.pinning import warn_of_pinned_parts
 from towerfeed.inputs.adapters.resolved import ResolvedFeed
 from towerfeed.inputs.adapters.tensorflow.dataset import Pipeline
 from towerfeed.inputs.runtime.schedule import Slices
@@ -41,6 +42,7 @@ def distribute(feed: ResolvedFeed, strategy: tf.distribute.Strategy) -> Any:
         first = context.input_pipeline_id * count
         slices = Slices(replicas, tuple(range(first, first + count)))
         feed.monitor.note_slices(slices)
+        warn_of_pinned_parts(schedule, slices)
         return Pipeline(feed, slices).dataset()
 
     ahead = _BYTES_AHEAD * replicas // (schedule.batch_size * schedule.row_bytes)
