@@ -188,6 +188,9 @@ class _Cache:
     def _path_beside(self, file: File) -> str:
         return f"{file.path.rpartition('/' + file.name)[0]}/{FOLDER}/{file.name}.{self._kind}"
 
+    def _sample(self, file: File) -> str:
+        return sample_hash(file)
+
     def _cached(self, file: File) -> _IndexFile | None:
         try:
             with open(self._path(file), "rb", buffering=0) as stream:
@@ -280,7 +283,7 @@ class _Cache:
         with self._turn(file, wait) as mine:
             if not mine:
                 return None
-            sample, cached = sample_hash(file), self._cached(file)
+            sample, cached = self._sample(file), self._cached(file)
             cached = cached if cached and cached.index.sample == sample else None
             version = file.size, file.stamp, file.ctime
             if cached and cached[1:] == version:  # Another process has just made it.
@@ -322,6 +325,26 @@ class _Cache:
                 "TOWERFEED_CACHE to a folder that can be written."
             )
         return made
+
+
+class _KeyedCache(_Cache):
+    """Its files are only names."""
+
+    def _sample(self, file: File) -> str:
+        return ""
+
+    def _load_beside(self, file: File, sample: str, seen: bool) -> Index | None:
+        return None
+
+
+def by_key(key: str, sizes: Sequence[int], kind: str, build: Callable[[int], Index]) -> list[Index]:
+    """`indexes` for the numbered pieces, of about `sizes` bytes, of what `key` stands for."""
+    numbers = {File(f"/{key}/piece {n}", size, ""): n for n, size in enumerate(sizes)}
+    cache = _KeyedCache(kind, lambda piece: build(numbers[piece]))
+    found = cache.load(list(numbers))
+    if missing := [piece for piece in numbers if piece not in found]:
+        found |= cache.fill(missing)
+    return [found[piece] for piece in numbers]
 
 
 def _write(path: str, content: bytes) -> None:

@@ -25,6 +25,7 @@ from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.content import source_key
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
+from towerfeed.inputs.sources.mixture import with_parts
 from towerfeed.inputs.sources.packing import layout as layouts
 from towerfeed.inputs.sources.packing.layout import Layout, Placements
 from towerfeed.inputs.sources.packing.segments import NO_TARGET, Segments
@@ -181,6 +182,8 @@ def pack(
     """
     source, length = as_source(source), integer("length", length, 1, MAX_LENGTH)
     seed = None if seed is None else integer("seed", seed, None)
+    if any(part.name for part in source.mixture_parts):  # Its weights then count packed rows.
+        return with_parts(source, lambda part: pack(part, length, whole, targets, seed))
     if source.access.mixed:
         raise ValueError("Packing a mixture would lose its ratios. Pack each part, then mix.")
     source.check_listable("pack")
