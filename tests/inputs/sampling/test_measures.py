@@ -62,11 +62,8 @@ def test_numbers_keep_their_sign_and_precision(tmp_path, values):
     assert sorted_rows(towerfeed.from_records(tmp_path / "records"), "x") == ascending(values)
 
 
-def test_images_sort_by_their_upright_aspect(tmp_path):
-    for row, data in enumerate(PICTURES):
-        (tmp_path / f"{row:02}.jpg").write_bytes(data)
-    for source in (towerfeed.from_arrays({"image": PICTURES}), towerfeed.from_images(tmp_path)):
-        assert sorted_rows(source, "image") == ascending(ASPECTS)
+def test_images_sort_by_their_upright_aspect():
+    assert sorted_rows(towerfeed.from_arrays({"image": PICTURES}), "image") == ascending(ASPECTS)
 
 
 def test_shards_keep_the_aspects(tmp_path, monkeypatch):
@@ -77,6 +74,33 @@ def test_shards_keep_the_aspects(tmp_path, monkeypatch):
     assert rows_of(Feed(towerfeed.from_parquet(path), 4, **options), 6)["index"] == first
     steps = np.sort(np.take(ASPECTS, first).reshape(6, 4), 0)
     assert steps.ravel().tolist() == sorted(ASPECTS)
+
+
+def test_a_folder_of_photos_keeps_them_too(tmp_path, monkeypatch):
+    for row, data in enumerate(PICTURES):
+        (tmp_path / f"{row:02}.jpg").write_bytes(data)
+    assert sorted_rows(towerfeed.from_images(tmp_path), "image") == ascending(ASPECTS)
+    monkeypatch.setattr(batch, "sizes", None)
+    assert sorted_rows(towerfeed.from_images(tmp_path), "image") == ascending(ASPECTS)
+
+
+def derive(row):
+    n = int(row["n"])
+    return {"score": -n * 0.5, "tokens": np.zeros(n * 7 % 11, np.int32), "image": PICTURES[n]}
+
+
+@pytest.mark.filterwarnings("ignore:.*lanes")
+@pytest.mark.parametrize("by", ["score", "tokens", "image"])
+@pytest.mark.parametrize("options", [{}, {"lanes": 2, "repeats": 2}, {"shuffle": False}])
+def test_a_mapped_column_sorts_as_its_values_do(tmp_path, by, options):
+    n = np.arange(24)
+    values = {"score": -n, "tokens": n * 7 % 11, "image": ASPECTS}[by]
+    pq.write_table(pa.table({"n": n}), path := tmp_path / "a.parquet", row_group_size=5)
+    options = {"seed": 1, "shuffle_bytes": 100, **options}
+    for source in (towerfeed.from_parquet(path), towerfeed.from_arrays({"n": n})):
+        stream = rows_of(Feed(source.map(derive), 4, group_by=by, **options), 14)
+        assert stream["index"] == rows_of(Feed(source, 4, group_by=values, **options), 14)["n"]
+        assert stream["image"] == [PICTURES[row] for row in stream["index"]]
 
 
 def test_a_broken_picture_is_left_to_on_error():

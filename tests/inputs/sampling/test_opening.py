@@ -41,6 +41,7 @@ SOURCES = {
     "units": (units, True),
     "chunks": (lambda: towerfeed.from_generator(one_row, range(N), 1), True),
     "singly": (singly, False),
+    "mapped": (lambda: units().map(dict), True),
     "mixed": (lambda: towerfeed.mix([Part(units(), 2), Part(singly(), usage=0.5)]), True),
     "mixed singly": (lambda: towerfeed.mix([Part(singly()), Part(singly(), 3)]), True),
 }
