@@ -14,7 +14,10 @@ from tests.inputs.sampling.test_lanes import Units
 from tests.reference import order
 from towerfeed import Feed, Part
 
-pytestmark = [pytest.mark.filterwarnings("ignore:.*lanes"), pytest.mark.usefixtures("short_calls")]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*(lanes|cycle pins)"),
+    pytest.mark.usefixtures("short_calls"),
+]
 BATCH, STEPS, N = 6, 24, 47
 VALUES = np.random.default_rng(0).integers(-9, 9, 2 * N)
 
