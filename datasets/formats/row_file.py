@@ -71,7 +71,7 @@ class RowFile(Source):
         if not file.sequential:  # Nothing else shows that it was never filled.
             zeros = max(self.usual_zeros, 2 * self._column.nbytes)
             file.warn_of_zeros(min(zeros, _MOST_ZEROS))
-        access = Access(threads=1) if file.sequential else None
+        access = Access(threads=1, sequential=True) if file.sequential else None
         super().__init__(file.name, {key: self._column}, header.shape[0], access)
         self._pool = Pool(spare=2 * self.access.threads)
 

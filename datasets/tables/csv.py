@@ -191,10 +191,8 @@ class CsvFiles(TableFiles):
         guessed = (old for new, old in names if not selection.is_overridden(new))
         self._floats = {name for name in guessed if ways[name].startswith("float")}
         super().__init__(files, found, plan)
+        self.options = options
         self.fingerprint = fingerprint_of(self.fingerprint, sorted(ways.items()))
-
-    def content_key(self) -> str:
-        return fingerprint_of(super().content_key(), self._options)
 
     def whole_runs(self, shard: int) -> np.ndarray:
         starts = super().whole_runs(shard)

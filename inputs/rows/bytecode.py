@@ -1,6 +1,7 @@
 """What a function's bytecode does, apart from where it was written, and which names it reads."""
 
 import bisect
+import collections
 import dis
 import itertools
 from collections.abc import Iterator
@@ -82,11 +83,12 @@ class Code:
                 value = code.co_consts[value]
             name = {"LOAD_METHOD": "LOAD_ATTR"}.get(each.opname, each.opname)
             name = "BINARY_SUBSCR" if (name, each.argrepr) == ("BINARY_OP", "[]") else name
-            plain = name not in ("SWAP", "COPY")
-            return Instruction(
-                name, value, dis.stack_effect(each.opcode, each.arg) if plain else None
-            )
+            if name in ("SWAP", "COPY"):
+                return Instruction(name, value, None)
+            effect = dis.stack_effect(each.opcode, each.arg)
+            return Instruction(name, value, effect + nulls[place(each.offset)])
 
+        nulls = collections.Counter(place(n.offset) for n in parsed if n.opname == "PUSH_NULL")
         self.instructions = list(map(instruction, kept))
         self.handlers = [
             (place(entry.start), place(entry.end), place(entry.target), entry.depth, entry.lasti)
@@ -102,6 +104,11 @@ class Code:
         for each in self.instructions:
             if isinstance(each.value, CodeType):
                 yield from Code(each.value).tree()
+
+    def words(self) -> set[str]:
+        """The names of the attributes that it reads, and its strings, which may be such names."""
+        reading = (each for each in self.instructions if each.name in ("LOAD_ATTR", "LOAD_CONST"))
+        return {each.value for each in reading if isinstance(each.value, str)}
 
     def uses(self) -> Iterator[Use]:
         for at, (name, value, _) in enumerate(self.instructions):

@@ -4,45 +4,86 @@ import contextlib
 import functools
 import glob
 import importlib.util
+import inspect
 import os
 import re
 import sys
 import sysconfig
+import types
+from typing import Any, NamedTuple
 
 import xxhash
 
 _SITE = re.compile(r"(.*/(?:site|dist)-packages)/([^/.]+)")
+_PROGRAMS = "__main__", "__mp_main__"  # Their globals hold their arguments, wherever they lie.
+_PYTHON = "python"
 _STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
-_OWN = "towerfeed"
+TOWERFEED = "towerfeed"  # Its releases give the same results, so all of them count as one.
+_IMMUTABLE = 0x100  # a flag of the classes that are written in C
 
 
-def release_of_file(path: str) -> str | None:
-    """What stands for the code of the installed package that holds a file; else None."""
-    if found := _SITE.match(path):
-        return _release(*found.groups())
-    return "python" if path.startswith((_STANDARD, "<frozen ")) else None
+class InstalledName(NamedTuple):
+    """`release` stands for the package's code."""
+
+    release: str
+    module: str
+    name: str
 
 
-def release_of_module(name: str) -> str | None:
-    """As `release_of_file`, and imports nothing. An editable install lies outside, so has none."""
+def installed_name(value: Any) -> InstalledName | None:
+    """The name under which an installed package has this very function or class."""
+    module = getattr(value, "__module__", None)
+    if not isinstance(module, str) or module not in sys.modules:
+        return None
+    is_builtin = isinstance(value, type) and value.__flags__ & _IMMUTABLE
+    for name in (str(getattr(value, each, "")) for each in ("__qualname__", "__name__")):
+        found: Any = sys.modules[module]
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if is_builtin or found is value or (inspect.ismethod(found) and found.__func__ is value):
+            release = release_of_import(module)
+            return InstalledName(release, module, name) if release else None
+    return None
+
+
+def release_of_function(fn: types.FunctionType) -> str | None:
+    """By where its code lies, since a decorator may give it another's module and name."""
+    top = str(fn.__globals__.get("__name__")).partition(".")[0]
+    if top in _PROGRAMS:
+        return None
+    return TOWERFEED if top == TOWERFEED else _release_of_file(fn.__code__.co_filename)
+
+
+def release_of_module(module: types.ModuleType) -> str | None:
+    if module.__name__ in sys.modules:
+        return release_of_import(module.__name__)
+    return _release_of_file(vars(module).get("__file__") or "")
+
+
+def release_of_import(name: str) -> str | None:
+    """None for the user's own modules, such as those of an editable install. It imports nothing."""
     top = name.partition(".")[0]
-    if top == _OWN:
-        return _OWN
-    if top in sys.builtin_module_names:
-        return "python"
-    if top == "__main__":
+    if top == TOWERFEED:
+        return TOWERFEED
+    if top in _PROGRAMS:
         return None
     if top in sys.modules:
         known = getattr(sys.modules[top], "__dict__", {})
-        places = [known["__file__"]] if known.get("__file__") else known.get("__path__", ())
-    elif top and (spec := importlib.util.find_spec(top)):
-        if spec.origin == "frozen":
-            return "python"
-        places = [spec.origin] if spec.origin else spec.submodule_search_locations or ()
+        places = [known["__file__"]] if known.get("__file__") else known.get("__path__")
+    elif spec := importlib.util.find_spec(top):
+        places = [spec.origin] if spec.has_location else spec.submodule_search_locations
     else:
         return None
-    releases = [release_of_file(place) for place in places]
-    return None if None in releases or not releases else releases[0]
+    if not places:
+        return _PYTHON if top in sys.stdlib_module_names else None
+    releases = list(map(_release_of_file, places))
+    return None if None in releases else releases[0]
+
+
+def _release_of_file(path: str) -> str | None:
+    if found := _SITE.match(path):
+        return _release(*found.groups())
+    return _PYTHON if path.startswith((_STANDARD, "<frozen ")) else None
 
 
 @functools.cache
