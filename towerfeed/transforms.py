@@ -23,6 +23,7 @@ from towerfeed.inputs.transforms.images.pixels import (
     RandomGrayscale,
 )
 from towerfeed.inputs.transforms.sequences.pad import PadSequences
+from towerfeed.inputs.transforms.user.map_batch import MapBatch
 from towerfeed.inputs.transforms.user.map_rows import MapRows
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "Decode",
     "GaussianBlur",
     "InterpolationMode",
+    "MapBatch",
     "MapRows",
     "MixUp",
     "Normalize",

@@ -20,7 +20,7 @@ def named(item: Any, keys: Names) -> dict[str, Any]:
     if hasattr(item, "_asdict") and (keys is None or set(keys) <= set(item._fields)):
         item = item._asdict()
     if isinstance(item, Mapping):
-        flat = _flat(item)
+        flat = flattened(item)
         if keys is None:
             return flat
         pairs = keys.items() if isinstance(keys, Mapping) else [(k, k) for k in keys if k]
@@ -38,10 +38,11 @@ def named(item: Any, keys: Names) -> dict[str, Any]:
             f"has {len(values)} values, and keys names {len(keys)}. Name each, with None for those "
             "to leave out"
         )
-    return _flat({key: value for key, value in zip(keys, values, strict=True) if key})
+    return flattened({key: value for key, value in zip(keys, values, strict=True) if key})
 
 
-def _flat(item: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flattened(item: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Values in nested dicts get names such as "target/boxes"."""
     flat = {}
     for key, value in item.items():
         if not isinstance(value, Mapping):
@@ -49,7 +50,7 @@ def _flat(item: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         elif value.keys() == {"bytes", "path"} and value["bytes"] is not None:
             flat[f"{prefix}{key}"] = value["bytes"]  # a Hugging Face file, left encoded
         else:
-            flat |= _flat(value, f"{prefix}{key}/")
+            flat |= flattened(value, f"{prefix}{key}/")
     return flat
 
 

@@ -5,6 +5,7 @@ import dis
 import hashlib
 import io
 import json
+import mmap
 import os
 import pickle
 import re
@@ -18,6 +19,8 @@ import cloudpickle
 import numpy as np
 
 T = TypeVar("T")
+
+_LARGE = 2**20
 
 Globals = dict[str, str]  # names in the main script, each with `_digest` of its value
 
@@ -51,18 +54,40 @@ class _ByValue(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Portable:
             return Portable, (value.fn, value.name)
+        if type(value) is np.memmap and isinstance(value.base, mmap.mmap) and value.filename:
+            mode, order = "r+" if value.mode == "w+" else value.mode, "CF"[np.isfortran(value)]
+            if mode != "c":  # Then the file has all that the array has, and may be of any size.
+                file = os.fspath(value.filename), value.dtype, mode, value.offset
+                return np.memmap, (*file, value.shape, order)
         return super().reducer_override(value)
 
 
-def pickled(function: object, name: str, by_name: bool = True) -> bytes:
+def pickled(
+    function: object,
+    name: str,
+    by_name: bool = True,
+    buffers: list[pickle.PickleBuffer] | None = None,
+) -> bytes:
     """What a process is sent. If the way that `by_name` chooses fails, the other is taken.
 
-    `name` is what messages call the user's part of it. Raises ValueError.
+    `name` is what messages call the user's part of it. With `buffers`, large arrays are added to
+    that list and left out, for `pickle.loads(buffers=)`. Raises ValueError.
     """
-    errors = {}
+    errors, apart = {}, list[pickle.PickleBuffer]()
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if buffers is None or buffer.raw().nbytes < _LARGE:
+            return True
+        apart.append(buffer)
+        return False
+
     for pickler in (_ByName, _ByValue) if by_name else (_ByValue, _ByName):
         try:
-            pickler(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(function)
+            apart.clear()
+            stream = io.BytesIO()
+            pickler(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=in_band).dump(function)
+            if buffers is not None:
+                buffers.extend(apart)
             return stream.getvalue()
         except Exception as error:  # `__reduce__` may raise anything.
             errors[pickler] = str(error)

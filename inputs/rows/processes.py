@@ -38,6 +38,11 @@ def result_array(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     return getattr(_serving, "channel", np).empty(shape, dtype)
 
 
+def sendable(error: BaseException | None) -> BaseException | None:
+    """An error that a pool's function can return, wherever it runs."""
+    return _portable(error) if hasattr(_serving, "channel") else error
+
+
 def _leave_with_parent() -> None:
     parent: Any = multiprocessing.parent_process()
     while parent.is_alive() and os.getppid() == parent.pid:  # A fork keeps its pipe open.

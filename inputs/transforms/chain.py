@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,18 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import with_released_roles
 from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
+from towerfeed.inputs.transforms.sizes import Stacking
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Target, Transform
 
 Steps = Step | Sequence[Step]
-
-_GIVE_ONE_SIZE = (
-    "Give the images one size, with RandomResizedCrop(224), Resize((224, 224)), or Resize(256) "
-    "and then CenterCrop(224)."
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +41,10 @@ class Chain:
             rows = transform(rows) if len(rows) else rows
         return rows
 
+    def for_sample(self) -> Chain:
+        quick = tuple(transform.for_sample() for transform in self.transforms)
+        return dataclasses.replace(self, transforms=quick)
+
     def then(self, last: Transform | None) -> Chain:
         if last is None:
             return self
@@ -60,15 +58,17 @@ def steps_of(recipe: Any) -> tuple[Step, ...]:
     for step in steps:
         if isinstance(step, type) and issubclass(step, Step):
             raise ValueError(f"A recipe holds steps, not classes. Write {step.__name__}(...).")
-        if type(step).__module__.startswith("torchvision."):
+        if (library := type(step).__module__.partition(".")[0]) in ("torchvision", "timm"):
             raise ValueError(
-                f"This {type(step).__name__} is torchvision's. Take the step of that name from "
-                "towerfeed.transforms, whose Normalize includes ToTensor, or call it in MapRows."
+                f"This {type(step).__name__} is {library}'s. Take the step of that name from "
+                "towerfeed.transforms, whose Normalize includes ToTensor, or call it in "
+                "MapRows(fn, processes=2), whose processes make its draws repeat."
             )
         if not isinstance(step, Step):
             raise ValueError(
                 "recipe must be a towerfeed.Recipe, a step from towerfeed.transforms or a list of "
-                f"them, not {step!r}. For a function of your own, use transforms.MapRows."
+                f"them, not {step!r}. For a function of your own, use transforms.MapRows "
+                "or MapBatch."
             )
     return tuple(steps)
 
@@ -78,28 +78,14 @@ def bind(
 ) -> Chain:
     """`sample(chain)` runs a chain on a few of the source's rows."""
     unpacked = [pair for step in steps for pair in step.unpacked(Target())]
-    groups: list[tuple[int, Step, Target]] = []
-    for place, (step, target) in enumerate(unpacked):
-        if groups and groups[-1][2] == target and (both := groups[-1][1].joined(step)):
-            groups[-1] = groups[-1][0], both, target
-        else:
-            groups.append((place, step, target))
+    schema = schema | {"index": Column((), np.int64)}
 
-    def sampler(chain: Chain) -> Callable[[], Rows]:
-        quick = tuple(transform.for_sample() for transform in chain.transforms)
-        return functools.partial(sample, dataclasses.replace(chain, transforms=quick))
+    def run(*transforms: Transform) -> Rows:
+        return sample(functools.reduce(Chain.then, transforms, Chain(schema)).for_sample())
 
-    def of_one_size(chain: Chain) -> Chain:
-        any_size = any(column.any_size for column in chain.schema.values())
-        return chain.then(_Stacking(chain.schema, sampler(chain)())) if any_size else chain
-
-    chain = Chain(schema | {"index": Column((), np.int64)})
-    keys, seen = frozenset(t.key or "image" for _, t in unpacked), collections.Counter[str]()
-    for place, step, target in groups:
-        chain = chain if step.takes_any_size else of_one_size(chain)
-        context = BindContext(chain.schema, evaluate, place, sampler(chain), target, keys, seen)
-        chain = chain.then(step.bind(context))
-    chain = of_one_size(chain)
+    keys = frozenset(target.key or "image" for _, target in unpacked)
+    context = BindContext(schema, evaluate, 0, run, keys=keys)
+    chain = _of_one_size(_bound(unpacked, context), context)
     chain = dataclasses.replace(chain, schema=with_released_roles(chain.schema))
     if not chain.transforms:
         return chain
@@ -108,6 +94,54 @@ def bind(
     return dataclasses.replace(
         chain, identity={"recipe": _described(steps)} if named is None else named
     )
+
+
+def bind_within(steps: Sequence[Step], context: BindContext) -> Chain:
+    """Steps that another holds, on its input and its target."""
+    return _bound([(step, context.target) for step in steps], context)
+
+
+def _bound(unpacked: Sequence[tuple[Step, Target]], outer: BindContext) -> Chain:
+    groups: list[tuple[int, Step, Target]] = []
+    for place, (step, target) in enumerate(unpacked, outer.place):
+        if groups and groups[-1][2] == target and (both := groups[-1][1].joined(step)):
+            groups[-1] = groups[-1][0], both, target
+        else:
+            groups.append((place, step, target))
+    chain = Chain(outer.schema)
+    for number, (place, step, target) in enumerate(groups):
+        chain = chain if step.takes_any_size else _of_one_size(chain, outer)
+        context = dataclasses.replace(
+            outer,
+            schema=chain.schema,
+            place=place,
+            sample=functools.partial(outer.sample, *chain.transforms),
+            target=target,
+            resized=functools.partial(_resized, groups[number + 1 :], outer),
+        )
+        chain = chain.then(step.bind(context))
+    return chain
+
+
+def _resized(
+    following: Sequence[tuple[int, Step, Target]], outer: BindContext, schema: Schema
+) -> Schema:
+    """`BindContext.resized`, for a step with these others after it."""
+    found = Schema()
+    for _, step, target in following:
+        if step.takes_whole_rows and step.takes_any_size:  # It may keep a sequence as one.
+            schema = {name: column for name, column in schema.items() if not column.ragged}
+        elif own := step.resized(dataclasses.replace(outer, schema=schema, target=target)):
+            found = own | found
+        else:
+            return found
+    return outer.resized(schema) | found
+
+
+def _of_one_size(chain: Chain, outer: BindContext) -> Chain:
+    if not any(column.any_size for column in chain.schema.values()):
+        return chain
+    return chain.then(Stacking(chain.schema, outer.sample(*chain.transforms)))
 
 
 def _described(value: Any) -> Any:
@@ -129,33 +163,3 @@ def _described(value: Any) -> Any:
     if isinstance(value, np.dtype) or value is dataclasses.MISSING:
         return str(value)
     return value if isinstance(value, (str, int, float, type(None))) else "a function"
-
-
-class _Stacking(Transform):
-    """Gives images of any size the one that they have in the sample, if they have only one."""
-
-    def __init__(self, schema: Schema, sample: Rows) -> None:
-        self._fixed = {name: column for name, column in schema.items() if column.any_size}
-        for name, column in self._fixed.items():
-            shapes = sorted({image.shape for image in sample[name]}) if len(sample) else []
-            if len(shapes) != 1:
-                found = f"include {shapes[0]} and {shapes[-1]}" if shapes else "cannot be read"
-                raise ValueError(
-                    f"{name!r} has no fixed size, which a batch needs: its first rows {found}. "
-                    + _GIVE_ONE_SIZE
-                )
-            self._fixed[name] = Column(shapes[0], column.dtype, column.layout)
-        self.schema = schema | self._fixed
-
-    def __call__(self, rows: Rows) -> Rows:
-        stacked = {}
-        for name, column in self._fixed.items():
-            out = stacked[name] = rows.work.empty((len(rows), *column.shape), column.dtype)
-            for row, image in enumerate(rows[name]):
-                if image.shape != column.shape:
-                    raise DataError(
-                        f"{name!r} has no fixed size: {rows.describe(row)} gives "
-                        f"{image.shape}, and the first rows gave {column.shape}. {_GIVE_ONE_SIZE}"
-                    )
-                out[row] = image
-        return rows.replace(stacked)

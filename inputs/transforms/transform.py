@@ -72,18 +72,21 @@ class BindContext:
         schema: The input columns, with `index`.
         place: Numbers the steps of a recipe, from 0, so that each can have draws of its own.
         sample: Gives a few input rows (none, if all failed), at the cost of computing them.
-            Their `work` has no threads left.
+            Their `work` has no threads left, so it takes any transforms that are to follow.
         keys: The columns that any step of the recipe is aimed at.
         seen: How many steps of each class have been bound. A step that draws by it adds itself.
+        resized: Of a step's output columns, the pictures to which the steps that follow give one
+            size, as columns of any size.
     """
 
     schema: Schema
     evaluate: bool
     place: int
-    sample: Callable[[], Rows]
+    sample: Callable[..., Rows]
     target: Target = dataclasses.field(default_factory=Target)
     keys: frozenset[str] = frozenset()
     seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    resized: Callable[[Schema], Schema] = lambda schema: {}
 
 
 class Step:
@@ -98,6 +101,15 @@ class Step:
     def changes_only_its_image(self) -> bool:
         """Whether it touches no other row, and no column but the image and its masks."""
         return False
+
+    @property
+    def takes_whole_rows(self) -> bool:
+        """Whether it hands all columns to the user's code, whatever its target."""
+        return False
+
+    def resized(self, context: BindContext) -> Schema:
+        """The columns to which it would give one size whatever theirs, as columns of any size."""
+        return {}
 
     def unpacked(self, target: Target) -> list[tuple[Step, Target]]:
         """The steps that are bound in its place."""

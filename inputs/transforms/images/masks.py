@@ -35,7 +35,7 @@ class Mask:
     def column(self, size: Size | None) -> Column:
         sides = size or (None, None)
         shape = (*self.planes, *sides) if self.layout == "CHW" else (*sides, *self.planes)
-        return Column(shape, self.dtype, self.layout)
+        return Column(shape, self.dtype, self.layout, role=Role.MASK)
 
     def read(self, rows: Rows, row: int, size: Size) -> np.ndarray:
         """A row's mask, height and width first.

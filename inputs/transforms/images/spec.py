@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from towerfeed.inputs.base.limits import MAX_CHANNELS
 from towerfeed.inputs.columns.roles import image_key, stored_layout
-from towerfeed.inputs.columns.schema import Column, describe
+from towerfeed.inputs.columns.schema import Column, Lengths, describe
 from towerfeed.inputs.transforms.transform import BindContext
 
 _UINT8 = np.dtype(np.uint8)
@@ -46,8 +46,7 @@ class ImageSpec:
                 return cls(size, channels, column.dtype, layout)
         raise ValueError(
             f"Image steps take encoded files, or arrays with up to {MAX_CHANNELS} channels in a "
-            f"known layout, but {name!r} has rows of {column}. Choose another column with "
-            "Compose(steps, key=...), or give the layout: from_arrays(..., layout='HWC')."
+            f"known layout, but {name!r} has rows of {column}. {_remedy(name, column, layout)}"
         )
 
     @property
@@ -66,6 +65,22 @@ class ImageSpec:
                 f"{name} has {count} numbers, and the images have {self.channels} channels. "
                 "Give one number, or one for each channel."
             )
+
+
+def _remedy(name: str, column: Column, layout: str | None) -> str:
+    """For a column that image steps cannot take."""
+    other = "choose another column with Compose(steps, key=...)."
+    if len(column.shape) != 3 or column.is_text:
+        return f"Make it an image in MapRows first, or {other}"
+    ends = {"HWC": column.shape[2], "CHW": column.shape[0]}
+    possible = [order for order, channels in ends.items() if 0 < (channels or 0) <= MAX_CHANNELS]
+    if layout or not possible:
+        return f"Crop or resize it yourself, in MapRows or MapBatch, or {other}"
+    declared = f"towerfeed.Column({column.shape}, {column.dtype.name!r}, {possible[0]!r})"
+    remedy = f"pass schema={{{name!r}: {declared}}} to the MapRows or the call that makes it"
+    if column.lengths is Lengths.STORED:
+        remedy = f"use from_arrays(..., layout={possible[0]!r}), or {remedy}"
+    return f"To give its layout, {remedy}. Or {other}"
 
 
 def image_of(context: BindContext) -> str:

@@ -72,6 +72,9 @@ class ImageStep(Step):
         fuses = isinstance(following, ImageStep) and following.takes_any_size
         return Sequential((self, following)) if fuses and self.takes_any_size else None  # type: ignore[arg-type]
 
+    def resized(self, context: BindContext) -> Schema:
+        return resized_by([self], context) if self.takes_any_size else {}
+
     def bind(self, context: BindContext) -> Transform | None:
         name = image_of(context)
         return ImageTransform(context, name, {name: self}, views=False)
@@ -102,6 +105,29 @@ class DeterministicStep(ImageStep):
 
     def in_evaluation(self) -> tuple[ImageStep, ...]:
         return (self,)
+
+
+def resized_by(steps: Sequence[ImageStep], context: BindContext) -> Schema:
+    """`Step.resized`, for steps that each start from the target's image."""
+    try:
+        name = image_of(context)
+        given = context.schema[name]
+        stored = ImageSpec.of(name, given)
+        free = dataclasses.replace(stored, size=None, layout="HWC")
+        tried = [s for step in steps for s in (step, Sequential(step.in_evaluation()))]
+        if given.dtype != np.uint8 or not all(step.after(free).size for step in tried):
+            return {}
+        arrays = [mask for mask in context.target.masks if not context.schema[mask].is_text]
+        aimed = dataclasses.replace(context, target=context.target._replace(masks=tuple(arrays)))
+        found = {mask.name: mask.column(None) for mask in masks_of(aimed, stored.size)}
+    except ValueError:  # Binding the step will say so, unless one between them mends it.
+        return {}
+    found[name] = dataclasses.replace(stored, size=None).column
+    found[name] = found[name] if len(given.shape) == 3 else Column((None, None), np.uint8)
+    return {
+        name: dataclasses.replace(context.schema[name], shape=column.shape, layout=column.layout)
+        for name, column in found.items()
+    }
 
 
 class _Output:

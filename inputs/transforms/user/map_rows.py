@@ -6,212 +6,257 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+import pickle
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.seeds import hash64
-from towerfeed.inputs.base.threads import Threads
-from towerfeed.inputs.columns.batches import join
-from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Schema, check_schema
-from towerfeed.inputs.columns.sparse import SparseRows
-from towerfeed.inputs.rows.collecting import collect, converted
-from towerfeed.inputs.rows.failures import Misfit, call, naming
-from towerfeed.inputs.rows.items import array_of
+from towerfeed.inputs.base.threads import Lock, Threads
+from towerfeed.inputs.columns.batches import cut, join
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.rows import generators
+from towerfeed.inputs.rows.failures import CallError, Undecodable, function_name, named, naming
 from towerfeed.inputs.rows.pickling import pickled
-from towerfeed.inputs.rows.processes import MAX_WORKERS, Hold, ProcessPool
-from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema
+from towerfeed.inputs.rows.processes import CALLS_EACH, MAX_WORKERS, ProcessPool
+from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema, parse_schema
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
+from towerfeed.inputs.transforms.user import columns
+from towerfeed.inputs.transforms.user.comparing import differing
+from towerfeed.inputs.transforms.user.guessing import result_column
+from towerfeed.inputs.transforms.user.row_calls import Function, Row, RowCalls, Run, split
 
 _RUNS_EACH = 2  # of a step, for each thread or process
-_NAME = "The function of MapRows"
-_PICTURES = (
-    "schema={name: ((None, None, channels), dtype)} takes images of any size, for a later step to "
-    "resize."
-)
+_RUN_BYTES = 2**23  # A process keeps as much shared memory as its largest run took.
+_RUN_ROWS = 1024
 
-Row = dict[str, Any]
-Task = tuple[int, Row]  # a row's seed and its values
+Answer = Callable[[Schema, np.ndarray, Batch], contextlib.AbstractContextManager[Run]]
 
 
 @dataclasses.dataclass(frozen=True)
 class MapRows(Step):
-    """Replaces each row with `fn(row, rng)`. It never sees padding.
+    """Replaces each row with `fn(row, rng)`, or masks it if that is None. It never sees padding.
 
     `row` is a dict of the row's values, with `index`, and `fn` may change and return it. `rng` is
     a NumPy generator that depends only on the feed's seed and the row's position.
 
     Attributes:
-        processes: How many processes call `fn`. With 0, threads call it, several at once.
+        processes: How many processes call `fn`. They also seed `random`, `numpy.random` and
+            `torch` for each row, so other libraries' augmentations repeat exactly.
         training_only: Evaluation skips it.
         schema: {name: a dtype, or (shape, dtype)} for results of which the source's first rows
             would give a wrong idea. None in a shape lets that axis vary.
+        threads: Without `processes`, how many threads call `fn` at once. By default, one a core.
     """
 
-    fn: Callable[[Row, np.random.Generator], Mapping[str, object]]
+    fn: Function
     processes: int = dataclasses.field(default=0, compare=False)
     training_only: bool = False
     schema: Declared | None = dataclasses.field(default=None, compare=False)
+    threads: int | None = dataclasses.field(default=None, compare=False)
+    # For threads=1. Feeds that share the step, as training and evaluation do, take turns too.
+    _turn: Lock = dataclasses.field(default_factory=Lock, init=False, repr=False, compare=False)
+
+    takes_any_size = True
+    takes_whole_rows = True
 
     def __post_init__(self) -> None:
         if not callable(self.fn):
             raise ValueError(f"MapRows takes a function of (row, rng), not {self.fn!r}.")
         integer("processes", self.processes, 0, MAX_WORKERS)
-
-    @property
-    def takes_any_size(self) -> bool:
-        return True
+        if self.threads is not None:
+            integer("threads", self.threads, 1, MAX_WORKERS)
+            if self.processes:
+                raise ValueError("Pass either processes or threads, not both.")
 
     def bind(self, context: BindContext) -> Transform | None:
         context.seen["MapRows"] += 1
-        if self.training_only and context.evaluate:
-            return None
-        if any(column.padded for column in context.schema.values()):
-            raise ValueError("In a recipe with MapRows, give PadSequences a `length`.")
-        if self.processes:
-            pickled(self.fn, _NAME)
-        return _Mapping(self, context)
-
-
-def _results(fn: Callable[..., Any], tasks: list[Task]) -> Iterator[Row]:
-    for at, (seed, row) in enumerate(tasks):
-        result = call(at, fn, row, np.random.default_rng(seed))
-        if not isinstance(result, Mapping):
-            raise Misfit(at, f"returned a {type(result).__name__}. Return the row, as a dict.")
-        yield {name: value for name, value in result.items() if name != "index"}
-
-
-def _array(name: str, value: Any, _: Column | None = None) -> Any:
-    return value if isinstance(value, SparseRows) else array_of(name, value)
-
-
-def _mapped(fn: Callable[..., Any], schema: Schema, tasks: list[Task]) -> Batch:
-    return collect(_results(fn, tasks), len(tasks), schema, _array, _PICTURES)
-
-
-def _naming(rows: Rows, start: int) -> contextlib.AbstractContextManager[None]:
-    return naming(lambda at: f"On {rows.describe(start + at)}, the function of MapRows")
+        return None if self.training_only and context.evaluate else _Mapping(self, context)
 
 
 class _Mapping(Transform):
-    needs = Needs(all_cores=True)
-
     def __init__(self, step: MapRows, context: BindContext) -> None:
-        self._given, self._number = context.schema, context.seen["MapRows"] - 1
-        if not len(rows := context.sample()):
-            raise DataError(
-                "MapRows learns its columns from the source's first rows, and none of them can be "
-                "read. Repair or remove them."
-            )
-        made = self._columns(step, rows)
-        self.schema = made | {"index": context.schema["index"]}
-        self._map, self._processes = functools.partial(_mapped, step.fn, made), step.processes
+        self._step, self._given, self._number = step, context.schema, context.seen["MapRows"] - 1
+        self._name = f"the function {function_name(step.fn)} of MapRows"
+        self._calls = RowCalls(step.fn, bool(step.processes), bool(step.schema))
+        self._pool, self._sampling = ProcessPool(self._calls, step.processes, self._title), False
+        self.needs = Needs(all_cores=True, pools=frozenset([self._pool] if step.processes else []))
+        sample = context.sample()
+        with self._here() as calls:
+            guess = functools.partial(self._guess, calls, sample)
+            made = columns.learn(self._given, sample, "MapRows", guess)
+        # Its first rows may all have one size by chance.
+        free = {n: c for n, c in context.resized(made).items() if n not in self._declared}
+        self.schema = made | free
 
-    def _columns(self, step: MapRows, rows: Rows) -> Schema:
-        tasks = self._tasks(rows)
-        shapes = {n: [getattr(row[n], "shape", ()) for _, row in tasks] for n in self._given}
-        with _naming(rows, 0):
-            sample = [
-                {name: converted(at, _array, name, value) for name, value in row.items()}
-                for at, row in enumerate(_results(step.fn, tasks))
-            ]
+    @property
+    def _title(self) -> str:
+        return "T" + self._name[1:]
+
+    @property
+    def _declared(self) -> Schema:
+        return {n: c for n, c in parse_schema(self._step.schema).items() if isinstance(c, Column)}
+
+    @contextlib.contextmanager
+    def _here(self) -> Iterator[RowCalls]:
+        """For a few rows on the caller's thread, which leave no trace in its generators.
+
+        Nor may they open a file in a function that processes are yet to be sent.
+        """
+        calls, step = self._calls, self._step
+        with generators.preserved(), step._turn if step.threads == 1 else contextlib.nullcontext():
+            yield pickle.loads(pickled(calls, self._title)) if step.processes else calls
+
+    def _seeds(self, rows: Rows) -> np.ndarray:
+        return hash64(rows.work.key("MapRows", self._number), rows.positions.astype(np.uint64))
+
+    def _on(self, rows: Rows, start: int = 0) -> Callable[[int], str]:
+        return lambda at: f"On {rows.describe(start + at)}, {self._name}"
+
+    def _results(self, calls: RowCalls, rows: Rows) -> list[Row | Exception | None]:
+        """For each sampled row, a copy of what the function makes of a copy of it."""
+        results: list[Row | Exception | None] = []
+        given = split(copy.deepcopy(rows.batch())) if len(rows) else []
+        with naming(self._on(rows)):
+            for at, (seed, row) in enumerate(zip(self._seeds(rows).tolist(), given, strict=True)):
+                try:
+                    results.append(copy.deepcopy(calls.result(at, seed, row, {})))
+                except (CallError, Undecodable) as error:
+                    results.append(named(error, self._on(rows), error.__cause__))
+        return results
+
+    def _guess(self, calls: RowCalls, sample: Rows, given: Schema, rows: Rows) -> Schema:
+        results = self._results(calls, rows)
+        errors = [result for result in results if isinstance(result, Exception)]
+        made = {at: result for at, result in enumerate(results) if isinstance(result, dict)}
+        if errors and not made and (len(errors) == len(rows) or not self._declared):
+            raise errors[0]
+        for error in errors:
+            rows.work.reject(error)
+        if not made:
+            return self._unsampled(len(rows))
+        if rows is sample:
+            self._check_repeats(calls, rows, results)
 
         def guess(name: str, values: list[Any]) -> Column:
-            if (step.schema or {}).get(name) is not None:
+            if (self._step.schema or {}).get(name) is not None:
                 return guess_column(name, values)
-            return _column(name, values, self._given.get(name), shapes.get(name))
+            old = given.get(name)
+            dense = old and not old.sparse
+            shapes = [getattr(rows[name][at], "shape", ()) for at in made] if dense else None
+            return result_column(name, values, old, shapes)
 
-        made = guess_schema(sample, step.schema, "MapRows", guess)
-        # Steps pass these on, though no source may hold them.
-        exempt = [n for n, c in made.items() if c.any_size or c.dtype.name == "bfloat16"]
-        check_schema(made | dict.fromkeys(exempt, Column((), np.uint8)))
-        return {n: dataclasses.replace(c, lengths=Lengths.COMPUTED) for n, c in made.items()}
+        return guess_schema(list(made.values()), self._step.schema, "MapRows", guess)
+
+    def _unsampled(self, count: int) -> Schema:
+        """The columns, though no sampled row shows them."""
+        if self._declared and len(self._declared) == len(self._step.schema or ()):
+            return self._declared
+        found = "it returned None for all" if count else "earlier steps masked all of them"
+        raise DataError(
+            f"MapRows learns the columns of its function {function_name(self._step.fn)} from the "
+            f"source's first rows, and {found}. "
+            "If that is right, give every column that it returns, as in "
+            "schema={'image': ((224, 224, 3), 'uint8'), 'label': ((), 'int64')}, or drop such rows "
+            "beforehand with source.filter."
+        )
+
+    def _check_repeats(self, calls: RowCalls, rows: Rows, results: list[Any]) -> None:
+        """Warns if the function's results depend on more than the row and its seed."""
+        before = generators.states()
+        again = self._results(calls, rows)
+        drawn = [name for name, state in generators.states().items() if state != before.get(name)]
+        odd = [
+            at
+            for at, (one, other) in enumerate(zip(results, again, strict=True))
+            if type(one) is not type(other) or (isinstance(one, dict) and differing(one, other))
+        ]
+        if not odd and (calls.seeds_globals or not drawn):
+            return
+        found = f"gave two results for {rows.describe(odd[0])}" if odd else f"draws from {drawn[0]}"
+        remedy = (
+            "Draw from `rng`, or from random, numpy.random or torch, and keep no generator or "
+            "other state of your own."
+            if calls.seeds_globals
+            else "Draw only from `rng`, or pass MapRows(fn, processes=2): processes seed random, "
+            "numpy.random and torch for each row, as torchvision's and timm's steps need."
+        )
+        warn(f"{self._title} {found}, so the stream will not repeat or resume exactly. {remedy}")
 
     def for_sample(self) -> Transform:
         local = copy.copy(self)
-        local._processes = 0
+        local._sampling = True
         return local
 
-    def _tasks(self, rows: Rows) -> list[Task]:
-        seeds = hash64(rows.work.key("MapRows", self._number), rows.positions.astype(np.uint64))
-        columns = [
-            [rows[name][at : at + 1] for at in range(len(rows))] if column.sparse else rows[name]
-            for name, column in self._given.items()
-        ]
-        split = [dict(zip(self._given, row, strict=True)) for row in zip(*columns, strict=True)]
-        return list(zip(seeds.tolist(), split, strict=True))
-
-    @contextlib.contextmanager
-    def _workers(self) -> Iterator[tuple[Any, Any]]:
-        """A thread waits on each process, and the processes end when these threads do."""
-        pool = ProcessPool(self._map, self._processes, _NAME)
-        with Hold([pool]), Threads(self._processes, "map") as threads:
-            yield threads.spread, pool
-
     def __call__(self, rows: Rows) -> Rows:
-        work, tasks, parts = rows.work, self._tasks(rows), dict[int, Batch]()
-        spread, function = work.spread, self._map
-        if self._processes:
-            spread, function = work.keep(self, self._workers)
+        step, work = self._step, rows.work
+        if self._sampling or (step.processes and not self._pool.held):
+            with self._here() as calls:
+                return self._mapped(rows, _in_place(calls), _in_turn, 1)
+        answer = self._pool.answer if step.processes else _in_place(self._calls)
+        if step.threads == 1:
+            answer = _in_place(self._calls, step._turn)
+        if count := CALLS_EACH * step.processes or step.threads:
+            threads = work.keep(self, functools.partial(Threads, count, "map"))
+            return self._mapped(rows, answer, threads.spread, step.processes or count)
+        return self._mapped(rows, answer, work.spread, work.threads)
+
+    def _mapped(
+        self, rows: Rows, answer: Answer, spread: Callable[..., None], workers: int
+    ) -> Rows:
+        schema = columns.at_width(self.schema, self._given, rows)
+        schema = {name: column for name, column in schema.items() if name != "index"}
+        given, seeds = {name: rows[name] for name in self._given}, self._seeds(rows)
+        even = {n: c for n, c in schema.items() if c.even and not c.is_text}
+        dense = {n: rows.work.empty((len(rows), *c.shape), c.dtype) for n, c in even.items()}
+        others, kept = dict[int, Batch](), np.zeros(len(rows), bool)
 
         def run(start: int, stop: int) -> None:
-            with _naming(rows, start):
-                parts[start] = function(tasks[start:stop])
+            while start < stop:
+                on, some = self._on(rows, start), cut(given, start, stop)
+                with naming(on), answer(schema, seeds[start:stop], some) as done:
+                    if done.kept:
+                        kept[places := np.add(done.kept, start)] = True
+                        for name, out in dense.items():
+                            out[places] = done.batch[name]
+                        rest = {n: values for n, values in done.batch.items() if n not in dense}
+                        others[start] = copy.deepcopy(rest) if self._step.processes else rest
+                if done.failure is None:
+                    return
+                rows.work.reject(named(done.failure, on, done.cause))
+                start += done.failure.row + 1
 
-        spread(run, len(rows), -(-len(rows) // (_RUNS_EACH * (self._processes or work.threads))))
-        batch = join([parts[start] for start in sorted(parts)], work.empty)
-        return rows.replace(batch, [name for name in self._given if name != "index"])
-
-
-def _column(name: str, values: list[Any], old: Column | None, shapes: list[Any] | None) -> Column:
-    """The column of some results. The rows that they were made of had `old`, with `shapes`."""
-    first = values[0]
-    if isinstance(first, SparseRows):
-        if old is None or not old.sparse:
-            raise ValueError(
-                f"the width of the sparse {name!r} cannot be known. Pass "
-                "schema={name: towerfeed.Column((width,), dtype, sparse=True)}."
-            )
-        return dataclasses.replace(old, dtype=first.values.dtype)
-    if images := _images(name, values, old):
-        return images
-    if first.dtype.name == "bfloat16":
-        same = old and old.shape == first.shape
-        return Column(first.shape, first.dtype, old.layout if old and same else None)
-    if old and not old.sparse and [value.shape for value in values] == shapes:
-        # Rows that keep their shapes keep their column: its layout, and a length that varies.
-        dtype = np.result_type(*(value for value in values if value.size), first)
-        return dataclasses.replace(old, dtype=object if dtype.kind in "SO" else dtype)
-    return guess_column(name, values)
+        row_bytes = sum(column.nbytes for column in even.values()) + _mean_bytes(given)
+        most = max(1, min(_RUN_ROWS, _RUN_BYTES // max(1, row_bytes)))
+        spread(run, len(rows), min(most, -(-len(rows) // (_RUNS_EACH * workers))))
+        rows = rows.replace(dense, [name for name in self._given if name != "index"])
+        rows = rows if kept.all() else rows.select(np.flatnonzero(kept))
+        parts = [others[start] for start in sorted(others)]
+        return rows.replace(join(parts, rows.work.empty)) if parts else rows
 
 
-def _images(name: str, values: list[np.ndarray], old: Column | None) -> Column | None:
-    """The column of images that may differ in size, if these are such."""
-    first, were = values[0], old is not None and old.any_size
-    axes = {value.ndim for value in values}
-    if axes == {2, 3} and all(value.size for value in values):
-        flat, deep = (next(v.shape for v in values if v.ndim == ndim) for ndim in (2, 3))
-        raise ValueError(
-            f"it returned a {name!r} of shape {deep}, and one of {flat}. Give every row the "
-            "same axes: for a PIL image, call convert('RGB')."
-        )
-    if axes not in ({2}, {3}) or first.dtype.kind in "SO":
-        return None
-    if not were and len({value.shape[1:] for value in values}) == 1:
-        return None
-    if first.ndim == 2:
-        return Column((None, None), first.dtype)
-    lasts = sorted({value.shape[2] for value in values})
-    if len(lasts) > 1 and (lasts[-1] <= 4 or len({value.shape[0] for value in values}) > 1):
-        raise ValueError(
-            f"it returned a {name!r} whose last axis has {lasts[0]} values, and one with "
-            f"{lasts[-1]}. Give every row the same channels: for a PIL image, call convert('RGB')."
-        )
-    widths_differ = len(lasts) > 1
-    if widths_differ or first.shape[0] <= 4 < first.shape[2]:
-        return Column((first.shape[0], None, None), first.dtype, "CHW")
-    return Column((None, None, first.shape[2]), first.dtype, "HWC")
+def _in_place(calls: RowCalls, turn: Lock | None = None) -> Answer:
+    def answer(*arguments: Any) -> contextlib.AbstractContextManager[Run]:
+        with turn or contextlib.nullcontext():
+            return contextlib.nullcontext(calls(*arguments))
+
+    return answer
+
+
+def _in_turn(run: Callable[[int, int], None], count: int, _: int) -> None:
+    run(0, count)
+
+
+def _mean_bytes(batch: Batch) -> int:
+    """Of a row, roughly."""
+    arrays = [values[:8] for values in batch.values() if isinstance(values, np.ndarray)]
+    items = [
+        item for values in arrays for item in (values.flat if values.dtype.hasobject else [values])
+    ]
+    total = sum(len(item) if isinstance(item, bytes) else item.nbytes for item in items)
+    return total // len(batch["index"][:8])

@@ -61,19 +61,23 @@ def test_no_schema_is_advised_where_none_would_do(call, usual, odd):
     assert "pass schema" not in str(told.value)
 
 
-@pytest.mark.parametrize(
-    ("call", "advice", "column"),
-    [
-        ("from_dataset", "{name: bytes}", bytes),
-        ("MapRows", "{name: ((None, None, channels), dtype)}", ((None, None, 3), "uint8")),
-    ],
-)
-def test_a_picture_of_another_size_is_told_how_to_pass(call, advice, column):
+def test_an_item_with_a_picture_of_another_size_is_told_how_to_pass():
     rows = [{"image": np.full((6, 6 + (row == ODD), 3), row, np.uint8)} for row in range(COUNT)]
-    with pytest.raises(DataError, match=re.escape(advice)):
-        rows_of(feed(call, rows, None, T.CenterCrop(4)))
-    images = np.array(rows_of(feed(call, rows, {"image": column}, T.CenterCrop(4)))["image"])
-    assert images.shape == (COUNT, 4, 4, 3) and (np.arange(COUNT) == images.T).all()
+    with pytest.raises(DataError, match=re.escape("{name: bytes}")):
+        rows_of(feed("from_dataset", rows, None, T.CenterCrop(4)))
+    images = rows_of(feed("from_dataset", rows, {"image": bytes}, T.CenterCrop(4)))["image"]
+    assert np.shape(images) == (COUNT, 4, 4, 3) and (np.arange(COUNT) == np.transpose(images)).all()
+
+
+@pytest.mark.parametrize("shape", [(6, 6, 3), (3, 6, 6), (6, 6)])
+def test_a_result_with_a_picture_of_another_size_is_told_how_to_pass(shape):
+    sizes = [[side + (side > 3 and row == ODD) for side in shape] for row in range(COUNT)]
+    rows = [{"image": np.full(size, row, np.uint8)} for row, size in enumerate(sizes)]
+    with pytest.raises(DataError, match="CenterCrop") as told:
+        rows_of(feed("MapRows", rows))
+    schema = ast.literal_eval(re.search(r"pass schema=(\{.*?\})\.", str(told.value))[1])
+    images = np.array(rows_of(feed("MapRows", rows, schema, T.CenterCrop(4)))["image"])
+    assert images.shape[:3] == (COUNT, 4, 4) and (np.arange(COUNT) == images.T).all()
 
 
 @every_call

@@ -178,7 +178,7 @@ def test_a_state_holds_the_recipe_however_it_was_spelt():
         (lambda: T.RandomErasing(value="random"), "after Normalize"),
         (lambda: T.RandomChoice([FLIP, T.MixUp(1, 6)]), "one of their own"),
         (lambda: T.RandomChoice([FLIP], [1, 2]), "1 weights"),
-        (lambda: T.RandomApply([T.MapRows(max)]), "its `rng`"),
+        (lambda: T.RandomApply([T.PadSequences()]), "Put it outside"),
         (lambda: T.RandomApply([T.Compose(FLIP, key="x")]), "round RandomApply"),
         (lambda: [T.CenterCrop(8), T.MixUp(1)], "num_classes is None"),
         (lambda: [T.CenterCrop(8), T.CutMix(1, 2, "y")], "labels_getter"),

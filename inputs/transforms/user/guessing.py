@@ -1,0 +1,62 @@
+"""The column of a function's results on a few rows. Its rules are stream data."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.columns.sparse import SparseRows
+from towerfeed.inputs.rows.schemas import guess_column
+
+
+def result_column(
+    name: str, values: list[Any], old: Column | None, shapes: list[Any] | None
+) -> Column:
+    """The column of some results. The rows that they were made of had `old`, with `shapes`."""
+    first = values[0]
+    if isinstance(first, SparseRows):
+        if old is None or not old.sparse:
+            raise ValueError(
+                f"the width of the sparse {name!r} cannot be known. Pass "
+                "schema={name: towerfeed.Column((width,), dtype, sparse=True)}."
+            )
+        return dataclasses.replace(old, dtype=first.values.dtype)
+    if images := _images(name, values, old):
+        return images
+    if first.dtype.name == "bfloat16":
+        same = old and old.shape == first.shape
+        return Column(first.shape, first.dtype, old.layout if old and same else None)
+    if old and not old.sparse and [value.shape for value in values] == shapes:
+        # Rows that keep their shapes keep their column: its layout, and a length that varies.
+        dtype = np.result_type(*(value for value in values if value.size), first)
+        return dataclasses.replace(old, dtype=object if dtype.kind in "SO" else dtype)
+    return guess_column(name, values)
+
+
+def _images(name: str, values: list[np.ndarray], old: Column | None) -> Column | None:
+    """The column of images that may differ in size, if these are such."""
+    first, were = values[0], old is not None and old.any_size
+    axes = {value.ndim for value in values}
+    if axes == {2, 3} and all(value.size for value in values):
+        flat, deep = (next(v.shape for v in values if v.ndim == ndim) for ndim in (2, 3))
+        raise ValueError(
+            f"it returned a {name!r} of shape {deep}, and one of {flat}. Give every row the "
+            "same axes: for a PIL image, call convert('RGB')."
+        )
+    if axes not in ({2}, {3}) or first.dtype.kind in "SO":
+        return None
+    if not were and len({value.shape[1:] for value in values}) == 1:
+        return None
+    if first.ndim == 2:
+        return Column((None, None), first.dtype)
+    lasts = sorted({value.shape[2] for value in values})
+    if len(lasts) > 1 and (lasts[-1] <= 4 or len({value.shape[0] for value in values}) > 1):
+        raise ValueError(
+            f"it returned a {name!r} whose last axis has {lasts[0]} values, and one with "
+            f"{lasts[-1]}. Give every row the same channels: for a PIL image, call convert('RGB')."
+        )
+    widths_differ = len(lasts) > 1
+    if widths_differ or first.shape[0] <= 4 < first.shape[2]:
+        return Column((first.shape[0], None, None), first.dtype, "CHW")
+    return Column((None, None, first.shape[2]), first.dtype, "HWC")

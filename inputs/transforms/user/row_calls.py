@@ -1,0 +1,131 @@
+"""Calls the function of MapRows on a run of rows, on a thread or in a process."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.columns.sparse import SparseRows
+from towerfeed.inputs.rows import generators
+from towerfeed.inputs.rows.collecting import collect, converted
+from towerfeed.inputs.rows.failures import CallError, Misfit, Undecodable, call
+from towerfeed.inputs.rows.items import array_of, flattened
+from towerfeed.inputs.rows.processes import result_array, sendable
+from towerfeed.inputs.transforms.sizes import GIVE_ONE_SIZE, can_be_resized, own_size_advice
+
+Row = dict[str, Any]
+Function = Callable[[Row, np.random.Generator], Mapping[str, object] | None]
+
+
+class Run(NamedTuple):
+    """What became of some rows. It ends at the first that fails, whose error may be final.
+
+    Attributes:
+        kept: The places of the rows of `batch`.
+        failure, cause: Of the row at which it ended. Pickling would lose a `__cause__`.
+    """
+
+    batch: Batch
+    kept: list[int]
+    failure: CallError | Undecodable | None = None
+    cause: BaseException | None = None
+
+
+def split(batch: Batch) -> list[Row]:
+    columns = [
+        [values[at : at + 1] for at in range(len(values))]
+        if isinstance(values, SparseRows)
+        else values
+        for values in batch.values()
+    ]
+    return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _array(name: str, value: Any, column: Column | None) -> Any:
+    if isinstance(value, SparseRows):
+        return value
+    return array_of(name, value, None if value is None else column)
+
+
+@dataclasses.dataclass(frozen=True)
+class RowCalls:
+    """It is what a process is sent.
+
+    Attributes:
+        seeds_globals: Whether to seed the global generators for each row, which threads share.
+        declared: Whether the user gave a `schema`.
+    """
+
+    fn: Function
+    seeds_globals: bool
+    declared: bool
+
+    def result(self, at: int, seed: int, row: Row, schema: Schema) -> Row | None:
+        """The arrays that the function makes of a row. Raises CallError or Misfit."""
+        if self.seeds_globals:
+            again = functools.partial(self._on_a_copy, seed, row)
+            result = call(at, generators.seeded, seed, again)
+        else:
+            result = call(at, self.fn, row, np.random.default_rng(seed))
+        if result is None:
+            return None
+        if not isinstance(result, Mapping):
+            raise Misfit(
+                at, f"returned a {type(result).__name__}. Return the row, as a dict, or None."
+            )
+        return {
+            name: converted(at, _array, name, value, schema.get(name))
+            for name, value in flattened(result).items()
+            if name != "index"
+        }
+
+    def _on_a_copy(self, seed: int, row: Row) -> object:
+        own = {
+            name: value.copy() if isinstance(value, np.ndarray) else value
+            for name, value in row.items()
+        }
+        own |= {n: copy.deepcopy(v) for n, v in row.items() if isinstance(v, SparseRows)}
+        return self.fn(own, np.random.default_rng(seed))
+
+    def __call__(self, schema: Schema, seeds: np.ndarray, batch: Batch) -> Run:
+        """Raises Misfit."""
+        kept, failures = list[int](), list[CallError | Undecodable]()
+
+        def results() -> Iterator[Row | None]:
+            for at, (seed, row) in enumerate(zip(seeds.tolist(), split(batch), strict=True)):
+                try:
+                    result = self.result(at, seed, row, schema)
+                except (CallError, Undecodable) as error:
+                    failures.append(error)
+                    return
+                kept.extend([at] * (result is not None))
+                yield result
+
+        try:
+            made = collect(results(), len(seeds), schema, None, _other_size, result_array)
+        except Misfit as error:
+            if self.declared and "schema={" in error.cause:
+                raise Misfit(error.row, f"{error.cause} Keep the schema's other keys.") from None
+            raise
+        if not failures:
+            return Run(made, kept)
+        return Run(made, kept, failures[0], sendable(failures.pop().__cause__))
+
+
+def _other_size(name: str, column: Column, shape: tuple[int, ...]) -> str:
+    """What to do about a row whose shape differs from its column's past the first axis."""
+    known = tuple(side or found for side, found in zip(column.shape, shape, strict=True))
+    if len(shape) in (2, 3):
+        sides = [(None, None, *known[2:]), (known[0], None, None)][: len(shape) - 1]
+        for wanted in sorted(sides, key=lambda each: each[0] or each[-1] or 0):
+            fits = all(side in (None, found) for side, found in zip(wanted, shape, strict=True))
+            if fits and can_be_resized(Column(wanted, column.dtype)):
+                return (
+                    f"To take both, pass schema={{{name!r}: {wanted, 'uint8'}}}. Then, in a later "
+                    f"step, {GIVE_ONE_SIZE[0].lower()}{GIVE_ONE_SIZE[1:]}"
+                )
+    return own_size_advice(name, known, shape, column.dtype)

@@ -1,0 +1,77 @@
+"""Users' scripts, as text, whose functions go to processes."""
+
+HEAD = """
+import multiprocessing, os, signal, sys, threading
+import numpy as np, towerfeed
+print("imported", flush=True)
+
+def feed(fn):
+    step = towerfeed.transforms.MapRows(fn, 1)
+    return towerfeed.Feed(towerfeed.from_arrays({"x": [4]}), 1, seed=1, recipe=step)
+
+def show(fn):
+    print(next(feed(fn).numpy())["x"][0], flush=True)
+"""
+
+GUARDED = """
+LOCK, SIZE = threading.Lock(), 1
+
+def locked(row, rng):
+    with LOCK:
+        return {"x": row["x"] + 1}
+
+def late(row, rng):
+    return {"x": row["x"] + offset}
+
+def sized(row, rng):
+    return {"x": row["x"] * SIZE}
+
+if __name__ == "__main__":
+    class Inner:
+        file = None
+
+        def __call__(self, row, rng):
+            self.file = self.file or open(__file__)
+            return {"x": row["x"] + 4}
+
+    offset, SIZE = 2, 10
+    for fn in locked, late, sized, Inner(), lambda row, rng: {"x": -row["x"]}:
+        show(fn)
+"""
+
+UNGUARDED = """
+def doubled(row, rng):
+    return {"x": row["x"] * 2}
+
+show(doubled)
+"""
+
+HALF_GUARDED = """
+show(lambda row, rng: row)
+if __name__ == "__main__":
+    pass
+"""
+
+WAITING = """
+steps = feed(lambda row, rng: row).numpy()
+next(steps)
+try:
+    print(*(worker.pid for worker in multiprocessing.active_children()), flush=True)
+    while True:
+        next(steps)
+except KeyboardInterrupt:
+    print(next(steps)["x"][0])
+    sys.exit(3)
+"""
+
+FIRST_TO_IMPORT = """
+def drawn(row, rng):
+    import torch
+    row["x"] += 1
+    return {"x": row["x"], "u": torch.rand(()), "threads": torch.get_num_threads()}
+
+step = towerfeed.transforms.MapRows(drawn, 1)
+ours = towerfeed.Feed(towerfeed.from_arrays({"x": [[4]]}), 1, seed=1, recipe=step)
+first = next(ours.numpy())
+print(*(first[name].item() for name in ("x", "u", "threads")))
+"""
