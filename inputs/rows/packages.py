@@ -51,7 +51,10 @@ def release_of_function(fn: types.FunctionType) -> str | None:
     top = str(fn.__globals__.get("__name__")).partition(".")[0]
     if top in _PROGRAMS:
         return None
-    return TOWERFEED if top == TOWERFEED else _release_of_file(fn.__code__.co_filename)
+    path = fn.__code__.co_filename
+    if path == "<dynamic-code>":  # It came through cloudpickle.
+        path = fn.__globals__.get("__file__") or ""
+    return TOWERFEED if top == TOWERFEED else _release_of_file(path)
 
 
 def release_of_module(module: types.ModuleType) -> str | None:
