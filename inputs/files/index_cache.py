@@ -12,7 +12,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tqdm
@@ -20,9 +20,8 @@ import xxhash
 
 from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.messages import log, warn
-from towerfeed.inputs.base.threads import check_cancelled
-from towerfeed.inputs.files import storage
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files import claims, storage
 from towerfeed.inputs.files.files import File, read_ranges
 from towerfeed.inputs.files.stores import concurrently
 
@@ -33,7 +32,6 @@ _THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 4, 2048
 _SAMPLED_AT_ONCE, _SPOT_CHECKS = 1024, 16  # files
 _TICK_SECONDS = 0.01  # of the clock that files' times come from
-_POLL_SECONDS, _RENEW_SECONDS, _QUIET_SECONDS, _STOPPED_SECONDS = 0.02, 1.0, 3.0, 10.0
 _written: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("written", default=None)
 
 
@@ -179,7 +177,6 @@ class _Cache:
     def __init__(self, kind: str, build: Callable[[File], Index]) -> None:
         self._kind, self._build, self._folder = kind, build, cache_folder()
         self._unwritable: OSError | None = None
-        self._locks, self._said_so = set[IO[bytes]](), False
 
     def _path(self, file: File) -> str:
         key = xxhash.xxh3_128_hexdigest(os.fsencode(file.path))
@@ -239,48 +236,10 @@ class _Cache:
             ) from error
         return path
 
-    @contextlib.contextmanager
-    def _turn(self, file: File, wait: bool) -> Iterator[bool]:
-        """Whether to go on. The lock only saves work, so where there is none the answer is yes."""
-        path, mine = self._path(file) + ".lock", True
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(OSError):
-                os.makedirs(self._folder, exist_ok=True)
-                lock = stack.enter_context(open(path, "ab"))
-                if storage.try_lock(lock) or (wait and self._wait_for(lock, file)):
-                    stack.callback(storage.discard, path)
-                    self._locks.add(lock)
-                    stack.callback(self._locks.discard, lock)
-                else:
-                    mine = wait
-            yield mine
-
-    def _wait_for(self, lock: IO[bytes], file: File) -> bool:
-        """True once the lock is ours. False if its holder has stopped renewing it."""
-        start = renewed = time.monotonic()
-        last = None
-        while not storage.try_lock(lock):
-            check_cancelled()
-            now, stamp = time.monotonic(), os.fstat(lock.fileno()).st_mtime_ns
-            if stamp != last:
-                renewed, last = now, stamp
-            if now - renewed > _STOPPED_SECONDS:
-                log.warning("The process that was indexing %s has stopped. Taking over.", file.path)
-                return False
-            if now - start > _QUIET_SECONDS and not self._said_so:
-                self._said_so = True
-                log.warning("Waiting for another process, which is indexing %s.", file.path)
-            time.sleep(_POLL_SECONDS)
-        return True
-
-    def _renew_locks(self, done: threading.Event) -> None:
-        while not done.wait(_RENEW_SECONDS):
-            for lock in self._locks.copy():
-                with contextlib.suppress(OSError, ValueError):  # It may have just been closed.
-                    os.utime(lock.fileno())
-
     def _make(self, file: File, wait: bool) -> Index | None:
-        with self._turn(file, wait) as mine:
+        path = self._path(file) + ".claim"
+        turn = claims.wait_for(path, f"indexing {file.path}") if wait else claims.claim(path)
+        with turn as mine:
             if not mine:
                 return None
             sample, cached = self._sample(file), self._cached(file)
@@ -312,10 +271,7 @@ class _Cache:
                     made[file] = index
                     bar.update(file.size)
 
-        done = threading.Event()
-        threading.Thread(target=self._renew_locks, args=[done], daemon=True).start()
-        with bar, contextlib.ExitStack() as stack:
-            stack.callback(done.set)
+        with bar:
             for wait in (False, True):  # First what no other process is working on.
                 left = [file for file in files if file not in made]
                 concurrently(functools.partial(make, wait=wait), left, threads)

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.server import serving
 from tests.support import ROOT, finish, flip_bit, start
-from towerfeed.inputs.files import index_cache
+from towerfeed.inputs.files import claims, index_cache
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import expand
@@ -155,7 +155,7 @@ index_cache.indexes(paths.expand(sys.argv[1]), "test1", stop)
 
 
 def test_a_stopped_indexer_is_taken_over(folder, monkeypatch, caplog):
-    monkeypatch.setattr(index_cache, "_STOPPED_SECONDS", 0.2)
+    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 0.2)
     stopped = start("-c", STOPS, folder / "0", env=os.environ | {"PYTHONPATH": str(ROOT)})
     try:
         assert os.WIFSTOPPED(os.waitpid(stopped.pid, os.WUNTRACED)[1])
@@ -167,8 +167,8 @@ def test_a_stopped_indexer_is_taken_over(folder, monkeypatch, caplog):
 
 
 def test_a_slow_indexer_is_waited_for_aloud(folder, monkeypatch, caplog):
-    for name, seconds in {"_RENEW": 0.01, "_QUIET": 0, "_STOPPED": 1}.items():
-        monkeypatch.setattr(index_cache, f"{name}_SECONDS", seconds)
+    for name, seconds in {"RENEW": 0.01, "_QUIET": 0, "EXPIRY": 1}.items():
+        monkeypatch.setattr(claims, f"{name}_SECONDS", seconds)
     files, begun = expand(folder / "0"), threading.Event()
 
     def slowly(file):
