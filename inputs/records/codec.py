@@ -69,7 +69,7 @@ class _Varying:
 
     def __init__(self, key: str, column: Column, kind: int = _BYTES) -> None:
         self.key, self.column, self._kind = key, column, kind
-        self._head_bytes = len(self._head(0))
+        self.head_bytes = len(self._head(0))
 
     def _head(self, size: int) -> bytes:
         return _entry_head(self.key, self._kind, size, _PADDED)
@@ -89,7 +89,7 @@ class _Varying:
 
     def find(self, raw: np.ndarray, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the contents start and stop, given where their heads start."""
-        starts = heads + self._head_bytes
+        starts = heads + self.head_bytes
         sizes = (_runs_at(raw, starts - _PADDED, _PADDED) & 127) @ _LENGTH_WEIGHTS
         return starts, starts + sizes
 
@@ -229,6 +229,10 @@ class Codec:
             return {}
         shape = (*image.shape[1:], image.shape[0]) if stored_layout(image) == "CHW" else image.shape
         return dict(zip(keys, shape, strict=True))
+
+    def head_bytes(self, key: str) -> int:
+        """What lies before a varying column's content in a record, after the one before it."""
+        return next(feature.head_bytes for _, feature in self._features if feature.key == key)
 
     def records(self, batch: Batch, count: int) -> list[bytes]:
         """Each row's framed record. In version 1, text must have its schema's width."""

@@ -12,7 +12,7 @@ import xxhash
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Threads
-from towerfeed.inputs.columns.batches import declared, kind_of, pick
+from towerfeed.inputs.columns.batches import declared, join, kind_of, pick
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.columns.text import lengths
 from towerfeed.inputs.records import manifest
@@ -93,14 +93,17 @@ class Format1(Encoding):
     def _pieces(self) -> Iterator[tuple[Batch, int, bool]]:
         """Each block's rows, cut where a shard ends."""
         source = self.source
-        self._digest = Digest(source.schema, len(source), source.row_bytes)
-        starts, hashed = blocks.starts(len(source), source.row_bytes), set(self._digest.blocks)
-        shard = self.max_shard or blocks.rows_per_block(source.row_bytes) * _BLOCKS_PER_SHARD
+        self._row_bytes = size = _stored_row_bytes(source)
+        self._digest = Digest(source.schema, len(source), size)
+        starts, hashed = blocks.starts(len(source), size), set(self._digest.blocks)
+        shard = self.max_shard or blocks.rows_per_block(size) * _BLOCKS_PER_SHARD
+        step = blocks.rows_per_block(source.taken_bytes)  # A map may shrink rows a great deal.
         texts = [name for name, column in source.schema.items() if column.is_text]
         with source.open() as read:
             for number in range(len(starts) - 1):
                 first, stop = starts[number : number + 2].tolist()
-                batch = declared(read(np.arange(first, stop)), source.schema)
+                runs = np.split(np.arange(first, stop), range(step, stop - first, step))
+                batch = declared(join(list(map(read, runs))), source.schema)
                 if any(batch[name].dtype.hasobject for name in texts):
                     raise TooNarrow
                 if number in hashed:
@@ -111,7 +114,7 @@ class Format1(Encoding):
 
     def entry(self, shards: list[manifest.Shard]) -> tuple[manifest.Entry, bytes]:
         source, fingerprint = self.source, self._digest.result()
-        facts = len(source), source.row_bytes, fingerprint, self.compression, source.schema
+        facts = len(source), self._row_bytes, fingerprint, self.compression, source.schema
         return manifest.Entry(*facts, shards), b""
 
 
@@ -131,7 +134,7 @@ class Format2(Encoding):
     def _pieces(self) -> Iterator[tuple[np.ndarray, Batch | None]]:
         """Runs of rows. They are read here, in turn, unless threads can read any by themselves."""
         source = self.source
-        step = blocks.rows_per_block(source.row_bytes)
+        step = blocks.rows_per_block(source.taken_bytes)
         step = min(step, _PHOTOS_PER_TASK) if self.shrinking else step
         runs = (np.arange(at, min(at + step, len(source))) for at in range(0, len(source), step))
         if source.access.singly and source.access.threads > 1:
@@ -193,6 +196,14 @@ class Format2(Encoding):
         fingerprint = fingerprint_of(schema_parts(source.schema), self._hash.hexdigest())
         facts = len(source), row_bytes, fingerprint, self.compression, source.schema
         return manifest.Entry(*facts, shards, 2, class_names(source)), index
+
+
+def _stored_row_bytes(source: Source) -> int:
+    """A lazy source's own `row_bytes` is that of the rows from which it is made."""
+    sizes = [column.nbytes for column in source.schema.values()]
+    if not source.lazy:
+        return source.row_bytes
+    return sum(sizes) if all(sizes) else max(sum(sizes), source.taken_bytes)
 
 
 def class_names(source: Source) -> list[str] | None:

@@ -25,6 +25,8 @@ from towerfeed.inputs.files.signatures import refuse_pointer
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.content import schema_key
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
 from towerfeed.inputs.sources.source import Keys, Read, Reader
 from towerfeed.inputs.sources.table_builder import TableBuilder
@@ -62,6 +64,15 @@ class RecordTable(PartedSource):
 
     def origin(self, row: int) -> str:
         return self._path(self._blocks[self.part_of(row)[0]][0].file)
+
+    @property
+    def shard_starts(self) -> np.ndarray:
+        return offsets_of([sum(b.rows for b in shard.blocks) for shard in self._entry.shards])
+
+    def content_key(self) -> str:
+        """The manifest hashes every block, so a copy of the folder has the same key."""
+        shards = [shard.blocks for shard in self._entry.shards]
+        return fingerprint_of("records", shards, schema_key(self.schema), self.classes)
 
     def check_sizes(self) -> None:
         """Finds a missing or cut file without reading any."""

@@ -15,6 +15,7 @@ from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.records import encoding, manifest, photos
+from towerfeed.inputs.rows.processes import Hold
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
@@ -84,7 +85,7 @@ def write_tables(
             entries = _earlier_entries(folder)
             cleanup.callback(_remove_unlisted, folder, list(sources))
             draft = _Draft(folder, cleanup, progress or shrinking is not None)
-            # They read too, and only threads of this name get a source's worker processes.
+            cleanup.enter_context(Hold(pool for each in sources.values() for pool in each.pools))
             options = compression, max_shard, cleanup.enter_context(Threads(cores(), "read"))
             for name, source in sources.items():
                 if shrinking is None and encoding.fits_format_1(source):
