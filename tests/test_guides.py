@@ -218,6 +218,14 @@ def test_several_machines(monkeypatch):
     np.testing.assert_array_equal(names["batch"]["x"], first(names["feed"])["x"][256:512])
 
 
+def test_caching():
+    names = run("docs/guides/caching.md")
+    batch = first(names["feed"])
+    right = [names["embed"]({"text": b"document %d" % n})["embedding"] for n in batch["index"]]
+    np.testing.assert_array_equal(batch["embedding"], right)
+    assert len(names["items"]) == 100 and list(Path("shared-folder").glob("*/summary"))
+
+
 def test_inspecting(photos, capsys):
     run("docs/guides/inspecting.md")
     assert capsys.readouterr().out.count(".png {") == 4 and Path("spike.png").exists()

@@ -1,0 +1,80 @@
+"""Computes a source once, together with any other processes that ask, and opens the result."""
+
+import contextlib
+from concurrent.futures import Executor
+
+from towerfeed.inputs.base.errors import DataError, UnknownContent
+from towerfeed.inputs.caching.cached import Cached
+from towerfeed.inputs.caching.job import Conversion, Job
+from towerfeed.inputs.caching.layout import default_folder
+from towerfeed.inputs.caching.running import run
+from towerfeed.inputs.caching.summary import read_summary, write_summary
+from towerfeed.inputs.caching.tables import Tables
+from towerfeed.inputs.files import claims, storage
+from towerfeed.inputs.sources.mixture import with_parts
+from towerfeed.inputs.sources.source import Source
+
+_ATTEMPTS = 4
+
+
+def cache(
+    source: Source,
+    folder: storage.PathLike | None = None,
+    executor: Executor | None = None,
+    conversion: Conversion | None = None,
+) -> Source:
+    """`Source.cache`. With a `conversion`, what that makes of the rows is stored in their place.
+
+    The result is a Cached, or a mixture of them.
+    """
+    folder = storage.normalise(default_folder() if folder is None else folder, "folder")
+    if storage.is_url(folder):
+        raise ValueError(
+            f"A cache needs a local or mounted folder, not the URL {folder}. Pass such a folder, "
+            "or store the rows there with write_records."
+        )
+    if executor is not None and not isinstance(executor, Executor):
+        raise ValueError(
+            f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "
+            "With Dask, pass client.get_executor()."
+        )
+    if source.mixture_parts:
+        return with_parts(source, lambda part: cache(part, folder, executor, conversion))
+    if not len(source):
+        raise DataError(f"{source.name} has no rows, so there is nothing to cache.")
+    try:
+        job = Job(source, folder, conversion)
+    except UnknownContent as error:
+        raise UnknownContent(
+            f"cache could not tell when its result is out of date: {str(error).rstrip('.')}. "
+            "Pass `version` to the map or filter, and change it whenever the result should "
+            "change. Without either, use source.map(lambda row: row, version=1).cache()."
+        ) from None
+    cached = Cached(job, read_summary(job.layout) or _complete(job, executor))
+    job.layout.mark_used()
+    if not len(cached):
+        raise DataError(f"All rows of {source.name} were dropped, so its cache is empty.")
+    return cached
+
+
+def _complete(job: Job, executor: Executor | None) -> Tables:
+    layout = job.layout
+    for _ in range(_ATTEMPTS):
+        layout.describe(job.source.name, len(job.source), job.count)
+        layout.clear_work(finished=False)
+        if job.missing():
+            with contextlib.suppress(OSError):  # It would vouch for pieces that are made anew.
+                storage.discard(layout.summary)
+            run(job, executor)
+        with claims.wait_for(layout.claim(layout.summary), f"finishing {layout.path}"):
+            if not (summary := read_summary(layout)):
+                storage.discard(layout.summary)
+                layout.clear_work(finished=not job.missing())
+                write_summary(layout, job.form, job.count)
+                summary = read_summary(layout)
+        if summary:
+            return summary
+    raise DataError(
+        f"Pieces in {layout.path} keep vanishing or changing once they are written. Check what "
+        "else writes there, or pass another `folder`."
+    )

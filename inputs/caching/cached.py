@@ -1,0 +1,180 @@
+"""A finished cache, as a source."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from towerfeed.inputs.base.buffers import Pool
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.threads import Lock, check_cancelled
+from towerfeed.inputs.caching.job import Job
+from towerfeed.inputs.caching.piece_file import PieceFile
+from towerfeed.inputs.caching.tables import Damaged, Tables, digest
+from towerfeed.inputs.columns.batches import join
+from towerfeed.inputs.columns.ragged import Ragged, offsets_of
+from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.files import bulk
+from towerfeed.inputs.sources.access import Access, How
+from towerfeed.inputs.sources.facts import Fact
+from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
+from towerfeed.inputs.sources.parted import read_in_groups
+from towerfeed.inputs.sources.source import Keys, Read, Source
+
+T = TypeVar("T")
+
+_OPEN_PIECES = 16
+_RUN_BYTES = 2**22  # of single rows at a time, so that they stay in the CPU's cache
+
+
+class Cached(Source):
+    """The rows that a job stored. Tables with a number for each row stay on disk.
+
+    Attributes:
+        counts: The sums of the numbers that the conversion reported.
+    """
+
+    def __init__(self, job: Job, summary: Tables) -> None:
+        self._source, self._layout, self._form = job.source, job.layout, job.form
+        self._source_starts, self._identity = job.starts, job.conversion.identity
+        self._starts, self._hashes = offsets_of(summary.read("rows")), summary.read("hashes")
+        self._kept_hashes, self._summary_hash = summary.read("kept hashes"), summary.hash
+        self.counts: dict[str, int] = summary.facts["counts"]
+        access = Access(How.ROWS, summary.facts["row_bytes"])
+        if not summary.facts["singly"]:
+            access = Access(How.UNITS, access.row_bytes, offsets_of(summary.read("units")))
+        super().__init__(
+            f"the cache of {job.source.name}", job.form.schema, self._starts[-1], access
+        )
+        self.classes, self._lock, self._pool = job.source.classes, Lock(), Pool(access.threads)
+        self._pieces, self._tables = dict[int, PieceFile](), dict[str, np.ndarray]()
+        self._kept_checked = np.zeros(len(self._kept_hashes), bool)
+
+    def __getstate__(self) -> dict[str, Any]:
+        unchecked = np.zeros_like(self._kept_checked)
+        return super().__getstate__() | {"_pieces": {}, "_tables": {}, "_kept_checked": unchecked}
+
+    def content_key(self) -> str:
+        return os.path.basename(self._layout.path)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Not a hash of the stored bytes: another CPU may round floats differently."""
+        made = self._identity, schema_parts(self.schema), self._starts, self._kept_hashes
+        return fingerprint_of("cache", self._source.stream_fingerprint, *made)
+
+    @property
+    def shard_starts(self) -> np.ndarray:
+        return np.unique(self._starts[self._source_starts.searchsorted(self._source.shard_starts)])
+
+    def index(self, rows: np.ndarray) -> np.ndarray:
+        return self._source.index(self._source_rows(rows))
+
+    def origin(self, row: int) -> str | None:
+        return self._source.origin(self._source_rows(np.array([row])).item())
+
+    def _source_rows(self, rows: np.ndarray) -> np.ndarray:
+        if not len(self._kept_hashes):
+            return rows
+        pieces, kept = self._starts.searchsorted(rows, "right") - 1, self._table("kept", False)
+        for piece in np.unique(pieces[~self._kept_checked[pieces]]).tolist():
+            own = kept[self._starts[piece] : self._starts[piece + 1]]
+            if digest(own.data) != self._kept_hashes.item(piece):
+                raise _removed(self._layout.summary, "is damaged")
+            self._kept_checked[piece] = True
+        return self._source_starts[pieces] + kept[rows]
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        """Lengths are mapped, read-only, and shared by the machine's processes."""
+        if fact.name == "lengths" and set(fact.keys) <= set(self._form.measured):
+            first, *others = (self._table(f"lengths/{key}") for key in fact.keys)
+            if all(digest(other.data) == digest(first.data) for other in others):
+                return first
+        return super().fact(fact)
+
+    def _table(self, name: str, check: bool = True) -> np.ndarray:
+        with self._lock:
+            if name not in self._tables:
+                try:
+                    summary = Tables(self._layout.summary)
+                    if summary.hash != self._summary_hash:
+                        raise Damaged("has changed since it was opened")
+                    self._tables[name] = summary.mapped(name, check)
+                except Damaged as error:
+                    raise _removed(self._layout.summary, error) from error
+            return self._tables[name]
+
+    @contextlib.contextmanager
+    def reader(self, keys: Keys) -> Iterator[Read]:
+        names = [name for name in self.schema if keys is None or name in keys]
+
+        def in_piece(number: int, rows: np.ndarray) -> Batch:
+            return self._in_piece(number, lambda p: p.rows(rows - self._starts[number], names))
+
+        def by_piece(rows: np.ndarray) -> Batch:
+            return read_in_groups(self._starts, rows, in_piece) if names else {}
+
+        def singly(rows: np.ndarray) -> Batch:
+            step = max(1, _RUN_BYTES // self.row_bytes)
+            runs = (rows[at : at + step] for at in range(0, len(rows), step))
+            return join([self._records(run, names) or by_piece(run) for run in runs])
+
+        codec = self._form.codec
+        large = codec.fixed_bytes > self.row_bytes // 2 or not set(names).isdisjoint(codec.varying)
+        yield singly if self.access.singly and large else by_piece
+
+    def _records(self, rows: np.ndarray, names: list[str]) -> Batch | None:
+        """Rows from all over, in one call without the GIL. None if anything is amiss."""
+        check_cancelled()
+        ends, pieces = self._table("records"), self._starts.searchsorted(rows, "right") - 1
+        starts = ends[rows - 1] * (rows > self._starts[pieces])
+        bounds = offsets_of(sizes := ends[rows] - starts)
+        raw, paths = self._pool.empty((bounds.item(-1),), np.uint8), map(self._layout.piece, pieces)
+        found = bulk.read_spans(list(paths), starts.tolist(), sizes.tolist(), raw)
+        if found != self._table("crcs")[rows].tolist():
+            return None
+        batch = self._form.codec.decode_at(raw, bounds, names)
+        return {name: batch[name] for name in names}
+
+    def spans(self, key: str, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Ragged:
+        """`row[start:stop]` for each of `rows` in a ragged column of numbers. It reads no more."""
+
+        def in_piece(number: int, places: np.ndarray) -> Batch:
+            own = order[places]
+            asked = rows[own] - self._starts[number], starts[own], stops[own]
+            return {key: self._in_piece(number, lambda piece: piece.spans(key, *asked))}
+
+        order = np.argsort(rows, kind="stable")
+        firsts = rows[order].searchsorted(self._starts)
+        return read_in_groups(firsts, np.argsort(order), in_piece)[key]
+
+    def _in_piece(self, number: int, read: Callable[[PieceFile], T]) -> T:
+        """A file with a new date is opened again, as hashes vouch for its bytes."""
+        check_cancelled()
+        if piece := self._pieces.get(number):
+            with contextlib.suppress(Damaged):
+                return read(piece)
+        path = self._layout.piece(number)
+        try:
+            piece = PieceFile(path, self._form)
+            if piece.hash != self._hashes.item(number):
+                raise Damaged("has changed since it was written")
+            self._pieces = dict([*self._pieces.copy().items()][-_OPEN_PIECES:]) | {number: piece}
+            return read(piece)
+        except Damaged as error:
+            raise _removed(path, error) from error
+
+
+def _removed(path: str, cause: object) -> DataError:
+    """Removes a damaged file, so that the next run makes it again."""
+    remedy = "Run"
+    try:
+        os.remove(path)
+    except FileNotFoundError:
+        pass
+    except OSError:
+        remedy = "Delete it, and run"
+    return DataError(f"{path} {cause}. {remedy} the program again: `cache` then makes it anew.")

@@ -1,0 +1,125 @@
+"""Where the files of one cached source lie. docs/reference/cache.md gives their form."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable, Iterator
+
+from towerfeed.inputs.files import claims, index_cache, storage
+
+FORMAT_VERSION = 1  # It is part of every key, so releases that differ in it keep entries apart.
+DESCRIPTION, SUMMARY, PIECES, WORK = "towerfeed-cache.json", "summary", "pieces", "work"
+
+Write = Callable[[bytes | memoryview], object]
+
+
+def default_folder() -> str:
+    return os.path.join(os.path.dirname(index_cache.cache_folder()), "sources")
+
+
+def _numbers(folder: str, suffix: str) -> set[int]:
+    pattern = re.compile(rf"\d{{8}}\.{suffix}")
+    return {int(name[:8]) for name in storage.names(folder) if pattern.fullmatch(name)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The paths in an entry, whose folder is `path`."""
+
+    path: str
+
+    @property
+    def summary(self) -> str:
+        return f"{self.path}/{SUMMARY}"
+
+    def piece(self, number: int) -> str:
+        return f"{self.path}/{PIECES}/{number:08}.piece"
+
+    def input(self, number: int) -> str:
+        """A piece's rows as they were unpacked, before any function."""
+        return f"{self.path}/{WORK}/{number:08}.input"
+
+    def arrays(self, key: str) -> str:
+        """Large arrays of the source, for workers to map."""
+        return f"{self.path}/{WORK}/{key}.arrays"
+
+    def claim(self, on: str) -> str:
+        """The claim on making the file `on`."""
+        return f"{self.path}/{WORK}/{os.path.basename(on)}.claim"
+
+    def pieces(self) -> set[int]:
+        return _numbers(f"{self.path}/{PIECES}", "piece")
+
+    def inputs(self) -> set[int]:
+        return _numbers(f"{self.path}/{WORK}", "input")
+
+    def claimed(self) -> int:
+        """How many pieces live processes are working on."""
+        numbers = _numbers(f"{self.path}/{WORK}", r"piece\.claim")
+        return sum(claims.is_held(self.claim(self.piece(number))) for number in numbers)
+
+    def mark_used(self) -> None:
+        with contextlib.suppress(OSError):
+            os.utime(f"{self.path}/{DESCRIPTION}")
+
+    def describe(self, name: str, rows: int, pieces: int) -> None:
+        if not storage.exists(path := f"{self.path}/{DESCRIPTION}"):
+            facts = {"format_version": FORMAT_VERSION, "name": name, "rows": rows, "pieces": pieces}
+            with self.publish(path) as write:
+                write(json.dumps(facts).encode() + b"\n")
+
+    @contextlib.contextmanager
+    def publish(self, path: str) -> Iterator[Write]:
+        """What is written appears at `path` when the block ends, unless another process was first.
+
+        Nothing waits for the disk: a file that a power cut tore fails its hashes.
+        """
+
+        def write(data: bytes | memoryview) -> None:
+            with self._writing():
+                file.write(data)
+
+        store = storage.store_of(path)
+        partial = f"{self.path}/{WORK}/{os.path.basename(path)}.{secrets.token_hex(8)}.partial"
+        stack = contextlib.ExitStack()
+        try:
+            with self._writing():
+                file = stack.enter_context(store.create(partial, sync=False))
+            yield write
+            with self._writing():
+                stack.close()
+                if not storage.exists(path):
+                    os.makedirs(os.path.dirname(path), exist_ok=True)
+                    with contextlib.suppress(FileNotFoundError):  # Cleared: it is made again.
+                        store.replace(partial, path)
+        finally:
+            with contextlib.suppress(OSError):
+                stack.close()
+            with contextlib.suppress(OSError):
+                storage.discard(partial)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Could not write the cache in {self.path}: {error.strerror or error}. Finished "
+                "pieces are kept. Free some space (`towerfeed cache` lists what is cached) and "
+                "run again, or pass a `folder` that you can write to.",
+            ) from error
+
+    def clear_work(self, finished: bool) -> None:
+        """Removes what killed processes were writing, and at the end all that was unpacked."""
+        for name in storage.names(folder := f"{self.path}/{WORK}"):
+            with contextlib.suppress(OSError):
+                if name.endswith(".claim"):
+                    claims.is_held(f"{folder}/{name}")
+                elif finished or (
+                    name[8:15] == ".piece." and not claims.is_held(self.claim(name[:14]))
+                ):
+                    storage.discard(f"{folder}/{name}")

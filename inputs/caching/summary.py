@@ -1,0 +1,93 @@
+"""The file that marks a cache as finished, and joins its pieces' tables for quick opening."""
+
+import collections
+import contextlib
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from towerfeed.inputs.base.messages import log
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.caching.layout import Layout
+from towerfeed.inputs.caching.piece_file import Format
+from towerfeed.inputs.caching.tables import Damaged, Tables, TableWriter, digest
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES
+
+
+def read_summary(layout: Layout) -> Tables | None:
+    """The summary, if it and all pieces are there. A piece of another size is removed."""
+    try:
+        summary = Tables(layout.summary)
+        sizes = summary.read("sizes").tolist()
+        for name in ("rows", "hashes", "units", "kept hashes"):
+            summary.read(name)
+    except Damaged:
+        return None
+    whole = True
+    for number, size in enumerate(sizes):
+        try:
+            if os.stat(path := layout.piece(number)).st_size != size:
+                whole = False
+                _remove(path, "has another size than it was written with")
+        except FileNotFoundError:
+            whole = False
+    return summary if whole else None
+
+
+def _remove(path: str, cause: object) -> None:
+    log.warning("%s %s, and will be computed again.", path, cause)
+    storage.discard(path)
+
+
+def write_summary(layout: Layout, form: Format, count: int) -> None:
+    """Writes none if some of the `count` pieces are missing or damaged. Those are removed."""
+    listed: dict[str, list[int]] = collections.defaultdict(list)
+    counts, content = collections.Counter[str](), collections.Counter[str]()
+    gaps = False
+    for number in range(count):
+        with contextlib.suppress(Damaged), _piece(layout, number) as piece:
+            listed["sizes"].append(piece.file.size)
+            listed["hashes"].append(piece.hash)
+            listed["rows"].append(piece.facts["rows"])
+            counts.update(piece.facts["counts"])
+            content.update(piece.facts["bytes"])
+            gaps |= "kept" in piece
+    if len(listed["rows"]) < count:
+        return
+    rows = max(1, sum(listed["rows"]))
+    tokens = sum(content[name] for name in form.spanned if form.schema[name].dtype.kind in "iu")
+    singly = content.total() - tokens >= SINGLE_ROW_BYTES * rows
+
+    def joined(name: str) -> Iterator[np.ndarray]:
+        for number in range(count):
+            with _piece(layout, number) as piece:
+                if name == "kept":
+                    kept = piece.read(name) if name in piece else np.arange(piece.facts["rows"])
+                    listed["kept hashes"].append(digest(kept.astype("<u4").data))
+                    yield kept
+                else:
+                    yield piece.read(name)[name == "records" :]
+
+    tables = dict.fromkeys(["units", *(f"lengths/{name}" for name in form.measured)], "<u4")
+    tables |= {"kept": "<u4"} if gaps else {}
+    tables |= {"records": "<i8", "crcs": "<u4"} if singly else {}
+    with contextlib.suppress(Damaged), layout.publish(layout.summary) as write:
+        writer = TableWriter(write)
+        for name, dtype in tables.items():
+            writer.add(name, dtype, joined(name))
+        for name in ("sizes", "hashes", "rows", "kept hashes"):
+            writer.add(name, "<u8", [listed[name]])
+        row_bytes = max(1, content.total() // rows)
+        writer.finish({"row_bytes": row_bytes, "singly": singly, "counts": counts})
+
+
+@contextlib.contextmanager
+def _piece(layout: Layout, number: int) -> Iterator[Tables]:
+    check_cancelled()
+    try:
+        yield Tables(layout.piece(number))
+    except Damaged as error:
+        _remove(layout.piece(number), error)
+        raise

@@ -1,0 +1,145 @@
+"""One core's share of a job. Threads, processes, ranks and an executor's tasks all run this.
+
+Workers know of each other only through the files in the entry.
+"""
+
+import collections
+import contextlib
+import math
+import os
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+
+from towerfeed.inputs.base.threads import Threads, check_cancelled
+from towerfeed.inputs.caching.job import Job
+from towerfeed.inputs.caching.tables import Damaged
+from towerfeed.inputs.caching.unpacking import input_reader, is_unpacked, unpack, unpacked_runs
+from towerfeed.inputs.files import claims, storage
+from towerfeed.inputs.sources.source import Read
+
+AHEAD = 8  # unpacked pieces that nobody has taken yet
+_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.005, 1.0
+
+
+def work(job: Job, seconds: float = math.inf, idle_seconds: float = math.inf) -> None:
+    """Computes pieces until all are there, or for about `seconds`, or until it has been idle."""
+    with job.source.open(job.conversion.keys) as read, Threads(1, "unpack") as thread:
+        worker, start = _Worker(job, read, thread), time.monotonic()
+        busy = start
+        while worker.missing:
+            check_cancelled()
+            if worker.step():
+                busy = time.monotonic()
+                if busy - start > seconds and not worker.unpacking:
+                    return
+            elif (idle := time.monotonic() - busy) > idle_seconds:
+                return
+            elif worker.missing:
+                time.sleep(min(_POLL_SECONDS + idle / 10, _LONGEST_POLL_SECONDS))
+
+
+class _Worker:
+    """It unpacks on a thread, so that a long piece of its own keeps no other worker waiting."""
+
+    def __init__(self, job: Job, read: Read, thread: Threads) -> None:
+        self._job, self._layout, self._read, self._thread = job, job.layout, read, thread
+        self._runs = unpacked_runs(job)
+        self._indirect = {piece for run in self._runs for piece in run}
+        self._queue, self._next_listing = collections.deque[int](), 0.0
+        self._ready, self._changed = list[int](), threading.Condition()
+        self.missing = job.missing()
+        self.unpacking: Future[None] | None = None
+
+    def step(self) -> bool:
+        """Whether it found something to do."""
+        if self.unpacking:
+            return self._take_own(self.unpacking)
+        if self._take_queued():
+            return True
+        self._look_again()
+        return self._start_unpacking() or self._take_queued()
+
+    def _look_again(self) -> None:
+        if (start := time.monotonic()) > self._next_listing:
+            self.missing = self._job.missing()
+            self._next_listing = start + 20 * (time.monotonic() - start)
+        unpacked = self._layout.inputs() if self._runs else set()
+        self._queue.extend(sorted((self.missing - self._indirect) | unpacked))
+
+    def _take_queued(self) -> bool:
+        while self._queue:
+            if self._take(self._queue.popleft()):
+                return True
+            # Another worker has been here. Following it would mean trying each of its pieces.
+            self._queue.rotate(secrets.randbelow(len(self._queue) + 1))
+        return False
+
+    def _take(self, piece: int) -> bool:
+        """Whether this worker computed it."""
+        path, mine = self._layout.piece(piece), False
+        if not storage.exists(path):
+            with claims.claim(self._layout.claim(path)) as free:
+                if not free:
+                    return False
+                if mine := not storage.exists(path):
+                    self._compute(piece)
+        if storage.exists(path):
+            self.missing.discard(piece)
+        if piece in self._indirect:
+            storage.discard(self._layout.input(piece))
+        return mine
+
+    def _compute(self, piece: int) -> None:
+        if piece not in self._indirect:
+            self._job.compute(piece, self._read)
+            return
+        with contextlib.suppress(Damaged):  # Then it is unpacked again.
+            self._job.compute(piece, input_reader(self._job, piece))
+
+    def _start_unpacking(self) -> bool:
+        for run in self._runs:
+            path = self._layout.claim(self._layout.input(run.start))
+            if self.missing.isdisjoint(run) or claims.is_held(path):
+                continue
+            if not all(is_unpacked(self._job, piece) for piece in self.missing.intersection(run)):
+                self._queue.clear()
+                self.unpacking = self._thread.submit(self._unpack, run, path)
+                self.unpacking.add_done_callback(self._notify)
+                return True
+        return False
+
+    def _notify(self, _: object = None) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _unpack(self, run: range, path: str) -> None:
+        with claims.claim(path) as mine:
+            for piece in unpack(self._job, run) if mine else ():
+                with self._changed:
+                    self._ready = [*filter(self._untaken, self._ready), piece]
+                    self._changed.notify_all()
+                    while len(self._ready) >= AHEAD:
+                        self._changed.wait(10 * _POLL_SECONDS)
+                        check_cancelled()
+                        self._ready = list(filter(self._untaken, self._ready))
+
+    def _untaken(self, piece: int) -> bool:
+        claimed = os.path.exists(self._layout.claim(self._layout.piece(piece)))
+        return not claimed and os.path.exists(self._layout.input(piece))
+
+    def _take_own(self, unpacking: Future[None]) -> bool:
+        """Unpacking has this worker's core until it is far enough ahead."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: len(self._ready) >= AHEAD or unpacking.done(), 1):
+                return True
+            if unpacking.done():
+                unpacking.result()
+                self._queue.extend(self._ready)
+                self._ready, self.unpacking = [], None
+                return True
+            piece = self._ready.pop(0)
+            self._changed.notify_all()
+        self._take(piece)
+        return True

@@ -1,0 +1,253 @@
+"""Sharing the work: processes, ranks, executors, kills and a full disk."""
+
+import collections
+import errno
+import gzip
+import json
+import multiprocessing
+import os
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import towerfeed
+from tests import support
+from tests.inputs.caching import job
+from tests.shard_files import example, framed
+from tests.support import everything, finish, flip_bit
+from towerfeed.inputs.base.errors import GeneratorError
+from towerfeed.inputs.caching import running, unpacking, worker
+from towerfeed.inputs.caching.job import Job
+from towerfeed.inputs.files import claims, stores
+from towerfeed.inputs.files.files import File
+
+SPAWN = multiprocessing.get_context("spawn")
+LIMIT = 0
+
+
+@pytest.fixture(autouse=True)
+def _one_core(monkeypatch):
+    monkeypatch.setenv("TOWERFEED_THREADS", "1")
+
+
+@pytest.fixture
+def two_cores(monkeypatch):
+    monkeypatch.setenv("TOWERFEED_THREADS", "2")
+    monkeypatch.setattr(running, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(running, "WORTH_PROCESSES_SECONDS", 0)
+
+
+def start(how, folder, *file, cores=1):
+    own = {"TOWERFEED_THREADS": str(cores), "TOWERFEED_CACHE": os.environ["TOWERFEED_CACHE"]}
+    return support.start(job.__file__, how, folder, *file, env=support.ENVIRONMENT | own)
+
+
+def stored(folder):
+    files = [*Path(folder).glob("*/pieces/*"), *Path(folder).glob("*/summary")]
+    return {path.name: path.read_bytes() for path in files}
+
+
+def assert_as_computed_alone(folder, *file):
+    job.source(str(folder / "alone"), *file).cache(folder / "other")
+    assert stored(folder / "cache") == stored(folder / "other") != {}
+
+
+def rows_logged(folder):
+    return collections.Counter(row for _, row in job.log(folder))
+
+
+def packed_json(folder):
+    pad = np.random.default_rng(0).bytes(5 * 2**20).hex()  # So that it is a large file of gzip.
+    lines = [json.dumps({"x": x, "pad": pad[x * 2**14 :][: 2**14]}) for x in range(job.ROWS)]
+    (path := folder / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode(), 1))
+    return str(path)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_four_ranks_each_do_about_a_quarter_and_nothing_twice(tmp_path, packed):
+    file = [packed_json(tmp_path)] if packed else []
+    (tmp_path / "together-4").touch()
+    ranks = [start("rank", tmp_path, *file) for _ in range(4)]
+    job.wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 4)
+    (tmp_path / "go").touch()
+    assert [finish(rank)[0] for rank in ranks] == ["640\n"] * 4
+    assert rows_logged(tmp_path) == dict.fromkeys(range(5, 640, 10), 1)
+    assert min(collections.Counter(process for process, _ in job.log(tmp_path)).values()) >= 12
+    assert not list(tmp_path.glob("cache/*/work/*"))
+    assert_as_computed_alone(tmp_path, *file)
+
+
+def test_one_call_uses_processes(tmp_path):
+    (tmp_path / "together-2").touch()
+    assert "threads" not in finish(start("alone", tmp_path, cores=2))[1]
+    assert len(dict(job.log(tmp_path))) == 2
+    assert_as_computed_alone(tmp_path)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_after_a_kill_only_the_piece_under_way_is_repeated(tmp_path, monkeypatch, packed):
+    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 600)
+    file = [packed_json(tmp_path)] if packed else []
+    (tmp_path / "SIGKILL-305").touch()
+    mapped = job.source(str(tmp_path), *file)
+    finish(start("alone", tmp_path, *file), -9)
+    assert len(stored(tmp_path / "cache")) == 30 and list(tmp_path.glob("cache/*/work/*.partial"))
+    assert len(mapped.cache(tmp_path / "cache")) == 640
+    assert rows_logged(tmp_path) == dict.fromkeys(range(5, 640, 10), 1) | {305: 2}
+    assert not list(tmp_path.glob("cache/*/work/*"))
+    assert_as_computed_alone(tmp_path, *file)
+
+
+def test_a_stopped_rank_is_taken_over_aloud_and_may_go_on_later(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 0.3)
+    (tmp_path / "SIGSTOP-305").touch()
+    mapped, stopped = job.source(str(tmp_path)), start("alone", tmp_path)
+    try:
+        assert os.WIFSTOPPED(os.waitpid(stopped.pid, os.WUNTRACED)[1])
+        assert len(mapped.cache(tmp_path / "cache")) == 640 and "has stopped" in caplog.text
+    finally:
+        stopped.send_signal(job.signal.SIGCONT)
+    assert finish(stopped)[0] == "640\n"
+    assert_as_computed_alone(tmp_path)
+
+
+def test_a_claim_lasts_while_it_is_renewed_and_another_machines_only_expires(tmp_path, monkeypatch):
+    monkeypatch.setattr(claims, "RENEW_SECONDS", 0.01)
+    monkeypatch.setattr(claims, "EXPIRY_SECONDS", -1)
+    path = str(tmp_path / "claim")
+    with claims.claim(path) as mine:
+        first = os.stat(path).st_mtime_ns
+        job.wait_until(lambda: os.stat(path).st_mtime_ns > first)
+    assert mine and not os.path.exists(path)
+    Path(path).write_text("another machine\n")
+    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 0)
+    assert claims.is_held(path)
+    os.utime(path, (1, 1))  # Its clock does not matter, only that the time changed.
+    assert claims.is_held(path) and not claims.is_held(path)
+
+
+def test_waiting_for_others_is_not_silent(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(running, "_QUIET_SECONDS", 0)
+    source = towerfeed.from_arrays({"x": np.arange(3)})
+    layout = Job(source, str(tmp_path)).layout
+    with ThreadPoolExecutor(1) as pool:
+        with claims.claim(layout.claim(layout.piece(1))):
+            call = pool.submit(source.cache, tmp_path)
+            job.wait_until(lambda: "Waiting for" in caplog.text and layout.pieces() == {0, 2})
+        assert len(call.result()) == 3
+
+
+def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path, monkeypatch):
+    def full(self, path, sync):
+        return open("/dev/full", "wb") if "00000020.piece" in path else create(self, path, sync)
+
+    if not os.path.exists("/dev/full"):
+        pytest.skip("needs /dev/full")
+    mapped, create = job.source(str(tmp_path)), stores.Local.create
+    with monkeypatch.context() as patch, pytest.raises(OSError, match=r"No space.*kept") as caught:
+        patch.setattr(stores.Local, "create", full)
+        mapped.cache(tmp_path / "cache")
+    assert caught.value.errno == errno.ENOSPC and len(stored(tmp_path / "cache")) == 20
+    mapped.cache(tmp_path / "cache")
+    assert rows_logged(tmp_path) == dict.fromkeys(range(5, 640, 10), 1) | {205: 2}
+
+
+def test_an_unseekable_file_is_read_once_and_only_a_few_pieces_ahead(tmp_path, monkeypatch):
+    def function(row):
+        waiting.append(len(list(tmp_path.glob("cache/*/work/*.input"))))
+        return {"x": row["x"]}
+
+    rng, waiting, sizes, read = np.random.default_rng(0), [], [], File.read
+    records = [example({"x": x, "pad": rng.bytes(20_000)}) for x in range(300)]
+    (path := tmp_path / "a.tfrecord.gz").write_bytes(gzip.compress(framed(records), 1))
+    source = towerfeed.from_tfrecords(path).filter(lambda row: row["x"] % 3 > 0, keys=["x"])
+    mapped = source.map(function, version=1)
+    work = Job(mapped, str(tmp_path / "cache"))
+
+    def counted(file, *arguments):
+        data = read(file, *arguments)
+        sizes.append(len(data) * (file.path == str(path)))
+        return data
+
+    monkeypatch.setattr(Job, "key", lambda _: os.path.basename(work.layout.path))
+    next(unpacking.unpack(work, range(3, 9)))
+    flip_bit(Path(work.layout.input(3)), 30)  # What a power cut left is unpacked again.
+    monkeypatch.setattr(File, "read", counted)
+    cached = mapped.cache(tmp_path / "cache")
+    assert everything(cached)["x"].tolist() == [x for x in range(300) if x % 3]
+    assert 1 <= sum(sizes) / path.stat().st_size < 1.5
+    assert worker.AHEAD <= max(waiting) <= worker.AHEAD + 2
+
+
+def test_a_generators_chunk_is_run_once(tmp_path):
+    def generate(chunk):
+        with open(tmp_path / "runs", "a") as stream:
+            stream.write(str(chunk))
+        return ({"x": 100 * chunk + n} for n in range(100))
+
+    source = towerfeed.from_generator(generate, [0, 1], 100).map(lambda row: row, version=1)
+    source.stream_fingerprint  # noqa: B018
+    (tmp_path / "runs").unlink()
+    with ThreadPoolExecutor(3) as pool:
+        cached = source.cache(tmp_path, executor=pool)
+    assert everything(cached)["x"].tolist() == list(range(200))
+    assert sorted((tmp_path / "runs").read_text()) == ["0", "1"]
+
+
+@pytest.fixture(scope="module")
+def processes():
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        yield pool
+
+
+def test_an_executor_maps_large_arrays_and_names_a_functions_error(tmp_path, processes):
+    source = towerfeed.from_arrays({"x": np.arange(100 * 2**11).reshape(100, -1)})
+    mapped = source.map(lambda row: {"sum": row["x"].sum(), "by": os.getpid()})
+    rows = everything(mapped.cache(tmp_path, executor=processes))
+    assert rows["sum"].tolist() == everything(source)["x"].sum(1).tolist()
+    assert os.getpid() not in rows["by"] and not list(tmp_path.glob("*/work/*"))
+    failing = source.map(lambda row: {"y": 1 // int(row["x"][0] - 2**11)})
+    with pytest.raises(GeneratorError, match=r"row 1\b.*ZeroDivisionError"):
+        failing.cache(tmp_path, executor=processes)
+
+
+def above_limit(row):
+    return {"y": row["x"] > LIMIT}
+
+
+def test_a_worker_that_would_get_other_results_is_refused(tmp_path, monkeypatch, processes):
+    monkeypatch.setattr(sys.modules[__name__], "LIMIT", 5)
+    with pytest.raises(ValueError, match="other code, values or files"):
+        towerfeed.from_arrays({"x": np.arange(9)}).map(above_limit).cache(
+            tmp_path, executor=processes
+        )
+    assert not stored(tmp_path)
+
+
+def test_what_does_not_pickle_runs_on_threads(tmp_path, two_cores, processes):
+    def function(row):
+        if threading.current_thread() is not threading.main_thread():
+            with lock:
+                threads.add(threading.get_ident())
+            job.wait_until(lambda: len(threads) == 2)
+        return row
+
+    lock, threads = threading.Lock(), set()
+    mapped = towerfeed.from_arrays({"x": np.arange(9)}).map(function, version=1)
+    with pytest.raises(ValueError, match="cannot be sent"):
+        mapped.cache(tmp_path, executor=processes)
+    with pytest.warns(UserWarning, match="on threads"):
+        assert everything(mapped.cache(tmp_path))["x"].tolist() == list(range(9))
+
+
+def test_a_dask_cluster_that_loses_a_worker_stores_what_a_local_run_does(tmp_path):
+    pytest.importorskip("distributed")
+    (tmp_path / "SIGKILL-305").touch()
+    assert support.cluster([job.__file__, "dask", tmp_path]) == ["640\n"]
+    assert rows_logged(tmp_path) == dict.fromkeys(range(5, 640, 10), 1) | {305: 2}
+    assert len(dict(job.log(tmp_path))) >= 2
+    assert_as_computed_alone(tmp_path)
