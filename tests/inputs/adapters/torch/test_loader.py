@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import towerfeed
 from tests.contract import rows_of
-from tests.inputs.adapters.feeds import numbers
+from tests.inputs.adapters.feeds import numbers, pictures
 
 
 def indices(steps, count=None):
@@ -179,3 +179,12 @@ def test_a_checkpoint_restores_a_loader_among_its_variables(tmp_path):
 def test_bad_arguments_are_refused_at_once(arguments, message):
     with pytest.raises(ValueError, match=message):
         numbers().torch(**arguments)
+
+
+def test_a_state_loads_on_another_recipe_only_if_that_is_allowed():
+    before, after = pictures(), pictures(recipe=towerfeed.Recipe(shift=1))
+    loader = after.torch()
+    with pytest.raises(ValueError, match="recipe"):
+        loader.load_state_dict(before.state(2))
+    loader.load_state_dict(before.state(2), allow="recipe")
+    np.testing.assert_array_equal(next(iter(loader))["image"], next(after.numpy(2))["image"])
