@@ -54,6 +54,8 @@ def test_images_stay_and_masks_of_classes_are_widened():
     assert types_of({"choices": flat.astype("i4")}) == {"choices": "int64"}
     found = types_of({"image": PIXELS, "y": flat}, T.Compose([views], masks="y"))
     assert found == {"a": "uint8", "b": "uint8", "a_y": "int64", "b_y": "int64"}
+    found = types_of({"image": PIXELS, "y": PIXELS}, T.Compose([T.CenterCrop(4)], masks="y"))
+    assert found == {"image": "uint8", "y": "int64"}
 
 
 def test_aliases_stay_one_tensor(data):

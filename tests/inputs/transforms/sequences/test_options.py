@@ -226,3 +226,24 @@ def test_a_row_that_a_map_fails_on_counts_for_stored_widths_only(together):
     for shard, made in {None: [4, 6], (0, 2): [4, 1], (1, 2): [2, 6]}.items():
         found = [(step["kept"].shape[1], step["made"].shape[1]) for step in feed.numpy(shard=shard)]
         assert found == [(max(5, n),) * 2 if together else (5, n) for n in made]
+
+
+@pytest.mark.parametrize("step", [T.MapRows, T.MapBatch])
+def test_a_declared_value_outlasts_a_function(step):
+    def cut(given, _):
+        labels = given["labels"]
+        cut = Ragged.from_rows([row[1:] for row in labels]) if step is T.MapBatch else labels[1:]
+        return given | {"labels": cut}
+
+    feed = Feed(chat(), 2, evaluate=True, recipe=[step(cut), T.PadSequences(multiple=1)])
+    assert rows_of(feed)["labels"] == [[2], [-100]]
+
+
+def test_a_function_after_it_sees_the_global_steps_width_despite_partners():
+    lengths = np.array([1, 2, 3, 9, 4, 5, 2, 1, 7])
+    columns = {"a": [[1] * n for n in lengths], "image": np.zeros((9, 5, 5, 3), "u1")}
+    noting = T.MapRows(lambda row, _: row | {"seen": len(row["a"])})
+    recipe = [T.PadSequences(multiple=1), noting, T.MixUp(num_classes=9)]
+    feed = Feed(towerfeed.from_arrays(columns | {"label": range(9)}), 3, seed=1, recipe=recipe)
+    for _, step, own in zip(range(9), feed.numpy(), feed.numpy(shard=(2, 3)), strict=False):
+        assert {*step["seen"], *own["seen"], own["a"].shape[1]} == {lengths[step["index"]].max()}
