@@ -43,6 +43,11 @@ SECTIONS = {
         "shards": "shard_photos shard_rows shard_scale",
         "tables": "parquet tables",
         "frameworks": "frameworks",
+        "mixtures": "weighted_mixture",
+        "own_steps": "own_steps",
+        "deriving": "deriving",
+        "caching": "caching",
+        "json_files": "json_files",
     }.items()
     for name in names.split()
 }

@@ -75,7 +75,7 @@ def test_every_guide_has_a_program_that_is_run_here():
 def test_the_readmes_three_frameworks_get_the_same_values(photos):
     names, got = {}, []
     for block in blocks("README.md"):  # Each loop ends after one step.
-        exec(re.sub(r"(for \w+) in (feed\.\w+\(\)):", r"\1, _ in zip(\2, 'a'):", block), names)
+        exec(re.sub(r"(for \w+) in (feed\.\w+\(.*\)):", r"\1, _ in zip(\2, 'a'):", block), names)
         got.append(names.get("x"))
     _, in_tensorflow, in_torch, in_jax = got
     right = first(names["feed"])["image"]
