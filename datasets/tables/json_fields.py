@@ -191,7 +191,9 @@ class Survey:
         if kind == "string":
             size += len(value) if value.isascii() else len(value.encode())
         elif kind == "int":
-            if not field.low <= value <= field.high:
+            if "float" in field.kinds and abs(value) < _EXACT:
+                kind = "float"  # as Arrow reads it
+            elif not field.low <= value <= field.high:
                 bounded = max(-(2**64), min(value, 2**64))
                 field.low, field.high = min(field.low, bounded), max(field.high, bounded)
         elif kind in ("list", "object"):

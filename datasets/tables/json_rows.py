@@ -74,6 +74,8 @@ class RowParser:
     def _broken(self, error: ValueError, text: bytes, in_array: bool) -> DataError:
         if (at := text.find(b"\0")) >= 0 and not text[at : at + 8].strip(b"\0"):
             cause, remedy = f"zeros follow, {ZEROS}", FETCH_AGAIN
+        elif not text:
+            at, cause, remedy = 0, "the array has a comma too many", "Delete it."
         elif isinstance(error, UnicodeDecodeError):
             at, remedy = error.start, "Save the file in UTF-8 or, if it was cut, fetch it again."
             cause = f"byte {text[at]:#x} is not UTF-8"

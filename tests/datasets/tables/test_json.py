@@ -240,9 +240,9 @@ def test_a_broken_line_is_named(opened, any_runs, third, message):
     [
         (b'[{"a": 1},\n{"a":\n x}]', "line 3: this is not JSON"),
         (b'[{"a": 1},\n{"a": 1}\n{"a": 1}]', "line 3: .*Extra data"),
-        (b'[{"a": 1},\n\n,{"a": 1}]', "line 3: this is not JSON"),
-        (b'[{"a": 1},\n]', "line 2: this is not JSON"),
-        (b'[,{"a": 1}]', "line 1: this is not JSON"),
+        (b'[{"a": 1},\n\n,{"a": 1}]', "line 3: .*comma too many"),
+        (b'[{"a": 1},\n]', "line 2: .*comma too many"),
+        (b'[,{"a": 1}]', "line 1: .*comma too many"),
         (b'[{"a": 1},\n{"a": 1}', "line 2: .*cut short"),
         (b'[{"a": 1}}', "line 1: more follows"),
         (b'[{"a": 1}]\n\n[{"a": 1}]', "line 3: more follows"),
