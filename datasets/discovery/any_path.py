@@ -161,6 +161,8 @@ def _binary_named(error: DataError, path: Paths) -> File | None:
 
 def _not_a_table(binary: File, table: File, call: str) -> DataError:
     what = OTHER_DATA.get(kind_of(binary) or "", f"is not text. {_OWN_FORMAT}")
+    if table.name.lower().endswith(".json"):  # Beside other files, it may be no table.
+        return DataError(f"{binary.path} {what}")
     alone = f"towerfeed.{call}({table.path!r})"
     return DataError(f"{binary.path} {what} To read only the table beside it, use {alone}.")
 

@@ -102,7 +102,9 @@ class JsonFiles(TableFiles):
     def units_in(self, shard: int, size: int) -> np.ndarray:
         """They follow from the values alone, and not from the runs, whose bytes may differ."""
         facts = self._indexes[shard].facts
-        size = _PACKED_UNIT_BYTES if facts["codec"] and facts["bytes"] > _SMALL_BYTES else size
+        if facts["codec"] and facts["bytes"] > _SMALL_BYTES:
+            size = _PACKED_UNIT_BYTES
+            self.sequential |= facts["bytes"] > size
         count = min(-(-facts["bytes"] // size), facts["rows"])
         return np.array([n * facts["rows"] // count for n in range(count)], np.int64)
 

@@ -84,7 +84,9 @@ class RowParser:
             cause = f"this is not JSON ({error.msg.removesuffix(' at')} at "
             cause += f"{quoted(there.splitlines()[0]) if there else 'the end of the row'})"
             remedy = "Correct it or, if the file was cut, fetch it again."
-            if not in_array and text.rstrip().endswith((b"{", b"[", b",")):
+            if not in_array and b"\r{" in text:
+                remedy = "End each row with LF or CRLF, and not with CR alone."
+            elif not in_array and text.rstrip().endswith((b"{", b"[", b",")):
                 remedy = f"Put each row on one line, with no comma after it. {_TO_LINES}"
         else:
             at, cause, remedy = 0, "a number has too many digits", "Store it as a string."

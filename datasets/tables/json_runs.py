@@ -61,7 +61,7 @@ class _ArraySplitter:
         marks = np.frombuffer(masked, np.uint8)[at]
         quotes = marks == ord('"')
         outside = (quotes.cumsum(dtype=np.uint8) & 1) == self._quotes
-        self._quotes = (self._quotes + np.count_nonzero(quotes)) & 1
+        self._quotes = (self._quotes + int(np.count_nonzero(quotes))) & 1
         at, marks = at[outside], marks[outside]
         depths = self._depth + _STEPS[marks].cumsum(dtype=np.int64)
         self._depth = depths.item(-1) if len(depths) else self._depth

@@ -157,7 +157,7 @@ class TableFiles(Shards):
         lengths = starts[1:] - starts[:-1]
         if lengths.max() <= self._unit_rows:
             return starts[:-1][lengths > 0]
-        self._huge = self._huge or self.files[shard].path
+        self._huge, self.sequential = self._huge or self.files[shard].path, True
         counts = -(-lengths // self._unit_rows)
         runs = zip(starts.tolist(), lengths.tolist(), counts.tolist(), strict=False)
         return np.concatenate([at + np.arange(n) * length // n for at, length, n in runs if n])

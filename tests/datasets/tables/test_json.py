@@ -93,7 +93,7 @@ def test_however_rows_are_saved_they_give_the_recorded_stream(opened):
     for saved in SAVED.values():
         source = opened(saved(documents(300)))
         assert source.access.units.tolist() == [0, 60, 120, 180, 240, 300]
-        assert source.row_bytes == 1021
+        assert source.row_bytes == 1021 and not source.access.sequential
         feed = Feed(source, 4, seed=1, lanes=2, shuffle_bytes=2**17)
         assert rows_of(feed, 3)["id"] == [80, 88, 168, 159, 91, 72, 151, 172, 100, 106, 160, 179]
 
@@ -169,6 +169,14 @@ def test_the_advice_for_mixed_types_works(opened):
     assert quoted.fingerprint != plain.fingerprint
 
 
+def test_every_option_enters_the_content_key(tmp_path):
+    path = save(tmp_path / "t.jsonl", lines([{"v": "1", "x": 0.5}, {"v": 2}]))
+    choices = [{}, {}, {"keys": ["v"]}, {"schema": {"v": bytes}}, {"fill": {"x": 0}}]
+    with pytest.warns(match="JSON text"):
+        keys = [from_json(path, **options).content_key() for options in choices]
+    assert keys[0] == keys[1] and len(set(keys)) == 4
+
+
 def test_a_chat_with_tools_loses_nothing(opened):
     call = [{"function": {"name": "f", "arguments": {"b": 1, "a": 2}}}]
     parts = [{"type": "text", "text": "Hi"}]
@@ -215,6 +223,7 @@ def test_odd_values_are_read_as_python_reads_them(opened, any_runs):
         (b'{"a": 1} {"a": 1}', "Extra data"),
         (b'{"a": 1},', "no comma after it"),
         (b'{\n"a": 1}', "jq -c"),
+        (b'{"a": 1}\r{"a": 1}', "CR alone"),
         (b'{"a": 01}', "not JSON"),
         (b'{"a": 1, "x": Inf}', "not JSON"),
         (b'{"s": "a\tb"}', "control character"),
@@ -312,7 +321,7 @@ def test_a_compressed_file_is_read_forward_once_in_little_memory(tmp_path, monke
         units = source.access.units
         for first, stop in itertools.pairwise(units):
             assert source.read(range(first, stop))["s"][-1] == b"%05d" % (stop - 1) * 1000
-    assert len(opens) == 1 and len(units) == 25
+    assert len(opens) == 1 and len(units) == 25 and source.access.sequential
     assert len(pickle.dumps(source)) < 8000
     monkeypatch.setattr(unpacking, "_FAR_BYTES", 2**20)
     with pytest.warns(match="out of order"):
