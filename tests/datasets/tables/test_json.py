@@ -177,6 +177,21 @@ def test_every_option_enters_the_content_key(tmp_path):
     assert keys[0] == keys[1] and len(set(keys)) == 4
 
 
+@pytest.mark.parametrize(
+    ("values", "options", "expected"),
+    [
+        ([2**64, 0.5], {"schema": {"v": "float64"}}, {"v": [2.0**64, 0.5]}),
+        ([[[1], [2, 3]], []], {}, {"v": [[b"[1]", b"[2, 3]"], []]}),
+        ([[[1], [2, 3]], []], {"schema": {"v": ((None,), "int8")}}, {"v": [[1, 2, 3], []]}),
+        ([[{"a": 1}], None], {"fill": {"v/a": []}}, {"v/a": [[1], []]}),
+        ([[{"a": 1}], None], {"fill": {"v": "[]"}}, {"v": [b'[{"a": 1}]', b"[]"]}),
+        ([[{"o": {"a": 1, "b": 2}}, {"o": {"a": 3}}]], {"keys": "v/o/a"}, {"v/o/a": [[1, 3]]}),
+    ],
+)
+def test_options_make_plain_columns_of_json_text(opened, values, options, expected):
+    assert rows(opened([{"v": value} for value in values], **options)) == expected
+
+
 def test_a_chat_with_tools_loses_nothing(opened):
     call = [{"function": {"name": "f", "arguments": {"b": 1, "a": 2}}}]
     parts = [{"type": "text", "text": "Hi"}]
