@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 from towerfeed.inputs.adapters.resolved import Monitor, ResolvedFeed
 from towerfeed.inputs.adapters.steps import Steps
@@ -24,6 +24,17 @@ if TYPE_CHECKING:
     Collate: TypeAlias = Callable[[Tensors], Any]
 
 
+class _NoTimeout(int):
+    """0 to whoever only looks. A DataLoader that is rebuilt with it first checks its sign."""
+
+    def __lt__(self, _: object) -> NoReturn:
+        raise TypeError(
+            "A towerfeed loader cannot be rebuilt as a DataLoader, as skip_first_batches does. "
+            "To resume, use loader.load_state_dict, towerfeed.hf.Trainer or towerfeed.hf.prepare "
+            "with accelerator.load_state. Each goes to the next step itself, so skip nothing."
+        )
+
+
 class Loader:
     """Dicts of tensors, or what `collate` makes of them, in place of a DataLoader and its sampler.
 
@@ -39,6 +50,7 @@ class Loader:
     batch_sampler = None
     drop_last = False
     num_workers = 0
+    timeout: int = _NoTimeout()
 
     def __init__(
         self,
