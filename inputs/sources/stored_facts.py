@@ -33,7 +33,7 @@ def in_pieces(
     def build(piece: int) -> Index:
         return Index({}, {"values": compute(runs[cuts[piece] : cuts[piece + 1] + 1], each)})
 
-    if key is None or not hasattr(index_cache, "by_key"):
+    if key is None:
         found = concurrently(build, range(count), cores())
     else:
         sizes = (np.diff(runs[cuts]) * access.row_bytes).tolist()
