@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.cores import cores
@@ -59,7 +60,7 @@ class Function:
             return
         for at, row in enumerate(rows_of(batch, count_rows(batch))):
             check_cancelled()
-            yield self._named(at, call(at, self.fn, row))
+            yield self._named(at, call(at, self._result, row))
 
     def columns(self, schema: Schema, batch: Batch) -> Batch:
         """The results, as new values of `schema`. Raises CallError or Misfit."""
@@ -80,7 +81,7 @@ class Function:
         return ready | collect(rows_of(rest, count), count, left, _array, _PICTURES)
 
     def whole(self, batch: Batch) -> Batch:
-        count, result = count_rows(batch), self._named(0, call(0, self.fn, dict(batch)))
+        count, result = count_rows(batch), self._named(0, call(0, self._result, dict(batch)))
         for name, values in result.items():
             if hasattr(values, "detach") or (hasattr(values, "__array__") and _has_rows(values)):
                 plain = isinstance(values, np.ndarray)
@@ -94,6 +95,15 @@ class Function:
                     f"was given {count} row(s) and returned {what}. With batched=True, return one "
                     "value for each row: `filter` drops rows, and towerfeed.pack joins them.",
                 )
+        return result
+
+    def _result(self, row: Row) -> Any:
+        """Pillow decodes only when it must, and a damaged file should count as the call's error."""
+        result = self.fn(row)
+        for value in result.values() if isinstance(result, dict) else ():
+            pictures = value if isinstance(value, list) and self.batched else [value]
+            for picture in pictures if pictures and isinstance(pictures[0], Image.Image) else ():
+                picture.load()
         return result
 
     def _named(self, at: int, result: Any) -> Row:

@@ -18,13 +18,12 @@ from towerfeed.inputs.base.errors import DataError, UnknownContent
 from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
 from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
 from towerfeed.inputs.columns.batches import blank, count_rows, declared, mean_row_bytes
-from towerfeed.inputs.columns.gather import ranges
 from towerfeed.inputs.columns.interleaved import takes_of
 from towerfeed.inputs.columns.schema import Batch, Schema, Take, check_schema, describe
 from towerfeed.inputs.rows.identity import value_key
 from towerfeed.inputs.rows.processes import Hold, ProcessPool
 from towerfeed.inputs.rows.schemas import Declared
-from towerfeed.inputs.sources import facts, stored_facts
+from towerfeed.inputs.sources import blocks, facts, stored_facts
 from towerfeed.inputs.sources.access import Access, How, RowNumbers, rows_at
 from towerfeed.inputs.sources.content import arrays_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
@@ -223,9 +222,11 @@ class Source:
         if starts is None or not len(self):
             return _evenly(len(self), _SAMPLED_ROWS)
         units = _evenly(len(starts) - 1, _SAMPLED_UNITS)
-        return ranges(
-            starts[units], np.diff(starts)[units].clip(0, -(-_SAMPLED_ROWS // len(units)))
-        )
+        each = -(-_SAMPLED_ROWS // len(units))
+        # Only a unit's first block, since gzip reaches a row through all that precede it.
+        near = np.diff(starts)[units].clip(0, max(each, blocks.rows_per_block(self.row_bytes)))
+        pairs = zip(starts[units], near, strict=True)
+        return np.concatenate([first + _evenly(count, each) for first, count in pairs])
 
     def reader(self, keys: Keys) -> Reader:
         """Gives a function that reads valid int64 rows, for one thread. Ascending is fastest.

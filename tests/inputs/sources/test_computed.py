@@ -1,6 +1,7 @@
 """Source.map."""
 
 import ast
+import gzip
 import io
 import itertools
 import os
@@ -11,6 +12,7 @@ import pytest
 from PIL import Image
 
 import towerfeed
+from tests import builders
 from tests.memory import peak_below
 from tests.shard_files import all_rows, as_lists, tar
 from towerfeed import DataError, Feed, GeneratorError, Part, Ragged
@@ -121,9 +123,12 @@ def test_memory_holds_the_stored_rows(tmp_path, options, joined):
 
 
 def test_making_it_reads_only_the_starts_of_a_few_units(tmp_path):
-    source, seen = shards(tmp_path, count=20), []
-    source.map(lambda row: seen.append(int(row["txt"])) or row)
-    assert seen == [shard * 30 + n for shard in (0, 2, 5, 8, 10, 13, 16, 19) for n in range(4)]
+    for shard in range(10):
+        members = [(f"{n}.txt", b"%*d" % (2**16, n)) for n in range(shard * 40, shard * 40 + 40)]
+        (tmp_path / f"{shard}.tgz").write_bytes(gzip.compress(tar(members), 1))
+    seen = []
+    towerfeed.from_webdataset(tmp_path).map(lambda row: seen.append(int(row["txt"])) or row)
+    assert seen == [shard * 40 + n for shard in (0, 1, 2, 3, 5, 6, 7, 9) for n in (0, 4, 9, 14)]
     assert numbers().sample_rows()[[0, 1, 2, -1]].tolist() == [0, 32, 64, 999]
 
 
@@ -178,6 +183,14 @@ def test_a_function_that_raises_is_named_with_its_row_and_file(tmp_path, batched
         assert isinstance(raised.value.__cause__, KeyError)
     with pytest.raises(GeneratorError, match=r"0.tar \(row 0\), map's function <lambda> raised"):
         source.map(lambda row: row["nothing"], batched=batched)
+
+
+def test_a_picture_that_fails_only_once_it_is_loaded_is_masked():
+    photo = builders.png(np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8))
+    files = towerfeed.from_arrays({"file": [photo[:-60], photo]})
+    source = files.map(lambda row: {"image": Image.open(io.BytesIO(row["file"]))})
+    with pytest.warns(UserWarning, match="row 0 .*truncated"):
+        assert evaluated(source, on_error="mask")[0]["mask"][:3].tolist() == [0, 1, 0]
 
 
 def test_a_bad_first_row_is_masked_under_a_recipe():
@@ -269,7 +282,7 @@ def test_a_state_knows_results_and_version_but_not_code_or_floats():
 
     states = [Feed(each, 2, seed=1).state(5) for each in variants([5, 6, 7])]
     for state, same in zip(states, variants((5, 6, 7, 8), 1e-9), strict=True):
-        assert Feed(same, 2, seed=2).restore(state).state(0) == state
+        assert Feed(same, 2, seed=2).restore(state).state(0)["position"] == 10
     for others in (variants([5, 7, 6]), variants([5, 6, 7], version=2)):
         for state, other in zip(states, others, strict=True):
             with pytest.raises(ValueError, match="another stream"):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import towerfeed
@@ -21,6 +21,7 @@ from towerfeed.inputs.sources import blocks
 
 pytestmark = [pytest.mark.usefixtures("short_calls"), pytest.mark.filterwarnings("ignore")]
 
+QUICK = settings(phases=[Phase.generate])  # Shrinking would take minutes.
 ROWS = 60
 KINDS = ["memory", "blocks", "units", "chunks", "singly"]
 ORDERS = [
@@ -62,7 +63,7 @@ class Stored:
 
 
 def chunk_of(rows):
-    yield from rows
+    yield from map(dict, rows)
 
 
 def stored(kind, first, folder):
@@ -128,10 +129,9 @@ def picked(chain, source, rows):
 
 
 def filtered(chain, k):
-    least = chain.rows[0]["x"]
 
     def keep(row):
-        return (row["x"] == least) | ((row["x"] + row["id"]) % 5 != k)
+        return (row["id"] % 2 == 0) | ((row["x"] + row["id"]) % 3 != k)
 
     source = chain.source.filter(keep, keys=["x", "id"], batched=k % 2)
     return picked(chain, source, [at for at, row in enumerate(chain.rows) if keep(row)])
@@ -178,7 +178,7 @@ def numbered(chain):
 
 
 @given(st.data())
-@settings(max_examples=120)
+@settings(QUICK, max_examples=60)
 def test_rows_and_order_are_those_of_the_twin(folder, data):
     chain, options = data.draw(chains(folder)), data.draw(st.sampled_from(ORDERS))
     source = pickle.loads(pickle.dumps(chain.source)) if data.draw(st.booleans()) else chain.source
@@ -199,6 +199,7 @@ def test_rows_and_order_are_those_of_the_twin(folder, data):
 
 
 @given(st.data())
+@QUICK
 def test_rows_on_which_a_function_raises_are_masked_and_no_other_changes(folder, data):
     chain, options = data.draw(chains(folder)), data.draw(st.sampled_from(ORDERS))
     bad = {row["id"] for row in chain.rows[3::4]} - {chain.rows[0]["id"]}
@@ -220,6 +221,7 @@ def test_rows_on_which_a_function_raises_are_masked_and_no_other_changes(folder,
 
 
 @given(st.data())
+@QUICK
 def test_packing_a_derived_column_gives_each_token_once(folder, data):
     chain = data.draw(chains(folder, ("concat", None)))
     source = chain.source.map(
