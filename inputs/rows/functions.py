@@ -18,7 +18,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows import items
 from towerfeed.inputs.rows.collecting import collect, converted
-from towerfeed.inputs.rows.failures import CallError, Misfit, call, naming
+from towerfeed.inputs.rows.failures import CallError, Misfit, call, function_name, named
 from towerfeed.inputs.rows.identity import function_key
 from towerfeed.inputs.rows.pickling import Portable, pickled
 from towerfeed.inputs.rows.processes import CALLS_EACH, MAX_WORKERS, ProcessPool
@@ -29,7 +29,6 @@ Inputs = Callable[[np.ndarray], Batch]  # the given rows, as a copy that the fun
 Errors = dict[int, Exception]
 
 KEEP = "keep"  # the one column of a predicate's results
-_PICTURES = "schema={name: bytes} takes PIL images, and uint8 arrays in HWC order, of any size."
 _CHECKED_ALONE = 6  # rows
 
 
@@ -41,8 +40,7 @@ class Function:
             raise ValueError(f"{method} takes a function of one row, not {fn!r:.80}.")
         if not isinstance(version, str | int | float | None):
             raise ValueError(f"version must be a string or a number, not {version!r:.80}.")
-        named = fn.func if isinstance(fn, functools.partial) else fn
-        self._name = f"{method}'s function {getattr(named, '__name__', type(named).__name__)}"
+        self._name = f"the function {function_name(fn)} of {method}"
         self.method, self.batched, self.version = method, bool(batched), version
         self.fn = Portable(fn, self._name)
 
@@ -66,7 +64,7 @@ class Function:
         """The results, as new values of `schema`. Raises CallError or Misfit."""
         count = count_rows(batch)
         if not self.batched:
-            return collect(self.rows(batch), count, schema, _array, _PICTURES)
+            return collect(self.rows(batch), count, schema, _array, _any_size)
         ours = {id(values): values for values in batch.values()}
         result, ready = self.whole(batch), {}
         for name in result.keys() & schema.keys():
@@ -78,7 +76,7 @@ class Function:
             ready = {}
         rest = {name: values for name, values in result.items() if name not in ready}
         left = {name: column for name, column in schema.items() if name not in ready}
-        return ready | collect(rows_of(rest, count), count, left, _array, _PICTURES)
+        return ready | collect(rows_of(rest, count), count, left, _array, _any_size)
 
     def whole(self, batch: Batch) -> Batch:
         count, result = count_rows(batch), self._named(0, call(0, self._result, dict(batch)))
@@ -160,6 +158,15 @@ def _array(name: str, value: Any, column: Column | None = None) -> Any:
     return value if isinstance(value, SparseRows) else items.array_of(name, value, column)
 
 
+def _any_size(name: str, column: Column, shape: tuple[int, ...]) -> str:
+    """The remedy for a row whose shape differs past its first axis."""
+    channels = shape[2:] == column.shape[2:] and shape[2:] in ((1,), (3,), (4,))
+    if column.dtype == np.uint8 and (channels or len(shape) == 2):
+        grey = "" if channels else " Return PIL images, or arrays with a last axis of 1."
+        return f"To take pictures of any size, pass schema={{{name!r}: 'bytes'}}.{grey}"
+    return "Only the first axis may vary: put the one that varies first, or make the rows alike."
+
+
 def _ready(values: Any, column: Column, ours: Any) -> Any:
     """Whole `values` that need no look at each row, or None. Only `ours` need no copy."""
     if column.is_text or not isinstance(values, (np.ndarray, Ragged, SparseRows)):
@@ -194,40 +201,36 @@ class Calls:
         done: list[tuple[np.ndarray, Any]] = []
         errors = Errors()
 
-        def attempt(rows: np.ndarray) -> GeneratorError | None:
-            """Rows are computed again after an error, from inputs that are new."""
-            try:
-                with naming(lambda at: f"On {describe(rows[at])}, {self.function}"):
-                    try:
-                        done.append((rows, (self.pool or self._compute)(inputs(rows))))
-                    except CallError as error:
-                        places.append(error.args[0])
-                        raise
-            except GeneratorError as error:
-                if not places:  # A process has died.
-                    raise
-                return error
-            return None
+        def name(rows: np.ndarray, at: int) -> str:
+            return f"On {describe(rows[at])}, {self.function}"
 
         def settle(rows: np.ndarray) -> None:
-            while len(rows) and (error := attempt(rows)):
-                at, before = places.pop(), len(errors)
-                if self.function.batched and len(rows) > 1:
-                    for half in np.array_split(rows, 2):
-                        settle(half)
-                    if len(errors) == before:
-                        raise GeneratorError(
-                            f"{error}, when given this row among {len(rows)}, but on none of them "
-                            "alone. With batched=True, it must take any number of rows."
-                        ) from error.__cause__
+            """After an error the other rows are computed again, from inputs that are new."""
+            while len(rows):
+                try:
+                    done.append((rows, (self.pool or self._compute)(inputs(rows))))
                     return
-                if not masks:
+                except (CallError, Misfit) as failure:
+                    at, raised = failure.row, isinstance(failure, CallError)
+                    error = named(failure, functools.partial(name, rows), failure.__cause__)
+                if raised and self.function.batched and len(rows) > 1:
+                    return halve(rows, error)
+                if not (raised and masks):
                     raise error
                 errors[int(rows[at])] = error
                 settle(rows[:at])
                 rows = rows[at + 1 :]
 
-        places: list[int] = []
+        def halve(rows: np.ndarray, error: Exception) -> None:
+            before = len(errors)
+            for half in np.array_split(rows, 2):
+                settle(half)
+            if len(errors) == before:
+                raise GeneratorError(
+                    f"{error}, when given this row among {len(rows)}, but on none of them alone. "
+                    "With batched=True, it must take any number of rows."
+                ) from error.__cause__
+
         settle(rows)
         return done, errors
 
@@ -260,7 +263,7 @@ def sample_results(
 
 def collected(results: Sequence[Row], schema: Schema) -> Batch:
     """Rows of results as columns. Raises Misfit."""
-    return collect(results, len(results), schema, _array, _PICTURES)
+    return collect(results, len(results), schema, _array, _any_size)
 
 
 def _copied(row: Row) -> Row:

@@ -186,8 +186,9 @@ def map_source(
     made = functions.guess_columns(function, {n: source.schema[n] for n in keys}, pairs, schema)
     if not made or made.keys() & RESERVED:
         raise ValueError(
-            f"{function} returned the columns {list(made)}. It must return at least one, and "
-            "neither 'index' nor 'mask', which every batch has. To leave columns out, use select."
+            f"In {source.name}, {function} returned the columns {list(made)}. It must return at "
+            "least one, and neither 'index' nor 'mask', which every batch has. To leave columns "
+            "out, use select."
         )
     size = mean_row_bytes(sample.columns(function, check_schema(made)), made)
     calls = Calls(function, functools.partial(function.columns, made), processes)

@@ -79,7 +79,7 @@ def filter_source(
         rows = np.flatnonzero(source.fact(fact) if len(source) else ())
     if not len(rows):
         raise ValueError(
-            f"{function} keeps none of the {len(source)} rows of {source.name}. It must return "
+            f"Of the {len(source)} rows of {source.name}, {function} keeps none. It must return "
             "True for the rows to keep. Text reaches it as bytes, which never equal a str."
         )
     return Subset(source, rows, by_chunk=True, version=version)

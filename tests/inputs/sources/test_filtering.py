@@ -134,7 +134,7 @@ def test_nothing_is_stored_of_unknown_content_without_a_version(calls, caplog):
         for options, counts in (({}, [4, 4]), ({"version": 1}, [4, 0])):
             runs = [(kept(source.filter(fn, **options)), len(calls())) for _ in "ab"]
             assert runs == [([2, 3], count) for count in counts]
-    assert "function locked are not stored" in caplog.text
+    assert "function locked of filter are not stored" in caplog.text
 
 
 def test_processes_call_it(tmp_path, calls):
@@ -178,7 +178,7 @@ def test_a_filtered_mixture_keeps_its_ratios():
         (lambda row: row["n"] % 2, True, DataError, "not True or False"),
         (lambda row: True, True, DataError, "returned a single bool"),
         (lambda row: row["n"] > row["n"].mean(), True, DataError, "alone than among"),
-        (lambda row: False, False, ValueError, "keeps none of the 9 rows"),
+        (lambda row: False, False, ValueError, "Of the 9 rows .* keeps none"),
         (lambda row: [True][row["n"] // 8], False, GeneratorError, "row 8 .* raised IndexError"),
     ],
 )
