@@ -164,6 +164,26 @@ def test_own_data():
     assert [int("".join(map(str, row))) for row in batch["digits"]] == list(batch["index"] ** 2)
 
 
+def test_preparing(photos, capsys):
+    members = []
+    for n in range(12):
+        about = b'{"score": %.1f, "width": %d, "height": 2}' % (n / 10, 3 if n < 2 else 1)
+        fields = {"jpg": builders.png(IMAGES[0]), "json": about, "txt": b"a" * (n + 1)}
+        members += [(f"{n}.{field}", content) for field, content in fields.items()]
+    builders.save(Path("tars/0.tar"), tar(members))
+    lines = [f"{name}/{row}.png,{row * 10}" for row in range(8) for name in ("red", "blue")]
+    Path("about.csv").write_text("\n".join(["file,age", *lines]))
+    names = run("docs/guides/preparing.md")
+    assert capsys.readouterr().out == "9 of 12\n"
+    good, aged = first(names["photos"]), first(names["aged"])
+    assert [len(text) - 1 for text in good["caption"]] == good["index"].tolist()
+    assert good["index"].min() >= 3 and first(names["balanced"])["wide"].sum() == 4
+    grouped = first(names["grouped"])
+    assert (grouped["tokens_mask"].sum(1) - 1).tolist() == grouped["index"].tolist()
+    assert (first(names["packed"])["tokens"] == ord("a")).sum() == 4 * 78
+    assert aged["age"].tolist() == [int(path[-5:-4]) * 10 for path in aged["path"]]
+
+
 def test_mixing(capsys):
     names = run("docs/guides/mixing.md")
     assert capsys.readouterr().out == "[10 90]\n"
