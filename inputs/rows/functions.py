@@ -184,6 +184,49 @@ def _ready(values: Any, column: Column, ours: Any) -> Any:
     return kind_of(column).conform(values, column) if alike else None
 
 
+@dataclasses.dataclass
+class _Search:
+    """After an error the other rows are computed again, from inputs that are new."""
+
+    function: Function
+    compute: Callable[[Batch], Any]
+    inputs: Inputs
+    describe: Callable[[int], str]
+    masks: bool
+    done: list[tuple[np.ndarray, Any]] = dataclasses.field(default_factory=list)
+    errors: Errors = dataclasses.field(default_factory=dict)
+
+    def settle(self, rows: np.ndarray) -> None:
+        while len(rows):
+            try:
+                self.done.append((rows, self.compute(self.inputs(rows))))
+                return
+            except (CallError, Misfit) as failure:
+                at, raised = failure.row, isinstance(failure, CallError)
+                error = named(failure, functools.partial(self._name, rows), failure.__cause__)
+            if raised and self.function.batched and len(rows) > 1:
+                self._halve(rows, error)
+                return
+            if not (raised and self.masks):
+                raise error
+            self.errors[int(rows[at])] = error
+            self.settle(rows[:at])
+            rows = rows[at + 1 :]
+
+    def _halve(self, rows: np.ndarray, error: Exception) -> None:
+        before = len(self.errors)
+        for half in np.array_split(rows, 2):
+            self.settle(half)
+        if len(self.errors) == before:
+            raise GeneratorError(
+                f"{error}, when given this row among {len(rows)}, but on none of them alone. With "
+                "batched=True, it must take any number of rows."
+            ) from error.__cause__
+
+    def _name(self, rows: np.ndarray, at: int) -> str:
+        return f"On {self.describe(rows[at])}, {self.function}"
+
+
 class Calls:
     """Calls `compute(batch)`, which runs `function`, and finds the rows on which that raises."""
 
@@ -198,41 +241,9 @@ class Calls:
         self, inputs: Inputs, rows: np.ndarray, describe: Callable[[int], str], masks: bool = False
     ) -> tuple[list[tuple[np.ndarray, Any]], Errors]:
         """Runs of `rows` with their results, and with `masks` the errors of the other rows."""
-        done: list[tuple[np.ndarray, Any]] = []
-        errors = Errors()
-
-        def name(rows: np.ndarray, at: int) -> str:
-            return f"On {describe(rows[at])}, {self.function}"
-
-        def settle(rows: np.ndarray) -> None:
-            """After an error the other rows are computed again, from inputs that are new."""
-            while len(rows):
-                try:
-                    done.append((rows, (self.pool or self._compute)(inputs(rows))))
-                    return
-                except (CallError, Misfit) as failure:
-                    at, raised = failure.row, isinstance(failure, CallError)
-                    error = named(failure, functools.partial(name, rows), failure.__cause__)
-                if raised and self.function.batched and len(rows) > 1:
-                    return halve(rows, error)
-                if not (raised and masks):
-                    raise error
-                errors[int(rows[at])] = error
-                settle(rows[:at])
-                rows = rows[at + 1 :]
-
-        def halve(rows: np.ndarray, error: Exception) -> None:
-            before = len(errors)
-            for half in np.array_split(rows, 2):
-                settle(half)
-            if len(errors) == before:
-                raise GeneratorError(
-                    f"{error}, when given this row among {len(rows)}, but on none of them alone. "
-                    "With batched=True, it must take any number of rows."
-                ) from error.__cause__
-
-        settle(rows)
-        return done, errors
+        search = _Search(self.function, self.pool or self._compute, inputs, describe, masks)
+        search.settle(rows)
+        return search.done, search.errors
 
     @property
     def threads(self) -> int:

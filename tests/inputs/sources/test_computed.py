@@ -293,7 +293,11 @@ def test_recorded_identities():
     source = numbers().map(lambda r: {"a": [r["n"]] * (r["n"] % 3), "b": str(r["n"]), "c": 0.5})
     kept = source.filter(lambda row: len(row["a"]) > 0, version="v").select({"x": "a"})
     both = kept.with_columns({"y": np.arange(len(kept))})
-    assert [each.stream_fingerprint for each in (source, kept, both)] == []
+    assert [each.stream_fingerprint for each in (source, kept, both)] == [
+        "b1df8955b01087191ae149216199090e",
+        "5d2386833b4e86c1f387f0f25e328c84",
+        "1abac74f2b63a5c579b514e2448923fc",
+    ]
 
 
 def test_a_version_gives_unknown_content_a_key_of_its_rows():
