@@ -43,7 +43,7 @@ _GIL_BATCHES = BATCH, 1024
 _MOST_ROUNDS = 3  # A peer takes up to 20 seconds to start, in each round.
 
 
-def _folder(work: str, settings: Settings) -> str:
+def folder_of(work: str, settings: Settings) -> str:
     """`settings.photos`, or a folder of made-up ones of ImageNet's size and bits a pixel."""
     folder = settings.photos or os.path.join(work, "made-up-photos")
     if not os.path.exists(folder) and not settings.photos:
@@ -58,7 +58,7 @@ def _folder(work: str, settings: Settings) -> str:
     return folder
 
 
-def _paths(folder: str) -> list[str]:
+def paths_in(folder: str) -> list[str]:
     return sorted(glob.glob(os.path.join(glob.escape(os.path.abspath(folder)), "*", "*")))
 
 
@@ -151,14 +151,14 @@ def _contest(
 
 def photos(work: str, settings: Settings) -> Iterator[Figure]:
     """Photos in place: images a second at batch 128, and ratios"""
-    folder = _folder(work, settings)
-    yield from _contest(functools.partial(_listed, _paths(folder)), folder, IN_PLACE, settings)
+    folder = folder_of(work, settings)
+    yield from _contest(functools.partial(_listed, paths_in(folder)), folder, IN_PLACE, settings)
 
 
 def photo_records(work: str, settings: Settings) -> Iterator[Figure]:
     """Photos converted at max_side=500, quality=90: images a second at batch 128, and ratios"""
-    originals = _folder(work, settings)
-    source, folder = _listed(_paths(originals)), os.path.join(work, "photo-records")
+    originals = folder_of(work, settings)
+    source, folder = _listed(paths_in(originals)), os.path.join(work, "photo-records")
     start = time.perf_counter()
     towerfeed.write_records(source, folder, max_side=500, quality=90)
     yield Figure("converting", len(source) / (time.perf_counter() - start))
@@ -193,7 +193,7 @@ def photo_folder(work: str, settings: Settings) -> Iterator[Figure]:
     """A large folder of photos (hard links), each time in a new process"""
     folder, copies = os.path.join(work, "linked-photos"), os.path.join(work, "copied-photos")
     os.makedirs(copies)
-    paths = enumerate(_paths(_folder(work, settings))[:1000])
+    paths = enumerate(paths_in(folder_of(work, settings))[:1000])
     originals = [shutil.copy(path, os.path.join(copies, str(number))) for number, path in paths]
     count = max(BATCH, round(100_000 * settings.scale))
     _link(originals, folder, range(count))

@@ -1,6 +1,7 @@
 """The feed draws what docs/reference/photo-draws.md says: torchvision's distributions."""
 
 import collections
+import random
 import re
 import types
 
@@ -95,6 +96,26 @@ def test_the_page_gives_the_draws_of_mixing_and_of_map_rows(page, lanes):
             right["mixup"] = pytest.approx(page.mix_up(u["MixUp"], 0.4))
         assert row["draws"] == right | {"partner": rows[other]["index"]}
         assert drawn == page.map_rows_rng(3, 1, position).random()
+
+
+def test_the_page_gives_the_seeds_of_map_batch_and_of_processes(page):
+    import torch
+
+    def draw(row, _):
+        import torch
+
+        return row | {"u": [random.random(), np.random.random(), torch.rand(()).item()]}
+
+    def note(batch, seeds):
+        return batch | {"seed": seeds}
+
+    recipe = [T.MapBatch(note), T.MapRows(draw, 1), T.MapBatch(note)]
+    step = next(feed_of(pictures(), recipe, 6).numpy())
+    with torch.random.fork_rng([]):
+        for position in range(6):
+            assert step["seed"][position] == page.map_batch_seed(3, 1, position)
+            page.seed_globals(page.map_rows_seed(3, 0, position))
+            assert step["u"][position].tolist() == draw({}, None)["u"]
 
 
 def drawn(step, name, size=(8, 8)):
