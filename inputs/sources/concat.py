@@ -11,7 +11,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Lengths, Schema, describe
 from towerfeed.inputs.sources.access import Access, after_concat
-from towerfeed.inputs.sources.derived import Extended
+from towerfeed.inputs.sources.derived import Extended, known_by_rows, whole_part
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource
@@ -137,14 +137,14 @@ class Concat(Joined):
 
     def _join(self, alike: Sequence[MixturePart], in_place: bool) -> MixturePart:
         """Mixtures with the same ratios join part by part."""
-        whole = [Extended(part.source, self.schema, part.constants) for part in alike]
+        whole = [whole_part(part, self.schema) for part in alike]
         rows = [np.asarray(p.rows, np.int64) + self.part_starts[n] for n, p in enumerate(alike)]
         source = Concat(whole, self.name, in_place)
         return dataclasses.replace(alike[0], source=source, rows=np.concatenate(rows), constants={})
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        if self.access.hashed_whole and not self.computes():
+        if self.access.hashed_whole and known_by_rows(self):
             return self.fingerprint
         return fingerprint_of("concat", [part.stream_fingerprint for part in self.made_from])
 

@@ -72,7 +72,7 @@ class Derived(Source):
 
     @functools.cached_property
     def stream_fingerprint(self) -> str:
-        if self._base.access.hashed_whole and self.access.hashed_whole and not self.computes():
+        if self._base.access.hashed_whole and self.access.hashed_whole and known_by_rows(self):
             return self.fingerprint
         whole = isinstance(self._rows, range) and len(self) == len(self._base)
         if whole and self.schema != self._base.schema:
@@ -191,6 +191,15 @@ class _WholePart(Extended):
     @property
     def stream_fingerprint(self) -> str:  # type: ignore[override]
         return self._base.stream_fingerprint
+
+
+def known_by_rows(source: Source) -> bool:
+    """Whether a state may hash its rows: no function makes them, and none has a part's number."""
+    return not source.computes() and not _has_part(source)
+
+
+def _has_part(source: Source) -> bool:
+    return isinstance(source, _WholePart) or any(map(_has_part, source.made_from))
 
 
 def whole_part(part: MixturePart, schema: Schema) -> Source:
