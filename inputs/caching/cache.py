@@ -14,7 +14,7 @@ from towerfeed.inputs.files import claims, storage
 from towerfeed.inputs.sources.mixture import with_parts
 from towerfeed.inputs.sources.source import Source
 
-_ATTEMPTS = 4
+_ATTEMPTS = 6
 
 
 def cache(
@@ -61,20 +61,23 @@ def _complete(job: Job, executor: Executor | None) -> Tables:
     layout = job.layout
     for _ in range(_ATTEMPTS):
         layout.describe(job.source.name, len(job.source), job.count)
-        layout.clear_work(finished=False)
-        if job.missing():
-            with contextlib.suppress(OSError):  # It would vouch for pieces that are made anew.
-                storage.discard(layout.summary)
-            run(job, executor)
         with claims.wait_for(layout.claim(layout.summary), f"finishing {layout.path}"):
-            if not (summary := read_summary(layout)):
-                storage.discard(layout.summary)
-                layout.clear_work(finished=not job.missing())
-                write_summary(layout, job.form, job.count)
-                summary = read_summary(layout)
-        if summary:
-            return summary
+            if summary := read_summary(layout) or _summarise(job):
+                return summary
+        if job.missing():
+            run(job, executor)
     raise DataError(
         f"Pieces in {layout.path} keep vanishing or changing once they are written. Check what "
         "else writes there, or pass another `folder`."
     )
+
+
+def _summarise(job: Job) -> Tables | None:
+    """An old summary goes in any case, as it would vouch for pieces that are made anew."""
+    layout, finished = job.layout, not job.missing()
+    with contextlib.suppress(OSError):  # Writing then says what is wrong with the folder.
+        storage.discard(layout.summary)
+    layout.clear_work(finished)
+    if finished:
+        write_summary(layout, job.form, job.count)
+    return read_summary(layout) if finished else None

@@ -17,7 +17,7 @@ from towerfeed.inputs.caching.tables import Damaged, Tables, digest
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Batch
-from towerfeed.inputs.files import bulk
+from towerfeed.inputs.files import bulk, storage
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
@@ -83,7 +83,7 @@ class Cached(Source):
         for piece in np.unique(pieces[~self._kept_checked[pieces]]).tolist():
             own = kept[self._starts[piece] : self._starts[piece + 1]]
             if digest(own.data) != self._kept_hashes.item(piece):
-                raise _removed(self._layout.summary, "is damaged")
+                raise self._damaged(self._layout.summary, "is damaged")
             self._kept_checked[piece] = True
         return self._source_starts[pieces] + kept[rows]
 
@@ -104,7 +104,7 @@ class Cached(Source):
                         raise Damaged("has changed since it was opened")
                     self._tables[name] = summary.mapped(name, check)
                 except Damaged as error:
-                    raise _removed(self._layout.summary, error) from error
+                    raise self._damaged(self._layout.summary, error) from error
             return self._tables[name]
 
     @contextlib.contextmanager
@@ -165,16 +165,16 @@ class Cached(Source):
             self._pieces = dict([*self._pieces.copy().items()][-_OPEN_PIECES:]) | {number: piece}
             return read(piece)
         except Damaged as error:
-            raise _removed(path, error) from error
+            raise self._damaged(path, error) from error
 
-
-def _removed(path: str, cause: object) -> DataError:
-    """Removes a damaged file, so that the next run makes it again."""
-    remedy = "Run"
-    try:
-        os.remove(path)
-    except FileNotFoundError:
-        pass
-    except OSError:
-        remedy = "Delete it, and run"
-    return DataError(f"{path} {cause}. {remedy} the program again: `cache` then makes it anew.")
+    def _damaged(self, path: str, cause: object) -> DataError:
+        """Removes the file, so that the next run makes it anew, unless another run already has."""
+        remedy, current = "Run", self._summary_hash
+        with contextlib.suppress(Damaged):
+            current = Tables(self._layout.summary).hash
+        try:
+            if current == self._summary_hash:
+                storage.discard(path)
+        except OSError:
+            remedy = "Delete it, and run"
+        return DataError(f"{path} {cause}. {remedy} the program again: `cache` then makes it anew.")

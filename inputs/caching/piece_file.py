@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-import google_crc32c
 import numpy as np
 
 from towerfeed.inputs.caching.layout import Write
@@ -78,14 +77,13 @@ def write_piece(write: Write, form: Format, parts: Iterable[Converted]) -> None:
                 content[name] += int(kind_of(column).size(batch[name]))
             if name in form.measured:
                 tables[f"lengths/{name}"].append(batch[name].lengths if column.ragged else lengths)
-        records = form.codec.records(batch, count)
-        bounds = offsets_of(np.fromiter(map(len, records), np.int64, count))
-        data, cuts = memoryview(b"".join(records)), _extents(bounds, form.codec.fixed_bytes)
+        records, bounds, crcs = form.codec.records(batch, count)
+        data, cuts = records.data, _extents(bounds, form.codec.fixed_bytes)
         hashes = [digest(data[a:b]) for a, b in itertools.pairwise(cuts.tolist())]
         tables["hashes"].append(np.array(hashes, np.uint64))
         tables["extents"].append(cuts[1:] + size)
         tables["records"].append(bounds[1:] + size)
-        tables["crcs"].append(np.fromiter(map(google_crc32c.value, records), np.uint32, count))
+        tables["crcs"].append(crcs)
         write(data)
         size += len(data)
         del batch, records, data  # before the next part is computed

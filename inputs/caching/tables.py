@@ -12,6 +12,7 @@ import xxhash
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.caching.layout import Write
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.mapping import side_by_side
 
 _TAIL = struct.Struct("<QQ")  # the footer's size and hash
 _ALIGNMENT = 8
@@ -92,8 +93,8 @@ class Tables:
         dtype, offset, count, right = self._listed[name]
         if self._map is None:
             with reading():
-                self.file.check()
-            self._map = np.memmap(self.file.path, mode="c" if writable else "r")
+                self._map = side_by_side([self.file])  # It holds no descriptor.
+            self._map = np.memmap(self.file.path, mode="c") if writable else self._map
         table = np.frombuffer(self._map, dtype, count, offset)
         if check and digest(table.data) != right:
             raise Damaged("is damaged")

@@ -1,6 +1,5 @@
 """TFRecord framing: length, checksum of the length, payload, checksum of the payload."""
 
-import functools
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -59,16 +58,6 @@ def _checksum_of(data: bytes) -> bytes:
     return struct.pack("<I", _masked(google_crc32c.value(data)) & 0xFFFFFFFF)
 
 
-@functools.lru_cache(4096)
-def _header(length: int) -> bytes:
-    packed = struct.pack("<Q", length)
-    return packed + _checksum_of(packed)
-
-
-def frame(payload: bytes) -> bytes:
-    return b"".join((_header(len(payload)), payload, _checksum_of(payload)))
-
-
 def payload_length(head: bytes) -> int | None:
     """The length that a record's first 12 bytes give, or None if they are not a header."""
     length = int.from_bytes(head[:8], "little")
@@ -76,16 +65,40 @@ def payload_length(head: bytes) -> int | None:
 
 
 def _checksum(k: Kernel, crc32c: int, address: Value, size: Value) -> Value:
-    """The masked CRC-32C of a run of bytes, by the C function at `crc32c` if there is one."""
+    return _masked(_crc(k, crc32c, address, size))
+
+
+def _crc(k: Kernel, crc32c: int, address: Value, size: Value) -> Value:
+    """The CRC-32C of a run of bytes, by the C function at `crc32c` if there is one."""
     if crc32c:
-        return _masked(k.call(crc32c, address, size).to(I32))
+        return k.call(crc32c, address, size).to(I32)
     state = Variable(k.constant(-1, I32))
     for at in k.range(size):
         crc = state.get() ^ k.load(address + at, U8).to(I32)
         for _ in range(8):
             crc = (crc >> 1) ^ (-(crc & 1) & _POLYNOMIAL)
         state.set(crc)
-    return _masked(~state.get())
+    return ~state.get()
+
+
+@compiled(4)
+def _framing_kernel(crc32c: int, k: Kernel, *arguments: Value) -> None:
+    data, bounds, count, crcs = arguments
+    for i in k.range(count):
+        start = k.load(bounds + i * 8)
+        head, length = data + start, k.load(bounds + i * 8 + 8) - start - OVERHEAD
+        k.store(head, length)
+        k.store(head + 8, _checksum(k, crc32c, head, k.constant(8)))
+        k.store(head + HEADER + length, _checksum(k, crc32c, head + HEADER, length))
+        k.store(crcs + i * 4, _crc(k, crc32c, head, length + OVERHEAD))
+
+
+def frame_in_place(data: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """Fills in the framing of the records between int64 `bounds`. Gives each one's CRC-32C."""
+    assert bounds[0] == 0 and bounds[-1] == len(data) and (np.diff(bounds) >= OVERHEAD).all()
+    crcs = np.empty(len(bounds) - 1, np.uint32)
+    _framing_kernel(bulk.crc32c_address())(data, bounds, len(crcs), crcs)
+    return crcs
 
 
 @compiled(5)

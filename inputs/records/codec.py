@@ -8,12 +8,12 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerfeed.inputs.columns.gather import gather_runs
-from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.gather import copy_runs, gather_runs
+from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
@@ -30,12 +30,37 @@ _WEIGHTS = np.uint64(1) << _SHIFTS
 _CONTINUES = np.array([128] * 9 + [0], np.uint8)
 _LENGTH_WEIGHTS = 128 ** np.arange(_PADDED)
 _item_head = functools.lru_cache(4096)(lambda size: _field(1, size))
-_example_head = functools.lru_cache(4096)(lambda size: _field(1, size, _PADDED))
+
+
+class Records(NamedTuple):
+    """Framed records end to end, as uint8; 0 and where each ends; and each one's CRC-32C."""
+
+    data: np.ndarray
+    bounds: np.ndarray
+    crcs: np.ndarray
+
+    def each(self) -> list[bytes]:
+        return [record.tobytes() for record in Ragged(self.data, self.bounds)]
 
 
 def _varint(number: int, width: int = 0) -> bytes:
     width = width or max(1, -(-number.bit_length() // 7))
     return bytes((number >> 7 * i) & 127 | 128 * (i < width - 1) for i in range(width))
+
+
+def _padded(numbers: np.ndarray) -> np.ndarray:
+    """Each number's varint of `_PADDED` bytes, as rows."""
+    groups = numbers.astype(np.uint64)[:, None] >> _SHIFTS[:_PADDED]
+    return groups.astype(np.uint8) & 127 | _CONTINUES[-_PADDED:]
+
+
+def _even(rows: np.ndarray) -> Ragged:
+    """A view of rows of bytes."""
+    return Ragged(rows.reshape(-1), np.arange(len(rows) + 1) * rows.shape[1])
+
+
+def _joined(rows: list[bytes]) -> Ragged:
+    return Ragged.from_lengths(list(map(len, rows)), np.frombuffer(b"".join(rows), np.uint8))
 
 
 def _field(number: int, size: int, width: int = 0) -> bytes:
@@ -69,23 +94,29 @@ class _Varying:
 
     def __init__(self, key: str, column: Column, kind: int = _BYTES) -> None:
         self.key, self.column, self._kind = key, column, kind
-        self.head_bytes = len(self._head(0))
+        self._empty = np.frombuffer(self._head(0), np.uint8)
+        self.head_bytes = len(self._empty)
+        # Each length in the head grows with the content. Their last bytes show where they lie.
+        large = np.frombuffer(self._head(_LENGTH_WEIGHTS.item(-1)), np.uint8)
+        self._length_ends = (np.flatnonzero(large != self._empty) + 1).tolist()
 
     def _head(self, size: int) -> bytes:
         return _entry_head(self.key, self._kind, size, _PADDED)
 
-    def _contents(self, values: Any) -> list[bytes]:
+    def _contents(self, values: Any) -> Ragged:
         raise NotImplementedError
 
     def decode(self, raw: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Any:
         """The column, given where each row's content lies. Raises ValueError or IndexError."""
         raise NotImplementedError
 
-    def encode(self, values: Any) -> tuple[list[bytes], list[bytes]]:
-        """Each row's head, and its content."""
+    def encode(self, values: Any) -> tuple[Ragged, Ragged]:
+        """The bytes of each row's head, and of its content."""
         contents = self._contents(values)
-        heads = {size: self._head(size) for size in set(map(len, contents))}
-        return [heads[len(content)] for content in contents], contents
+        heads = np.tile(self._empty, (len(contents), 1))
+        for end in self._length_ends:
+            heads[:, end - _PADDED : end] = _padded(contents.lengths + self.head_bytes - end)
+        return _even(heads), contents
 
     def find(self, raw: np.ndarray, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where the contents start and stop, given where their heads start."""
@@ -97,8 +128,8 @@ class _Varying:
 class _Bytes(_Varying):
     """One bytes value a row."""
 
-    def _contents(self, values: Any) -> list[bytes]:
-        return values.tolist()
+    def _contents(self, values: Any) -> Ragged:
+        return _joined(values.tolist())
 
     def decode(self, raw: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         if len(raw) > _WORTH_A_KERNEL * len(starts):
@@ -110,9 +141,10 @@ class _Bytes(_Varying):
 class _Numbers(_Varying):
     """A ragged row's numbers as they lie in memory, which is also how protobuf packs floats."""
 
-    def _contents(self, values: Any) -> list[bytes]:
-        numbers = values.values.astype(self.column.dtype, copy=False)
-        return [row.tobytes() for row in Ragged(numbers, values.offsets)]
+    def _contents(self, values: Any) -> Ragged:
+        numbers = np.ascontiguousarray(values.values, self.column.dtype)
+        item = math.prod(numbers.shape[1:]) * numbers.itemsize
+        return Ragged(numbers.reshape(-1).view(np.uint8), values.offsets.astype(np.int64) * item)
 
     def decode(self, raw: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Ragged:
         item, dtype, sizes = self.column.shape[1:], self.column.dtype, stops - starts
@@ -129,9 +161,9 @@ class _BytesList(_Varying):
     def _head(self, size: int) -> bytes:
         return _list_head(self.key, _BYTES, size, _PADDED)
 
-    def _contents(self, values: Any) -> list[bytes]:
+    def _contents(self, values: Any) -> Ragged:
         rows = (row.ravel().tolist() for row in values)
-        return [b"".join([_item_head(len(item)) + item for item in row]) for row in rows]
+        return _joined([b"".join([_item_head(len(item)) + item for item in row]) for row in rows])
 
     def decode(self, raw: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Any:
         spans = zip(starts.tolist(), stops.tolist(), strict=True)
@@ -200,7 +232,7 @@ class Codec:
         dense = {name: column for name, column in schema.items() if name not in self.varying}
         dense |= {f"{name}/length": Column((), np.int64) for name in self._sparse}
         keys, self._fixed_features = {name: name for name in dense}, []
-        fixed = bytearray(tfrecord.HEADER) + _example_head(0)
+        fixed = bytearray(tfrecord.HEADER) + _field(1, 0, _PADDED)
         for key, size in self._image_sizes().items():
             keys["image"], value = "image_raw", _varint(size)
             fixed += _entry_head(key, _INTEGERS, len(value)) + value
@@ -234,27 +266,34 @@ class Codec:
         """What lies before a varying column's content in a record, after the one before it."""
         return next(feature.head_bytes for _, feature in self._features if feature.key == key)
 
-    def records(self, batch: Batch, count: int) -> list[bytes]:
-        """Each row's framed record. In version 1, text must have its schema's width."""
+    def records(self, batch: Batch, count: int) -> Records:
+        """One or more rows. In version 1, text must have its schema's width."""
         batch = dict(batch)
         for name in self._sparse:
             rows = batch.pop(name)
             batch[f"{name}/length"] = rows.lengths
             batch[f"{name}/indices"] = Ragged(rows.columns, rows.starts)
             batch[f"{name}/values"] = Ragged(rows.values, rows.starts)
-        records = np.empty((count, self.fixed_bytes), np.uint8)
-        records[:] = self._fixed
-        for fixed in self._fixed_features:
-            fixed.write(records, batch[fixed.name])
-        start = tfrecord.HEADER + len(_example_head(0))
-        parts = [[record.tobytes() for record in records[:, start:]]]
-        for _, feature in self._features:
-            parts += feature.encode(batch[feature.key])
-        bodies = map(b"".join, zip(*parts, strict=True))
-        return [tfrecord.frame(_example_head(len(body)) + body) for body in bodies]
+        fixed = np.empty((count, self.fixed_bytes), np.uint8)
+        fixed[:] = self._fixed
+        for feature in self._fixed_features:
+            feature.write(fixed, batch[feature.name])
+        parts = [_even(fixed)]
+        for _, varying in self._features:
+            parts += varying.encode(batch[varying.key])
+        sizes = sum(part.lengths for part in parts) + 4
+        # The example's length is the last field before the features.
+        at = tfrecord.HEADER + 1
+        fixed[:, at : at + _PADDED] = _padded(sizes - (at + _PADDED + 4))
+        bounds = offsets_of(sizes)
+        data, targets = np.empty(bounds[-1], np.uint8), bounds[:-1]
+        for part in parts:
+            copy_runs(data, targets, part.values, part.offsets[:-1], part.lengths)
+            targets = targets + part.lengths
+        return Records(data, bounds, tfrecord.frame_in_place(data, bounds))
 
     def encode(self, batch: Batch, count: int) -> bytes:
-        return b"".join(self.records(batch, count))
+        return self.records(batch, count).data.tobytes()
 
     def decode(self, data: bytes | memoryview, count: int, keys: Keys = None) -> Batch:
         """Decodes what `encode` gave, or at least its `keys`. The caller has checked its hash.

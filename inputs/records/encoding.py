@@ -156,7 +156,7 @@ class Format2(Encoding):
             else:
                 batch[name] = kind_of(column).declared(batch[name], column)
                 size += kind_of(column).size(batch[name])
-        return self._codec.records(batch, len(rows)), size
+        return self._codec.records(batch, len(rows)).each(), size
 
     def _cut(self) -> Iterator[Encoded]:
         most = _LARGEST_SHARD if self.max_shard else blocks.BLOCK_BYTES * _BLOCKS_PER_SHARD

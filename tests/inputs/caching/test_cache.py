@@ -249,6 +249,18 @@ def test_pieces_that_were_swapped_or_removed_under_a_reader_are_named(tmp_path):
             cached.read([row])
 
 
+def test_an_old_reader_leaves_a_cache_alone_that_was_computed_anew(tmp_path):
+    def run():
+        return numbers(3).map(lambda _: {"y": np.random.random()}, version=1).cache(tmp_path)
+
+    old = run()
+    shutil.rmtree(tmp_path)
+    new = run()
+    with pytest.raises(DataError, match="has changed"):
+        old.read([0])
+    assert len(everything(new)["y"]) == 3
+
+
 def test_a_function_that_raises_is_named_with_its_row_and_file(tmp_path):
     (tmp_path / "a.csv").write_text("x\n" + "".join(f"{n}\n" for n in range(500)))
     source = towerfeed.from_csv(tmp_path / "a.csv").map(lambda r: {"y": 1 // int(r["x"] - 401)})
@@ -352,7 +364,7 @@ def test_a_cache_of_format_1_opens_with_its_recorded_stream_and_state(tmp_path, 
         feed = Feed(recorded(tmp_path / folder), 5, seed=1)
         assert bool(computed) == (folder == "new")
         assert rows_of(feed, 2)["index"] == RECORDED
-        feed.restore(json.loads((FIXTURE / "state.json").read_text()))
+        feed = feed.restore(json.loads((FIXTURE / "state.json").read_text()))
         rows = rows_of(feed, 1)
         assert rows["index"] == RECORDED[5:]
         ids = dict(zip(rows["index"], rows["ids"], strict=True))

@@ -34,7 +34,9 @@ def shards(folder):
 
 
 def test_framing_matches_a_known_record():
-    assert tfrecord.frame(b"abc").hex() == "0300000000000000b099490e6162636e57f121"
+    record = np.frombuffer(bytes(12) + b"abc" + bytes(4), np.uint8).copy()
+    tfrecord.frame_in_place(record, np.array([0, 19]))
+    assert record.tobytes().hex() == "0300000000000000b099490e6162636e57f121"
 
 
 @given(st.sampled_from(DTYPES.split()), st.sampled_from([(), (1,), (4,), (3, 7)]), st.data())
