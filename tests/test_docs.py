@@ -9,9 +9,14 @@ import towerfeed
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *ROOT.glob("benchmarks/**/*.md")]
-CODE = ["towerfeed/*.py", "towerfeed/commands/*.py", "*.py", "setup.cfg", "Makefile"] + [
-    f"{folder}/**/*.py" for folder in ("inputs", "datasets", "flags", "examples", "benchmarks")
-]
+CODE = [
+    "towerfeed/*.py",
+    "towerfeed/commands/*.py",
+    "towerfeed/hf/*.py",
+    "*.py",
+    "setup.cfg",
+    "Makefile",
+] + [f"{folder}/**/*.py" for folder in ("inputs", "datasets", "flags", "examples", "benchmarks")]
 API = re.findall(r"`([\w.]+)(\([^`]*\))?`", (ROOT / "docs/api.md").read_text())
 PUBLIC = {
     f"{prefix}{name}": (owner, name)

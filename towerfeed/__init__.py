@@ -32,6 +32,7 @@ from towerfeed.inputs.transforms.transform import Step
 
 if TYPE_CHECKING:
     from towerfeed import flags as flags
+    from towerfeed import hf as hf
     from towerfeed import transforms as transforms
     from towerfeed.datasets.discovery.any_path import from_path
     from towerfeed.datasets.formats.nnef import from_nnef, write_nnef
@@ -45,8 +46,10 @@ if TYPE_CHECKING:
     from towerfeed.datasets.tables.json import from_json
     from towerfeed.datasets.tables.libsvm import from_libsvm
     from towerfeed.datasets.tables.parquet import from_parquet
+    from towerfeed.datasets.text.chat import tokenize_chat
     from towerfeed.datasets.text.token_file import from_token_file
     from towerfeed.datasets.text.token_windows import from_tokens
+    from towerfeed.datasets.text.tokenize import tokenize
     from towerfeed.inputs.sources.indexed import from_dataset
     from towerfeed.inputs.sources.packing.pack import pack
     from towerfeed.inputs.training.fit import fit
@@ -95,11 +98,16 @@ __all__ = [
     "register",
     "split",
     "subset",
+    "tokenize",
+    "tokenize_chat",
     "write_nnef",
     "write_records",
 ]
 
+_MODULES = "flags", "hf", "transforms"
 _LAZY = {
+    "tokenize": "datasets.text.tokenize",
+    "tokenize_chat": "datasets.text.chat",
     "from_dataset": "inputs.sources.indexed",
     "pack": "inputs.sources.packing.pack",
     "from_tfrecords": "datasets.shards.tfrecords",
@@ -129,7 +137,7 @@ def _refuse(error: Exception, /, *_: object, **__: object) -> None:
 
 
 def _lazy(name: str) -> object:
-    if name in ("flags", "transforms"):
+    if name in _MODULES:
         return importlib.import_module(f"towerfeed.{name}")
     if name in _LAZY:
         try:
@@ -144,4 +152,4 @@ if not TYPE_CHECKING:  # A type checker would then accept any name.
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "flags", "transforms"]
+    return [*__all__, *_MODULES]
