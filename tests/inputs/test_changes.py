@@ -17,6 +17,7 @@ from tests.inputs.sampling.mixtures import (
     part,
     saved,
     steps,
+    text,
 )
 from tests.reference import stream_rows
 from tests.support import ROOT, assert_same
@@ -364,3 +365,32 @@ def test_a_damaged_mixture_state_is_refused(change, message):
     state = feed.state(1)
     with pytest.raises(ValueError, match=message):
         feed.restore(state | {"mixture": state["mixture"] | change})
+
+
+def test_mixture_states_of_version_1_still_open():
+    states = json.loads((ROOT / "tests/fixtures/mixture_1/states.json").read_text())
+    for name, weights, options, consumed, rows in (
+        (
+            "fixed",
+            {"a": 1, "b": 1},
+            {},
+            [6, 12],
+            "a3 b10 b26 a4 b39 a9 a22 b30 a13 b27 a19 b24 a5 b4 b17 a12 b21 a2",
+        ),
+        (
+            "changed",
+            {"a": 1, "b": 1, "d": 2},
+            {"lanes": 2, "repeats": 2},
+            [34, 15, 10],
+            "b5 b5 d1 d41 d41 d40 d1 d15 d15 d40 a21 a21 a2 a2 a7 b26 b26 a14",
+        ),
+        (
+            "within a pool",
+            {"a": 1, "b": 0, "c": 1},
+            {"group_by": "size"},
+            [7, 11, 0],
+            "a4 b4 b23 b1 b12 b9 b10 b7 a7 b29 a15 b26 c4 c1 a12 c1 a1 a12",
+        ),
+    ):
+        feed = Feed(mixture(weights), 6, seed=0, **options).restore(states[name], "mixture")
+        assert (list(feed.consumed(0).values()), text(by_position(feed, 3))) == (consumed, rows)

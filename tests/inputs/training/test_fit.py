@@ -91,3 +91,22 @@ def test_feeds_in_the_wrong_role_are_refused():
         towerfeed.fit(None, test)
     with pytest.raises(ValueError, match="validation_data is a training feed"):
         towerfeed.fit(None, train, validation_data=train)
+
+
+def test_fit_goes_on_with_another_mixture_only_if_allowed(tmp_path):
+    rows = {"image": np.ones((8, 2), np.float32), "label": np.zeros(8, np.float32)}
+    parts = dict.fromkeys("ab", towerfeed.from_arrays(rows))
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=False)
+
+    def train(weight, epochs, **options):
+        feed = towerfeed.Feed(towerfeed.mix(parts, {"a": 1, "b": weight}), 4, seed=0)
+        return towerfeed.fit(
+            model, feed, epochs=epochs, checkpoint_dir=tmp_path, verbose=0, **options
+        )
+
+    train(1, 1)
+    with pytest.raises(towerfeed.DataError, match='allow="mixture"'):
+        train(3, 2)
+    assert len(train(3, 2, allow="mixture")["loss"]) == 1
+    assert train(3, 2) == {}
