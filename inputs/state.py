@@ -12,7 +12,7 @@ from towerfeed.inputs.base.seeds import MAX_POSITION, ORDER_VERSION
 from towerfeed.inputs.runtime import mixture_state
 from towerfeed.inputs.runtime.mixture_state import Comparison
 from towerfeed.inputs.runtime.schedule import Schedule
-from towerfeed.inputs.sampling.mixture_turns import Past, is_weighted, names_of
+from towerfeed.inputs.sampling.mixture_turns import NO_PAST, is_weighted, names_of
 from towerfeed.inputs.sources.derived import Derived
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.transforms.small.recipe import Recipe
@@ -143,17 +143,17 @@ def _compare_mixtures(
     """`found` is what differs in the rest of the state. This says how much of it is the data."""
     source, data, weighted = schedule.source, found["data"], _is_weighted(schedule)
     if not source.mixture_parts or schedule.evaluate or not (data or weighted):
-        return Comparison(Past(), data)
+        return Comparison(NO_PAST, data)
     if "mixture" not in state:
         if weighted and not found["order"]:
             obstacle = (
                 "If it was saved from mix([Part, ...]), restore it on that mixture and save "
                 "again. That state lists the parts, which can then change"
             )
-            return Comparison(Past(), "", "the state lists no parts", obstacle)
-        return Comparison(Past(), f"{data} (that covers a mixture's ratios too)" if data else "")
+            return Comparison(NO_PAST, "", "the state lists no parts", obstacle)
+        return Comparison(NO_PAST, f"{data} (that covers a mixture's ratios too)" if data else "")
     if found["order"]:  # Parts cannot be compared under other options.
-        return Comparison(Past())
+        return Comparison(NO_PAST)
     try:
         saved = mixture_state.load(state["mixture"], schedule)
     except (AttributeError, KeyError, TypeError, ValueError) as error:

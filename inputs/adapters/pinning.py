@@ -7,7 +7,7 @@ import numpy as np
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.runtime.schedule import Schedule, Slices
 from towerfeed.inputs.sampling.mixture_cycles import by_midpoints
-from towerfeed.inputs.sampling.mixture_turns import Past, is_weighted, phases_of
+from towerfeed.inputs.sampling.mixture_turns import NO_PAST, is_weighted, phases_of
 
 
 def warn_of_pinned_parts(schedule: Schedule, slices: Slices) -> None:
@@ -16,7 +16,7 @@ def warn_of_pinned_parts(schedule: Schedule, slices: Slices) -> None:
         return
     if order.span or order.sampler or size % slices.count:  # No cycle places the rows.
         return
-    names, ratios = zip(*phases_of(source, Past())[0].weights, strict=True)
+    names, ratios = zip(*phases_of(source, NO_PAST)[0].weights, strict=True)
     owners, lanes, repeats = by_midpoints(ratios).owners, order.lanes or 1, order.repeats
     # Over the steps, one place of a step meets all of the cycle's that equal it modulo `period`.
     period = math.gcd(size // lanes, len(owners) * repeats)

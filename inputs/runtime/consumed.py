@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from towerfeed.inputs.runtime.schedule import Schedule
-from towerfeed.inputs.sampling.mixture_turns import Name, Past, Turns, names_of, phases_of
+from towerfeed.inputs.sampling.mixture_turns import NO_PAST, Name, Past, Turns, names_of, turns_of
 from towerfeed.inputs.sampling.opening import open_stream
 from towerfeed.inputs.sampling.stream import Order
 from towerfeed.inputs.sampling.windows import before_lane
@@ -25,8 +25,7 @@ def consumed(schedule: Schedule, pool: int) -> dict[Name, int]:
     if order.span:
         rows = _evaluated(schedule, position - sorting)
     else:
-        past = order.restored or Past()
-        turns = Turns(names, phases_of(source, past), past, order)
+        past, turns = order.restored or NO_PAST, turns_of(source, order)
         rows = shown(names, turns, past, order, position - sorting)
     if sorting:  # Within a pool, only the rows' lengths say which have come.
         positions = np.arange(position - sorting, position)

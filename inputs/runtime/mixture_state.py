@@ -10,6 +10,7 @@ from towerfeed.inputs.runtime.consumed import shown
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.sampling.mixture import history_of, order_of
 from towerfeed.inputs.sampling.mixture_turns import (
+    NO_PAST,
     Name,
     PartHistory,
     Past,
@@ -87,7 +88,7 @@ def _begun(phases: Sequence[Phase], position: int) -> tuple[Phase, ...]:
 
 def save(schedule: Schedule, pool: int) -> dict[str, Any]:
     """As JSON. `pool` is the stream's."""
-    past = schedule.order.restored or Past()
+    past = schedule.order.restored or NO_PAST
     own = _histories(schedule, past)
 
     def part(name: Name, history: PartHistory) -> dict[str, Any]:
@@ -115,7 +116,7 @@ def save(schedule: Schedule, pool: int) -> dict[str, Any]:
 
 def describe(schedule: Schedule, pool: int) -> dict[str, str]:
     """What workers must agree on, which includes the weights to come. It is of a fixed size."""
-    past = schedule.order.restored or Past()
+    past = schedule.order.restored or NO_PAST
     found = {
         "parts": list(_histories(schedule, past).items()),
         "weights": phases_of(schedule.source, past),
@@ -170,9 +171,11 @@ def compare(saved: Saved, schedule: Schedule) -> Comparison:
     if not was_weighted:
         saved = _renamed(saved, dict(enumerate(names)))
     own, known = _histories(schedule, saved.past), saved.past.parts
-    for name in names:
+    for place, name in enumerate(names):
         if name in known and known[name].fingerprint != own[name].fingerprint:
             hint = "Other rows need a new name" if was_weighted else "Parts match by place"
+            if saved.names[place : place + 1] != [name]:
+                hint += "; if its rows were cached with their `part`, keep its place in the dict"
             return Comparison(saved.past, f"part {name!r} is not the one that was saved. {hint}")
     phases, horizon = phases_of(schedule.source, saved.past), _horizon(schedule, saved.past.pool)
     change = change or _other_parts(saved.names, names)
@@ -200,12 +203,12 @@ def _compare_fixed(saved: Saved, schedule: Schedule, was_weighted: bool) -> Comp
     """For mix([Part, ...]), whose whole fingerprint says whether it differs."""
     if was_weighted:
         obstacle = "Go on with mix({name: source}, weights)"
-        return Comparison(Past(), "", "it had named parts, and here it has none", obstacle)
-    for name, history in _histories(schedule, Past()).items():
+        return Comparison(NO_PAST, "", "it had named parts, and here it has none", obstacle)
+    for name, history in _histories(schedule, NO_PAST).items():
         if saved.past.parts.get(name, history).fingerprint != history.fingerprint:
-            return Comparison(Past(), f"part {name} is not the one that was saved")
+            return Comparison(NO_PAST, f"part {name} is not the one that was saved")
     obstacle = "mix([Part, ...]) cannot change during a run, but mix({name: source}, weights) can"
-    return Comparison(Past(), "", "it has other parts, ratios, usage or constants", obstacle)
+    return Comparison(NO_PAST, "", "it has other parts, ratios, usage or constants", obstacle)
 
 
 def _renamed(saved: Saved, names: Mapping[Name, Name]) -> Saved:

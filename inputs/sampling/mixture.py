@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from towerfeed.inputs.sampling.mixture_turns import (
+    NO_PAST,
     Name,
     PartHistory,
     Past,
-    Turns,
     is_weighted,
     names_of,
-    phases_of,
+    turns_of,
 )
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream
 from towerfeed.inputs.sampling.windows import by_lane
@@ -48,9 +48,9 @@ class MixtureStream(Stream):
     def __init__(
         self, mixture: Source, order: Order, open_stream: Callable[[Source, Order], Stream]
     ) -> None:
-        past, names = order.restored or Past(), names_of(mixture)
+        past, names = order.restored or NO_PAST, names_of(mixture)
         self._parts, self.pool = mixture.mixture_parts, past.pool
-        self._turns = Turns(names, phases_of(mixture, past), past, order)
+        self._turns = turns_of(mixture, order)
         left = {number: part for number, part in enumerate(self._parts) if len(part.source)}
         self.advice = (*_memory_advice([part.source for part in left.values()], order),)
         self._streams = {

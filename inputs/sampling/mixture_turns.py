@@ -6,6 +6,7 @@ mixture's own stream, before `repeats` shows each row several times and grouping
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -68,6 +69,9 @@ class Past:
     start: int = 0
     held: tuple[Phase, ...] = ()
     pool: int = 0
+
+
+NO_PAST = Past()
 
 
 def names_of(mixture: Source) -> list[Name]:
@@ -220,3 +224,13 @@ class Turns:
             own = numbers == number
             parts[own], inner[own] = self.running(number).at(positions[own])
         return parts, inner
+
+
+def turns_of(mixture: Source, order: Order) -> Turns:
+    """The latest few are shared, so that a run goes through its earlier phases only once."""
+    past = order.restored or NO_PAST
+    deciding = Order(order.seed, lanes=order.lanes, repeats=order.repeats)
+    return _shared_turns(tuple(names_of(mixture)), phases_of(mixture, past), past, deciding)
+
+
+_shared_turns = functools.lru_cache(4)(Turns)
