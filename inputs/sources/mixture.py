@@ -135,6 +135,8 @@ def with_parts(mixture: Source, change: Callable[[Source], Source]) -> Source:
 
 def _mixed(part: Part, number: int, ratio: int = 1) -> MixturePart:
     source, constants = as_source(part.source), _constants(part, number)
+    if any(inner.name for inner in source.mixture_parts):  # No state would hold its weights.
+        raise ValueError(f"Part {number} is a weighted mixture. List its parts here instead.")
     return MixturePart(source, range(0), constants, ratio, part.main, float(part.usage))
 
 

@@ -235,10 +235,9 @@ class Run:
         feed = self.feed(mixture(self.schedule)).restore(self.state, allow)
         if kind == "kill":
             assert feed.state(0) == self.state
-            unbroken = self.last.restore(self.last.state(self.taken))
-            assert (
-                by_position(feed, 6, self.lanes)[:36] == by_position(unbroken, 6, self.lanes)[:36]
-            ).all()
+            unbroken = by_position(self.last, self.taken + 6, self.lanes)
+            following = unbroken[self.taken * self.last.batch_size :]
+            assert (by_position(feed, 6, self.lanes)[:36] == following[:36]).all()
         return self.go(feed)
 
     def change(self, position):

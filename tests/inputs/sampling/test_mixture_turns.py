@@ -222,6 +222,7 @@ def test_bad_parts_are_refused():
     for parts, message in (
         ({1: part("a")}, "Name each part with a string"),
         ({"a": Part(part("a"))}, "'a' is a Part"),
+        ({"a": mixture({"b": 1}).select(["x"])}, "List its parts here"),
         ([Part(part("a"))], "or only a list of parts"),
     ):
         with pytest.raises(ValueError, match=message):
