@@ -171,11 +171,9 @@ def compare(saved: Saved, schedule: Schedule) -> Comparison:
     if not was_weighted:
         saved = _renamed(saved, dict(enumerate(names)))
     own, known = _histories(schedule, saved.past), saved.past.parts
-    for place, name in enumerate(names):
+    for name in names:
         if name in known and known[name].fingerprint != own[name].fingerprint:
             hint = "Other rows need a new name" if was_weighted else "Parts match by place"
-            if saved.names[place : place + 1] != [name]:
-                hint += "; if its rows were cached with their `part`, keep its place in the dict"
             return Comparison(saved.past, f"part {name!r} is not the one that was saved. {hint}")
     phases, horizon = phases_of(schedule.source, saved.past), _horizon(schedule, saved.past.pool)
     change = change or _other_parts(saved.names, names)

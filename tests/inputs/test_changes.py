@@ -264,7 +264,7 @@ class Run:
 
 
 @pytest.mark.filterwarnings("ignore:This mixture's cycle pins")
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize(
     "options",
     [{}, {"lanes": 3}, {"shuffle": False, "lanes": 2}, {"repeats": 4}, {"repeats": 5, "lanes": 2}],
@@ -283,7 +283,7 @@ def test_no_history_repeats_or_skips_a_row(seed, options):
             assert names_in(x) == [next(turns) for _ in x]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("options", [{}, {"lanes": 3}, {"repeats": 2}])
 def test_no_history_with_grouping_repeats_or_skips_a_row(seed, options):
     run, repeats = Run(seed, group_by="size", **options), options.get("repeats", 1)

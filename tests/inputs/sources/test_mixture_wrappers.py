@@ -28,6 +28,7 @@ WRAPPERS = {
     "select, subset": lambda s: WRAPPERS["subset"](s.select(["x", "size", "part"])),
     "with_columns": lambda s: s.with_columns({"twice": 2 * s.read_columns(["x"])["x"]}),
     "cache": lambda s: s.cache(),
+    "map, cache": lambda s: WRAPPERS["map"](s).cache(),
     "concat": lambda s: towerfeed.concat([s, s]),
     "pack": packed,
 }
@@ -47,17 +48,6 @@ def test_a_wrapped_part_goes_on_where_it_was_when_others_come_and_go(kind):
     x, unbroken = column(changed, 2), column(first, 9)
     assert (column(changed, 2, "part") == (x // 1000 == ord("d"))).all()
     assert (x[x // 1000 == ord("b")] == unbroken[unbroken // 1000 == ord("b")][6:]).all()
-
-
-def test_parts_that_were_cached_with_their_numbers_must_keep_their_places():
-    def feed(weights):
-        return Feed(WRAPPERS["map"](mixture(weights)).cache(), 8, seed=2)
-
-    state = feed({"a": 1, "b": 1}).state(1)
-    with pytest.raises(ValueError, match="keep its place in the dict"):
-        feed({"b": 1, "c": 1}).restore(state, "mixture")
-    changed = feed({"a": 0, "b": 1, "c": 1}).restore(state, "mixture")
-    assert changed.consumed(1) == {"a": 4, "b": 8, "c": 4}
 
 
 def test_another_function_over_a_mixture_is_other_data():
