@@ -24,16 +24,15 @@ class Segments:
         self._columns, self._skipped = starts.clip(0), -starts.clip(max=0)
         self._last, self._length, self._documents = ends[kept] <= length, length, len(sizes)
         self._filled = np.bincount(self._rows, self._sizes, count).astype(np.int64)
+        self._short = np.flatnonzero(self._filled < length)
 
     def _places(self, out: np.ndarray, slots: np.ndarray, padding: object) -> np.ndarray:
         """Pads the rows, and gives where each segment starts in `out`, counted in tokens."""
-        short = np.flatnonzero(self._filled < self._length)
-        tokens = out.reshape(-1, *out.shape[2:])
-        blank = np.full((self._length, *out.shape[2:]), padding, out.dtype)
-        filled = self._filled[short]
-        copy_runs(
-            tokens, slots[short] * self._length + filled, blank, filled, self._length - filled
-        )
+        if len(short := self._short):
+            tokens, filled = out.reshape(-1, *out.shape[2:]), self._filled[short]
+            blank = np.full((self._length, *out.shape[2:]), padding, out.dtype)
+            firsts = slots[short] * self._length + filled
+            copy_runs(tokens, firsts, blank, filled, self._length - filled)
         return slots[self._rows] * self._length + self._columns
 
     def _copy(
