@@ -1,11 +1,11 @@
 """Keys of what lies behind a source's rows, for `Source.content_key`."""
 
-import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from towerfeed.inputs.base.errors import DataError
+import xxhash
+
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.files import index_cache
@@ -14,6 +14,7 @@ from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.rows.identity import value_key
 
 SAMPLED_FILES = 1024
+_WHOLE_BYTES = 2**24  # Local files that have no more together are hashed whole.
 _RUN = 4096  # files
 
 
@@ -45,7 +46,9 @@ def files_key(files: Sequence[File]) -> str:
     # A signed URL is another in each run.
     paths = [file.path.partition("?")[0] if file.is_remote else file.path for file in files]
     versions = [file.size for file in files], [file.stamp for file in files]
-    return value_key([paths, *versions, index_cache.sample_hashes(sampled)])
+    if sum(file.size for file in sampled) > _WHOLE_BYTES or any(f.is_remote for f in sampled):
+        return value_key([paths, *versions, index_cache.sample_hashes(sampled)])
+    return value_key([paths, *versions, [xxhash.xxh3_128_digest(f.read()) for f in sampled]])
 
 
 def raw_files_key(files: Sequence[RawFile]) -> str:
@@ -59,10 +62,9 @@ def paths_key(paths: Sequence[str]) -> str:
     """
     runs = (paths[at : at + _RUN] for at in range(0, len(paths), _RUN))
     keys = [value_key([run, _versions(run)]) for run in runs]
-    for path in paths[:: _stride(len(paths))]:
-        with contextlib.suppress(DataError, OSError):
-            keys.append(files_key([File.at(path)]))
-    return value_key(keys)
+    spread = paths[:: _stride(len(paths))]
+    sampled = [p for p in spread if os.path.isfile(p) and os.access(p, os.R_OK)]
+    return value_key([keys, files_key(list(map(File.at, sampled)))])
 
 
 def _versions(paths: Sequence[str]) -> list[int]:
