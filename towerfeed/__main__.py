@@ -8,6 +8,7 @@ Usage: towerfeed COMMAND PATH [flags]           for photos, records, shards or t
   verify   Checks every checksum, count and photo. Exits with 1 if anything is damaged.
   bench    Measures the rate of the feed.
   index    Stores the index of PATH's shards beside them, for other machines to use.
+  cache    Lists what is cached, in your cache folder or in PATH. --remove removes entries.
   check    Tests each installed framework on this machine's devices. It needs no data.
 """
 
@@ -19,7 +20,7 @@ from absl import flags
 
 from towerfeed.flags import define_input_flags, program
 
-_COMMANDS = ("info", "show", "verify", "bench", "index", "check")
+_COMMANDS = ("info", "show", "verify", "bench", "index", "cache", "check")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -29,6 +30,7 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("table", None, "One of several tables in a folder of records.", **own)
     flags.DEFINE_integer("step", 0, "show: the step to draw.", 0, **own)
     flags.DEFINE_string("output", "grid.png", "show: the picture to write.", **own)
+    flags.DEFINE_list("remove", None, "cache: the names of the entries to remove, or all.", **own)
     flags.DEFINE_float("seconds", 3, "bench, check: how long to measure.", 0.01, **own)
 
 
@@ -43,6 +45,8 @@ def run(values: flags.FlagValues, words: list[str]) -> int | None:
     command = importlib.import_module(f"towerfeed.commands.{name}")
     if name == "check":
         return command.run(values)
+    if name == "cache":
+        return command.run(values, paths)
     if name == "index":
         if not (path := path or values.data_dir):
             raise ValueError("index needs a PATH: the shards' folder, or a glob.")

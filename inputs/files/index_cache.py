@@ -89,6 +89,13 @@ def _decode(content: bytes) -> _IndexFile | None:
     return _IndexFile(Index(facts, arrays, sample), *version)
 
 
+def is_index(path: str) -> bool:
+    """Whether a local file starts as an index does."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        return file.read(len(_SIGNATURE)) == _SIGNATURE
+    return False
+
+
 def cache_folder() -> str:
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return os.path.join(os.environ.get("TOWERFEED_CACHE") or f"{home}/towerfeed", "index")
@@ -152,20 +159,22 @@ def _doubtful(files: Sequence[File]) -> list[File]:
     return list(dict.fromkeys(doubtful + remote[:: -(-len(remote) // _SPOT_CHECKS) or 1]))
 
 
-def indexes(files: Sequence[File], kind: str, build: Callable[[File], Index]) -> list[Index]:
+def indexes(
+    files: Sequence[File], kind: str, build: Callable[[File], Index], quiet: bool = False
+) -> list[Index]:
     """The index of each file, with its `sample` set. `build(file)` makes those that are missing.
 
     `kind` is part of a file name, such as "tar1". It must change whenever `build` would give
     something else, so it holds a version and a hash of any options. `build` runs on several
-    threads, under a progress bar, and raises a DataError for a bad file. Processes that start
-    together share the work. A cache that cannot be written costs a warning.
+    threads, under a progress bar unless `quiet`, and raises a DataError for a bad file. Processes
+    that start together share the work. A cache that cannot be written costs a warning.
     """
     if not files:
         return []
     cache = _Cache(kind, build)
     found = cache.load(files)
     if missing := [file for file in dict.fromkeys(files) if file not in found]:
-        found |= cache.fill(missing)
+        found |= cache.fill(missing, quiet)
     # A file may be listed twice, and a source takes items out of its indexes.
     result = [Index(dict(i.facts), dict(i.arrays), i.sample) for i in map(found.__getitem__, files)]
     if (written := _written.get()) is not None:
@@ -258,12 +267,14 @@ class _Cache:
             stored = _decode(content)  # So that a first run sees just what later ones will.
             return stored and stored.index
 
-    def fill(self, files: list[File]) -> dict[File, Index]:
+    def fill(self, files: list[File], quiet: bool) -> dict[File, Index]:
         outwait_tick(files)
         threads = _THREADS if files[0].is_remote else min(cores(), _THREADS)
         made: dict[File, Index] = {}
         size, counting = sum(file.size for file in files), threading.Lock()
-        bar = tqdm.tqdm(desc="Indexing", total=size, unit="B", unit_scale=True, delay=1)
+        bar = tqdm.tqdm(
+            desc="Indexing", total=size, unit="B", unit_scale=True, delay=1, disable=quiet
+        )
 
         def make(file: File, wait: bool) -> None:
             if index := self._make(file, wait):
@@ -293,13 +304,15 @@ class _KeyedCache(_Cache):
         return None
 
 
-def by_key(key: str, sizes: Sequence[int], kind: str, build: Callable[[int], Index]) -> list[Index]:
+def by_key(
+    key: str, sizes: Sequence[int], kind: str, build: Callable[[int], Index], quiet: bool = False
+) -> list[Index]:
     """`indexes` for the numbered pieces, of about `sizes` bytes, of what `key` stands for."""
     numbers = {File(f"/{key}/piece {n}", size, ""): n for n, size in enumerate(sizes)}
     cache = _KeyedCache(kind, lambda piece: build(numbers[piece]))
     found = cache.load(list(numbers))
     if missing := [piece for piece in numbers if piece not in found]:
-        found |= cache.fill(missing)
+        found |= cache.fill(missing, quiet)
     return [found[piece] for piece in numbers]
 
 

@@ -1,0 +1,150 @@
+"""What a cache folder holds, and removing it.
+
+The folder may be the user's own. So only files of the kinds that we write count, and never a link.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+
+from towerfeed.inputs.caching import layout
+from towerfeed.inputs.files import claims, index_cache
+
+_KEY = re.compile("[0-9a-f]{32}")
+_INDEX = re.compile(r"[0-9a-f]{32}\.(\w+).*")
+_PIECE = re.compile(r"\d{8}\.piece")
+_FIXED = "|".join(map(re.escape, [layout.SUMMARY, layout.DESCRIPTION]))
+_MADE = rf"\d{{8}}\.(piece|input)|[0-9a-f]+\.arrays|{_FIXED}"
+_WORK = re.compile(rf"({_MADE})(\.claim|\.[0-9a-f]{{16}}\.partial)?")
+_DESCRIPTION_BYTES = 2**16
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A cached source, or all the stored indexes or facts of one kind.
+
+    Attributes:
+        about: What it was made from. This is the user's text.
+        files: In the order in which they are safe to remove.
+        used: When it was last opened or written, in seconds since 1970.
+        folders: Those that it has to itself, innermost first.
+        kept: Why it must not be removed, if so.
+    """
+
+    name: str
+    state: str
+    about: str
+    files: list[str]
+    size: int
+    used: float
+    folders: tuple[str, ...] = ()
+    kept: str = ""
+
+    def remove(self) -> None:
+        """What others put in its folders stays, and so do those folders."""
+        for path in self.files:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path)
+        for folder in self.folders:
+            with contextlib.suppress(OSError):
+                os.rmdir(folder)
+
+
+def default_folder() -> str:
+    return os.path.dirname(layout.default_folder())
+
+
+def inner_folders(folder: str) -> list[str]:
+    """Where sources and indexes lie, if `folder` is a user's cache folder."""
+    defaults = layout.default_folder(), index_cache.cache_folder()
+    return [os.path.join(folder, os.path.basename(path)) for path in defaults]
+
+
+def entries(folder: str) -> list[Entry]:
+    """Those in `folder` and its `inner_folders`: sources, latest first, and then indexes."""
+    folders = [folder, *(path for path in inner_folders(folder) if not os.path.islink(path))]
+    found = [
+        each
+        for path in folders
+        for each in _listing(path)
+        if _KEY.fullmatch(each.name) and each.is_dir(follow_symlinks=False)
+    ]
+    sources = sorted(filter(None, map(_source, found)), key=lambda entry: -entry.used)
+    return [*sources, *_indexes(folders)]
+
+
+def _listing(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as found:
+            return list(found)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def _files(folder: str, names: re.Pattern[str]) -> dict[str, os.stat_result]:
+    """Another process may rename or remove one at any moment."""
+    found = {}
+    for each in _listing(folder):
+        if names.fullmatch(each.name) and each.is_file(follow_symlinks=False):
+            with contextlib.suppress(FileNotFoundError):
+                found[each.path] = each.stat(follow_symlinks=False)
+    return found
+
+
+def _own_files(folder: str, names: re.Pattern[str] | str) -> dict[str, os.stat_result]:
+    names = re.compile(re.escape(names)) if isinstance(names, str) else names
+    return {} if os.path.islink(folder) else _files(folder, names)
+
+
+def _description(path: str) -> dict[str, object]:
+    with contextlib.suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
+        if isinstance(facts := json.loads(file.read(_DESCRIPTION_BYTES)), dict):
+            return facts
+    return {}
+
+
+def _is_live(path: str, status: os.stat_result) -> bool:
+    """One look cannot show whether another machine renews its claim, so its age has to."""
+    fresh = time.time() - status.st_mtime < claims.EXPIRY_SECONDS
+    return path.endswith(".claim") and fresh and claims.is_held(path)
+
+
+def _source(folder: os.DirEntry[str]) -> Entry | None:
+    inner = [os.path.join(folder, name) for name in (layout.PIECES, layout.WORK)]
+    pieces, work = _own_files(inner[0], _PIECE), _own_files(inner[1], _WORK)
+    summary, described = (_own_files(folder.path, n) for n in (layout.SUMMARY, layout.DESCRIPTION))
+    begun = any(os.path.basename(path).startswith(layout.DESCRIPTION) for path in work)
+    if not (described or begun):
+        return None
+    facts = _description(*described) if described else {}
+    state = "finished" if summary else f"{len(pieces)} of {facts.get('pieces', '?')} pieces"
+    kept = ""
+    if facts.get("format_version", layout.FORMAT_VERSION) != layout.FORMAT_VERSION:
+        state, kept = "another format", "is of another release. Remove it with that one"
+    elif any(map(_is_live, work, work.values())):
+        state, kept = f"{state}, running", "is being computed. Stop that job first"
+    about = f"{facts['rows']} rows of {facts['name']}" if {"rows", "name"} <= facts.keys() else "?"
+    # Without its summary it is unfinished, and with its description it is still ours.
+    files = summary | pieces | work | described
+    size, used = _totals(list(files.values()))
+    return Entry(folder.name, state, about, list(files), size, used, (*inner, folder.path), kept)
+
+
+def _indexes(folders: list[str]) -> Iterator[Entry]:
+    kinds: dict[str, dict[str, os.stat_result]] = collections.defaultdict(dict)
+    for folder in folders:
+        for path, status in _files(folder, _INDEX).items():
+            if index_cache.is_index(path):
+                kinds[re.split(r"\W", os.path.basename(path))[1]][path] = status
+    for kind, files in sorted(kinds.items()):
+        about = f"{len(files)} file(s) of indexes or facts"
+        yield Entry(kind, "stored", about, list(files), *_totals(list(files.values())))
+
+
+def _totals(files: list[os.stat_result]) -> tuple[int, float]:
+    return sum(each.st_size for each in files), max(each.st_mtime for each in files)
