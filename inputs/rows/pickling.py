@@ -11,6 +11,7 @@ import pickle
 import re
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -95,6 +96,34 @@ def pickled(
         f"{name} cannot be sent to processes ({errors[_ByValue]}). It may hold no open file or "
         "lock: open those when they are used, or pass processes=0."
     )
+
+
+_classes: "weakref.WeakValueDictionary[int, type]" = weakref.WeakValueDictionary()
+
+
+def _same_class(number: int) -> type:
+    return _classes[number]
+
+
+class _Copying(_ByValue):
+    """Read where it was written, a class that went by value would overwrite its own methods."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, type):
+            return super().reducer_override(value)
+        _classes[id(value)] = value
+        return _same_class, (id(value),)
+
+
+def copied(function: T, name: str) -> T:
+    """A copy such as a process gets, but with the same classes and arrays. Raises ValueError."""
+    for pickler in _ByName, _Copying:
+        stream, arrays = io.BytesIO(), list[pickle.PickleBuffer]()
+        with contextlib.suppress(Exception):
+            pickler(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append).dump(function)
+            return pickle.loads(stream.getbuffer(), buffers=arrays)
+    pickled(function, name)  # It says why it cannot be sent, unless only processes can read it.
+    return function
 
 
 class _Search(_ByValue):

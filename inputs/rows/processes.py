@@ -1,11 +1,13 @@
 """Processes that call one function, and last as long as someone holds their pool."""
 
 import contextlib
+import functools
 import itertools
 import multiprocessing
 import os
 import pickle
 import random
+import resource
 import signal
 import sys
 import threading
@@ -29,6 +31,7 @@ MAX_WORKERS = 1024
 CALLS_EACH = 2  # One runs, and the next is at hand, so that a process never waits for its parent.
 
 _POLL_SECONDS = 0.2
+_FILES_EACH, _OTHER_FILES = 2 + 3 * CALLS_EACH, 768  # descriptors, for a process and for all else
 _pools: "weakref.WeakSet[ProcessPool]" = weakref.WeakSet()
 _spawning, _serving = Lock(), threading.local()
 
@@ -142,26 +145,36 @@ class _Process(SpawnProcess):
             super().join(timeout)
 
 
+class _Parcel:
+    """A function for processes that start together, which is pickled once for all of them."""
+
+    def __init__(self, function: object, name: str) -> None:
+        self.name, self.lock = name, threading.Lock()
+        self.wanted = functools.cache(functools.partial(script_globals, function))
+        self.sent = functools.cache(functools.partial(pickled, function, name))
+
+
 class _Worker:
     """A process, and the channels to it that no call is using."""
 
-    def __init__(self, function: object, name: str) -> None:
+    def __init__(self, parcel: _Parcel) -> None:
         if multiprocessing.current_process().daemon:
             raise ValueError(
                 "Python lets no daemon, such as a DataLoader's worker, start processes. Iterate "
                 "over the feed in the main process, or pass processes=0."
             )
         ours, theirs = zip(*(Channel.pair() for _ in range(CALLS_EACH)), strict=True)
-        self.free, self._first, self._function, self._name = list(ours), ours[0], function, name
-        self._greeting, self._greeted, self._died = threading.Lock(), False, False
-        self._process, self._has_script = _Process(list(theirs), name), script_is_guarded()
+        self.free, self._first, self._greeting = list(ours), ours[0], threading.Lock()
+        self._unsent: _Parcel | None = parcel
+        self._failure: str | None = None
+        self._process, self._has_script = _Process(list(theirs), parcel.name), script_is_guarded()
         self._process.launch(self._has_script)
         for channel in theirs:
             channel.close()
 
     @property
     def ended(self) -> bool:
-        return self._died or self._process.stopped
+        return self._failure is not None or self._process.stopped
 
     def _answered(self, channel: Channel) -> Channel:
         # Its own children may hold the pipe open after it has died.
@@ -170,40 +183,46 @@ class _Worker:
                 raise EOFError
         return channel
 
-    def _greet(self) -> None:
+    def _greet(self, parcel: _Parcel) -> None:
         """Sends the function: by name, if importing the script gave the process all it uses."""
         first = self._first
-        first.pipe.send(script_globals(self._function))
+        with parcel.lock:
+            wanted = parcel.wanted()
+        first.pipe.send(wanted)
         by_name = self._answered(first).pipe.recv()
-        first.pipe.send_bytes(pickled(self._function, self._name, by_name))
+        with parcel.lock:
+            sent = parcel.sent(by_name)
+        first.pipe.send_bytes(sent)
         self._answered(first).pipe.recv()
-        self._greeted = True
+        self._unsent = None
 
     def ask(self, channel: Channel, arguments: tuple[Any, ...], copy: bool) -> Any:
         try:
             with self._greeting:
-                if not self._greeted:
-                    self._greet()
+                if self._unsent:
+                    self._greet(self._unsent)
             channel.send(arguments)
             return self._answered(channel).receive(copy)
         except (EOFError, ConnectionError):
             if self._process.stopped:
                 raise CancelledError from None
-            self._died = True
             self._process.join(1)
-            hint = (
-                "-9 often means that memory ran out."
-                if self._greeted or not self._has_script
-                else "It was importing the main script: put all of the program's work under "
-                "`if __name__ == '__main__':`, or pass processes=0."
-            )
-            raise GeneratorError(
-                f"A worker process died with exit code {self._process.exitcode}. {hint}"
-            ) from None
-        except BaseException:  # Its answer would go to the next caller.
-            self._died = True
+            self._failure = self._failure or self._death()
+            raise GeneratorError(self._failure) from None
+        except BaseException as error:  # Its answer would go to the next caller.
+            self._failure = f"A worker process was ended by {error!r}"
             self._process.kill()
+            self._process.join(1)
             raise
+
+    def _death(self) -> str:
+        died = f"A worker process died with exit code {self._process.exitcode}"
+        if not self._unsent or not self._has_script:
+            return f"{died} (-9 often means that memory ran out)."
+        return (
+            f"{died} as it imported the main script. Put all of the program's work under "
+            "`if __name__ == '__main__':`, or pass processes=0."
+        )
 
     def stop(self) -> None:
         self._process.join()
@@ -262,8 +281,11 @@ class ProcessPool:
         with self._lock:
             check_cancelled()
             workers = [worker for worker in self._workers if not worker.ended]
-            while len(workers) < self.count and self._holds:
-                self._workers = workers = [*workers, _Worker(self.function, self._name)]
+            if len(workers) < self.count:
+                _allow_files(sum(pool.count for pool in list(_pools) if pool.held))
+                parcel = _Parcel(self.function, self._name)
+                while len(workers) < self.count and self._holds:
+                    self._workers = workers = [*workers, _Worker(parcel)]
             if not self._holds or len(workers) < self.count:
                 self._stop_unless_held()
                 raise CancelledError
@@ -275,6 +297,15 @@ class ProcessPool:
             workers, self._workers = self._workers, []
             for worker in workers:
                 worker.stop()
+
+
+def _allow_files(processes: int) -> None:
+    """The usual soft limit of 1,024 open files would allow only about a hundred processes."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (needed := _FILES_EACH * processes + _OTHER_FILES):
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (needed if hard < 0 else min(needed, hard), hard)
+        )
 
 
 class Hold:

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import pickle
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,12 +15,12 @@ from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.seeds import hash64
-from towerfeed.inputs.base.threads import Lock, Threads
+from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
 from towerfeed.inputs.columns.batches import cut, join
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.rows import generators
 from towerfeed.inputs.rows.failures import CallError, Undecodable, function_name, named, naming
-from towerfeed.inputs.rows.pickling import pickled
+from towerfeed.inputs.rows.pickling import copied
 from towerfeed.inputs.rows.processes import CALLS_EACH, MAX_WORKERS, ProcessPool
 from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema, parse_schema
 from towerfeed.inputs.transforms.rows import Rows
@@ -110,7 +109,7 @@ class _Mapping(Transform):
         """
         calls, step = self._calls, self._step
         with generators.preserved(), step._turn if step.threads == 1 else contextlib.nullcontext():
-            yield pickle.loads(pickled(calls, self._title)) if step.processes else calls
+            yield copied(calls, self._title) if step.processes else calls
 
     def _seeds(self, rows: Rows) -> np.ndarray:
         return hash64(rows.work.key("MapRows", self._number), rows.positions.astype(np.uint64))
@@ -196,6 +195,7 @@ class _Mapping(Transform):
     def __call__(self, rows: Rows) -> Rows:
         step, work = self._step, rows.work
         if self._sampling or (step.processes and not self._pool.held):
+            check_cancelled()  # An iterator that was closed has let go of the processes.
             with self._here() as calls:
                 return self._mapped(rows, _in_place(calls), _in_turn, 1)
         answer = self._pool.answer if step.processes else _in_place(self._calls)
@@ -222,8 +222,10 @@ class _Mapping(Transform):
                 with naming(on), answer(schema, seeds[start:stop], some) as done:
                     if done.kept:
                         kept[places := np.add(done.kept, start)] = True
+                        gaps = places[-1] - start >= len(places)
+                        slots = places if gaps else slice(start, start + len(places))
                         for name, out in dense.items():
-                            out[places] = done.batch[name]
+                            out[slots] = done.batch[name]
                         rest = {n: values for n, values in done.batch.items() if n not in dense}
                         others[start] = copy.deepcopy(rest) if self._step.processes else rest
                 if done.failure is None:

@@ -37,12 +37,17 @@ if __name__ == "__main__":
     offset, SIZE = 2, 10
     for fn in locked, late, sized, Inner(), lambda row, rng: {"x": -row["x"]}:
         show(fn)
+    method, inner = Inner.__call__, Inner()
+    show(lambda row, rng: inner(row, rng))
+    assert Inner.__call__ is method and inner.file is None
 """
 
 UNGUARDED = """
 def doubled(row, rng):
     return {"x": row["x"] * 2}
 
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (12, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 show(doubled)
 """
 

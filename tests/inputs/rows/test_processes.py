@@ -71,13 +71,20 @@ def test_a_wrapped_closure_pickles_and_a_mapped_file_is_not_copied(tmp_path):
 
 def test_a_function_goes_by_name_where_that_works_and_else_by_value(tmp_path):
     out, err = python(script(tmp_path, programs.GUARDED))
-    assert out.replace("imported", "").split() == ["5", "6", "40", "8", "-4"] and not err
+    assert out.replace("imported", "").split() == ["5", "6", "40", "8", "-4", "8"] and not err
 
 
 @pytest.mark.parametrize("as_file", [True, False])
 def test_a_program_with_no_guard_runs_once(tmp_path, as_file):
     file = script(tmp_path, programs.UNGUARDED)
     assert python(*([file] if as_file else ["-c", file.read_text()])) == ("imported\n8\n", "")
+
+
+def test_a_dataset_that_cannot_be_sent_says_so_on_every_thread():
+    data = Squares()
+    data.lock = threading.Lock()
+    with pytest.raises((ValueError, GeneratorError), match="Squares cannot be sent to processes"):
+        rows_of(Feed(from_dataset(data, processes=1), 2, evaluate=True))
 
 
 def test_a_feed_outside_a_guard_is_told_the_fix(tmp_path):

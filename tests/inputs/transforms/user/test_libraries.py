@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.builders import save
 from tests.contract import joined_ranks, rows_of
 from tests.inputs.transforms.pictures import feed_of, files
 from tests.support import ROOT, python
@@ -28,7 +27,8 @@ def test_the_guides_steps_do_what_it_says():
 def test_the_guides_torchvision_program_runs(tmp_path):
     pytest.importorskip("torchvision")
     for row in range(32):
-        save(tmp_path / f"train/{row % 2}/{row}.jpg", files()[0])
+        (tmp_path / f"train/{row % 2}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"train/{row % 2}/{row}.jpg").write_bytes(files()[0])
     (tmp_path / "train.py").write_text(re.search(r"(?s)```py\n(.*?)```", GUIDE)[1])
     assert python("train.py", cwd=tmp_path) == ("torch.Size([16, 3, 224, 224])\n" * 2, "")
 
