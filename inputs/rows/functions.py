@@ -81,9 +81,11 @@ class Function:
     def whole(self, batch: Batch) -> Batch:
         count, result = count_rows(batch), self._named(0, call(0, self._result, dict(batch)))
         for name, values in result.items():
-            if hasattr(values, "detach") or (hasattr(values, "__array__") and _has_rows(values)):
-                plain = isinstance(values, np.ndarray)
-                result[name] = values if plain else converted(0, items.array_of, name, values)
+            if isinstance(values, np.ndarray):
+                if values.shape[:1] == (count,):
+                    continue
+            elif hasattr(values, "__array__") and _has_rows(values):  # a tensor, say
+                result[name] = converted(0, items.array_of, name, values)
             found = len(values) if _has_rows(values) else None
             if found != count:
                 what = f"a single {type(values).__name__}" if found is None else f"{found} rows"
@@ -172,7 +174,7 @@ def _ready(values: Any, column: Column, ours: Any) -> Any:
     if column.is_text or not isinstance(values, (np.ndarray, Ragged, SparseRows)):
         return None
     if isinstance(values, np.ndarray):
-        if not column.even or values.shape[1:] != column.shape:
+        if values.shape[1:] != column.shape or column.sparse:
             return None
         if values is ours and values.dtype == column.dtype:
             return values

@@ -66,7 +66,7 @@ class Fetcher:
     def fetch(self, pieces: Iterable[Piece], ahead: bool, keys: Keys = None) -> list[Fetched]:
         """With `ahead`, reading each window's successor starts once the window has come."""
         fetched: list[Fetched] = []
-        pieces = list(pieces)
+        pieces = _joined(list(pieces))
         firsts = {p.window.sequence: (p.source, p.window) for p in reversed(pieces) if p.window}
         with self._lock:  # All lanes start before any is waited for.
             for source, window in reversed(firsts.values()):
@@ -118,6 +118,22 @@ class Fetcher:
             pool = self._pools.setdefault(window.sequence, Pool(spare=len(source.schema)))
             readings[window.start] = _Reading(source, window, threads, pool)
         return readings[window.start]
+
+
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    """A lazy source's pieces that need no window become one, so that its function gets all."""
+    alike: dict[Source, list[Piece]] = {}
+    rest = []
+    for piece in pieces:
+        joins = piece.source.lazy and piece.window is None and not piece.constants
+        (alike.setdefault(piece.source, []) if joins else rest).append(piece)
+    for first, *others in alike.values():
+        if others:
+            joined = np.hstack([(p.slots, p.stored, p.rows) for p in (first, *others)])
+            slots, stored, rows = joined.take(np.argsort(joined[0], kind="stable"), 1)
+            first = Piece(slots, stored, first.source, rows)
+        rest.append(first)
+    return rest
 
 
 def failures(fetched: Iterable[Fetched]) -> dict[int, Exception]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.batches import blank, join, mean_row_bytes, pick
+from towerfeed.inputs.columns.batches import blank, join, kind_of, mean_row_bytes, pick
 from towerfeed.inputs.columns.schema import RESERVED, Batch, Schema, Take, check_schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows import functions
@@ -25,7 +25,6 @@ from towerfeed.inputs.sources.taking import (
     Takes,
     errors_in,
     failed,
-    gathered,
     in_place,
 )
 
@@ -34,12 +33,18 @@ _RUNS_EACH = 2  # of the rows that are taken, for each thread
 
 
 def inputs_of(takes: Takes, schema: Schema, count: int, means: Means) -> Inputs:
-    """Gives some of the `count` rows of the columns in `schema`, copied anew each time."""
+    """Gives any ascending places among `count` rows of `schema`'s columns, as a new copy."""
     tables = {name: by_row(takes[name], count) for name in schema}
-    return lambda rows: {
-        name: gathered(Take(table, own[rows]), schema[name], len(rows), means.allocate)
-        for name, (table, own) in tables.items()
-    }
+
+    def inputs(rows: np.ndarray) -> Batch:
+        whole, batch = len(rows) == count, {}
+        slots = rows if whole else np.arange(len(rows))
+        for name, column in schema.items():
+            take = tables[name] if whole else Take(tables[name].table, tables[name].rows[rows])
+            batch[name] = kind_of(column).assemble(column, [(take, slots)], means.allocate)
+        return batch
+
+    return inputs
 
 
 class _Sample(NamedTuple):
@@ -97,6 +102,7 @@ class Computed(Lazy):
     ) -> None:
         self._calls, self._keys, self._made = calls, keys, made
         self._size, self._results = size, results
+        self._given = {name: base.schema[name] for name in keys}
         passed = {name: name for name in base.schema if name not in keys and name not in made}
         names = [name for name in base.schema | made if name in passed or name in made]
         super().__init__(base, {name: (base.schema | made)[name] for name in names}, passed)
@@ -111,7 +117,7 @@ class Computed(Lazy):
 
     def _complete(self, takes: Takes, asked: Asked) -> Takes:
         count, means, calls = len(asked.rows), asked.means, self._calls
-        inputs = inputs_of(takes, {n: self._base.schema[n] for n in self._keys}, count, means)
+        inputs = inputs_of(takes, self._given, count, means)
         describe, errors = functools.partial(self.describe_at, asked.rows), errors_in(takes)
         sound = np.delete(np.arange(count), list(errors)) if errors else np.arange(count)
         done: list[tuple[np.ndarray, Batch]] = []
@@ -125,7 +131,8 @@ class Computed(Lazy):
             grain = -(-count // (_RUNS_EACH * (calls.processes or calls.threads)))
             means.spread(calls, calls.threads, run, len(sound), min(grain, self._most_rows))
         else:  # Its caller has several steps under way.
-            Means().spread(calls, 1, run, len(sound), self._most_rows)
+            for start in range(0, len(sound), self._most_rows):
+                run(start, start + self._most_rows)
         done.sort(key=lambda pair: pair[0][0])
         if errors:
             schema = {name: self.schema[name] for name in asked.keys}

@@ -21,6 +21,7 @@ from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, MixturePart, Read, Source, Table
 from towerfeed.inputs.sources.subset import Subset
 from towerfeed.inputs.sources.taking import (
+    FAILED,
     Asked,
     Runs,
     Stored,
@@ -61,19 +62,23 @@ class Lazy(Derived):
         own = self._own(keys)
         return list(dict.fromkeys([*passed, *(self._inputs(own) if own else ())]))
 
-    def _finish(self, takes: Takes, asked: Asked) -> Takes:
-        count, made, used = len(asked.rows), Takes(), set[str]()
-        if own := self._own(asked.keys):
-            made = self._complete(takes, asked._replace(keys=own))
-        for name in asked.keys:
-            if (old := self._passed.get(name)) is not None:
-                made[name] = by_row(takes[old], count) if old in used else takes[old]
-                used.add(old)
-        return made | failed(errors_in(made) | errors_in(takes), count)
-
     def _taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
-        take = self._base.taker(self._needs(keys), runs, stored)
-        return lambda asked: self._finish(take(asked._replace(keys=self._needs(asked.keys))), asked)
+        def take(asked: Asked) -> Takes:
+            rows, places, wanted, means = asked
+            needs, own = usual if wanted == keys else (self._needs(wanted), self._own(wanted))
+            takes, used = take_base(Asked(rows, places, needs, means)), set[str]()
+            made = self._complete(takes, Asked(rows, places, own, means)) if own else {}
+            for name in wanted:
+                if (old := self._passed.get(name)) is not None:
+                    made[name] = by_row(takes[old], len(rows)) if old in used else takes[old]
+                    used.add(old)
+            if FAILED in takes:
+                made |= failed(errors_in(made) | errors_in(takes), len(rows))
+            return made
+
+        usual = self._needs(keys), self._own(keys)
+        take_base = self._base.taker(usual[0], runs, stored)
+        return take
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
