@@ -66,7 +66,7 @@ class Function:
         if not self.batched:
             return collect(self.rows(batch), count, schema, _array, _any_size)
         ours = {id(values): values for values in batch.values()}
-        result, ready = self.whole(batch), {}
+        result, ready = self.whole(batch), Batch()
         for name in result.keys() & schema.keys():
             values = _ready(result[name], schema[name], ours.pop(id(result[name]), None))
             ready |= {} if values is None else {name: values}
@@ -321,7 +321,7 @@ def guess_columns(
         if old is None or old.sparse or old.is_text != found.is_text:
             return found
         # Rows that keep their shapes keep their column: its layout, and a length that varies.
-        kept = all(np.shape(row[name]) == np.shape(made.get(name)) for row, made in pairs)
+        kept = all(np.shape(row[name]) == np.shape(made.get(name, 0)) for row, made in pairs)
         kept = kept or (found.ragged and found.shape == old.shape)
         return dataclasses.replace(old, dtype=found.dtype) if kept else found
 

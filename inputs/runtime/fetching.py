@@ -123,7 +123,7 @@ class Fetcher:
 def _joined(pieces: list[Piece]) -> list[Piece]:
     """A lazy source's pieces that need no window become one, so that its function gets all."""
     alike: dict[Source, list[Piece]] = {}
-    rest = []
+    rest: list[Piece] = []
     for piece in pieces:
         joins = piece.source.lazy and piece.window is None and not piece.constants
         (alike.setdefault(piece.source, []) if joins else rest).append(piece)

@@ -189,7 +189,7 @@ class _WholePart(Extended):
     """A state knows a part by its own rows, whatever other parts the mixture has."""
 
     @property
-    def stream_fingerprint(self) -> str:  # type: ignore[override]
+    def stream_fingerprint(self) -> str:
         return self._base.stream_fingerprint
 
 

@@ -45,7 +45,7 @@ class Fact:
             return self
         return dataclasses.replace(
             self,
-            version=f"{self.version}-{fingerprint_of(list(names.items()))[:16]}",
+            version=fingerprint_of(self.version, list(names.items())),
             keys=list(dict.fromkeys(names.values())),
             compute=lambda takes, describe: self.compute(
                 {key: takes[name] for key, name in names.items()}, describe

@@ -18,7 +18,7 @@ from towerfeed.inputs.sources.arrays import from_arrays
 from towerfeed.inputs.sources.derived import Derived, whole_part
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import Keys, MixturePart, Read, Source, Table
+from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Read, Source, Table
 from towerfeed.inputs.sources.subset import Subset
 from towerfeed.inputs.sources.taking import (
     FAILED,
@@ -99,6 +99,12 @@ class Lazy(Derived):
 
         with self._base.open(needs) if needs else contextlib.nullcontext(lambda _: {}) as read:
             yield read_rows
+
+    def locate(self, rows: np.ndarray) -> Located:
+        """A document that lies in several packed rows is computed once for them."""
+        wanted, places = np.unique(rows, return_inverse=True)
+        found = {n: by_row(take, len(wanted)) for n, take in self.in_memory().take(wanted).items()}
+        return [({n: Take(t, own[places]) for n, (t, own) in found.items()}, np.arange(len(rows)))]
 
     def computes(self, keys: Keys = None) -> bool:
         needs = self._needs(keys)
