@@ -1,0 +1,141 @@
+"""Conversations to cached token ids, and labels on what the assistant says."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from typing import Any
+
+import numpy as np
+
+from towerfeed.datasets.text.chat_messages import Message, conversations, message_columns
+from towerfeed.datasets.text.chat_replies import Span, Template
+from towerfeed.datasets.text.engines import MAX_UNCUT
+from towerfeed.datasets.text.token_cache import (
+    IGNORED,
+    TooLong,
+    cache_tokens,
+    checked_options,
+    each_row,
+)
+from towerfeed.datasets.text.tokenizer import (
+    Serialized,
+    TokenizerLike,
+    definition_of,
+    is_transformers,
+    load,
+)
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.schema import Batch, Schema
+from towerfeed.inputs.files.storage import PathLike
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.user_source import SourceLike, as_source
+
+
+def tokenize_chat(
+    source: SourceLike,
+    tokenizer: TokenizerLike,
+    key: str | Sequence[str] = "messages",
+    *,
+    keep: str | Sequence[str] = (),
+    max_length: int | None = None,
+    too_long: TooLong = "error",
+    folder: PathLike | None = None,
+    executor: Executor | None = None,
+) -> Source:
+    """Ragged int32 `input_ids`, those of `apply_chat_template`, and `labels`, cached.
+
+    `labels` equal the ids on what the assistant says, up to and with its end token, and are -100
+    elsewhere. The other arguments are those of `tokenize`; truncation just cuts a row off.
+
+    Args:
+        key: Names the columns `<key>/role` and `<key>/content`, ShareGPT's `<key>/from` and
+            `<key>/value`, or one of JSON text. With several, as for preference pairs, the outputs
+            are `<key>_input_ids` and `<key>_labels`.
+    """
+    rows = as_source(source)
+    options = checked_options(rows, key, keep, max_length, too_long)
+    return cache_tokens(rows, _Chats(load(tokenizer)), options, folder, executor)
+
+
+class _Chats:
+    """The Encoder of conversations."""
+
+    outputs: Sequence[str] = ("input_ids", "labels")
+    frees_gil, tail = False, 0
+
+    def __init__(self, tokenizer: Any) -> None:
+        if not is_transformers(tokenizer) or not getattr(tokenizer, "chat_template", None):
+            raise ValueError(
+                "This tokenizer has no chat template. Pass that of a model for chats, or one of "
+                "transformers whose `chat_template` you have set."
+            )
+        if not tokenizer.is_fast:
+            raise ValueError(
+                f"A {type(tokenizer).__name__} does not say where its tokens lie in a text, which "
+                "labels need. Pass a tokenizer that `tokenizers` backs, whose `is_fast` is True."
+            )
+        self._tokenizer, self._definition = tokenizer, definition_of(tokenizer)
+        try:
+            self._template = Template(tokenizer)
+        except ValueError as error:
+            raise ValueError(f"On a short conversation, tokenize_chat {error}") from error.__cause__
+        if not any(self._template.ends):
+            warn("The chat template puts no end token after a reply, so none is labelled.")
+        sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
+        own_code = "apply_chat_template" in vars(type(tokenizer))
+        self._doubted = sanitizes or own_code or not isinstance(self._definition, Serialized)
+        template = tokenizer.get_chat_template()
+        used = {
+            name: str(v) for name, v in tokenizer.special_tokens_map.items() if name in template
+        }
+        terms = template, json.dumps(used, sort_keys=True), self._template.ends, sanitizes
+        self.key = fingerprint_of("chat", self._definition.key, *terms)
+        self.identity = fingerprint_of("chat", self._definition.identity, *terms)
+
+    def columns(self, schema: Schema, key: str) -> Schema:
+        return message_columns(schema, key)
+
+    def __call__(self, batch: Batch, key: str, columns: Schema) -> dict[str, Ragged]:
+        ids, labels = zip(*each_row(self._encode, conversations(batch, key, columns)), strict=True)
+        return {"input_ids": Ragged.from_rows(ids), "labels": Ragged.from_rows(labels)}
+
+    def _encode(self, messages: list[Message]) -> tuple[np.ndarray, np.ndarray]:
+        check_cancelled()
+        text = self._template.render(messages)
+        if len(text.encode()) > MAX_UNCUT:
+            raise ValueError(f"finds over {MAX_UNCUT} bytes in a conversation. Filter it out.")
+        spans = self._template.replies(messages, text)
+        try:
+            found, offsets = self._definition.with_offsets(text)
+        except Exception as error:  # tokenizers has no class for its errors.
+            raise ValueError(f"has text that the tokenizer refuses: {error}") from None
+        if self._doubted and found != self._tokenizer.apply_chat_template(
+            messages, return_dict=False
+        ):
+            raise ValueError(
+                "cannot place the labels, as apply_chat_template's ids are not those of its text. "
+                "Filter out conversations that spell special tokens."
+            )
+        ids = np.array(found, np.int32)
+        said = _covered(np.array(offsets, np.int64).reshape(-1, 2), spans, text)
+        return ids, np.where(said, ids, np.int32(IGNORED))
+
+
+def _covered(offsets: np.ndarray, spans: list[Span], text: str) -> np.ndarray:
+    """The tokens that hold any of a span, but for those that take only spaces from its edge."""
+    covered, (starts, stops) = np.zeros(len(offsets), bool), offsets.T
+    for start, stop in spans:
+        first, end = stops.searchsorted(start, "right"), starts.searchsorted(stop)
+        if start == stop or first >= end:
+            continue
+        covered[first:end] = True
+        for edge in (first, end - 1):
+            a, b = offsets[edge]
+            if not text[max(a, start) : min(b, stop)].strip() and text[a:b].strip():
+                covered[edge] = False
+    return covered

@@ -1,0 +1,159 @@
+"""A definition's ids for many texts: from a faster engine where one suits it, in bounded memory."""
+
+import itertools
+import random
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from towerfeed.datasets.text.kinds import can_be_cut, suits_fastokens
+from towerfeed.datasets.text.tokenizer import Definition
+from towerfeed.inputs.base.threads import Lock, check_cancelled
+from towerfeed.inputs.columns.gather import gather_runs
+from towerfeed.inputs.columns.ragged import RAGGED, Ragged, offsets_of
+from towerfeed.inputs.rows.failures import Misfit
+
+# tokenizers takes about 100 bytes for each character in a call. All of these count characters.
+MAX_UNCUT = 2**26
+_PART, _CALL, _FAST_CALL = 2**16, 2**18, 2**22
+_EXCERPT, _SAMPLED_ONE_IN = 2**10, 256
+_CUT, _UNUSUAL = re.compile(r" (?<=[^\W\d_] )(?=[A-Za-z])"), re.compile(r"[^\n -~]")
+
+
+class EnginesDiffer(Exception):
+    """The faster engine did not give the definition's ids, so none of its work is to be trusted."""
+
+
+class Engine:
+    """Calling it gives `tokenizer(text)` for each text. It pickles, and threads share it."""
+
+    def __init__(self, definition: Definition, fast: bool) -> None:
+        self._definition, self._cuts = definition, can_be_cut(definition)
+        self._untried, self._lock = fast and suits_fastokens(definition), Lock()
+        self._arguments = definition, fast
+        self._fast: Fastokens | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Engine, self._arguments
+
+    def __call__(self, texts: list[str]) -> Ragged:
+        """Raises Misfit or EnginesDiffer."""
+        with self._lock:
+            if self._untried:
+                self._fast, self._untried = load_fastokens(self._definition), False
+        cut = [list(_parts(text)) if self._cuts else [text] for text in texts]
+        parts = [part for own in cut for part in own]
+        firsts = offsets_of([len(own) for own in cut])
+        around = self._definition.around if self._cuts or self._fast else None
+        try:
+            ids = self._encode(parts, special=around is None)
+        except Misfit as error:
+            raise Misfit(firsts.searchsorted(error.row, "right") - 1, error.cause) from None
+        return wrapped(Ragged(ids.values, ids.offsets[firsts]), *(around or ([], [])))
+
+    def _encode(self, texts: list[str], special: bool) -> Ragged:
+        sizes, found = np.fromiter(map(len, texts), np.int64, len(texts)), []
+        for row in np.flatnonzero(sizes > MAX_UNCUT):
+            raise Misfit(
+                row,
+                f"finds {sizes[row]} characters that this tokenizer must take at once, and the "
+                f"limit is {MAX_UNCUT}. Split the document, or filter it out.",
+            )
+        calls = offsets_of(sizes)[:-1] // (_FAST_CALL if self._fast else _CALL)
+        starts = np.flatnonzero(np.diff(calls, prepend=-1)).tolist()
+        for first, stop in itertools.pairwise([*starts, len(texts)]):
+            check_cancelled()
+            own = texts[first:stop]
+            found.append(self._fast(own) if self._fast else self._defined(own, special, first))
+        return found[0] if len(found) == 1 else RAGGED.join(found)
+
+    def _defined(self, texts: list[str], special: bool, first: int) -> Ragged:
+        try:
+            return ragged(self._definition.encode(texts, special))
+        except Exception as error:  # tokenizers has no class for its errors.
+            if len(texts) == 1:
+                raise Misfit(first, f"has text that the tokenizer refuses: {error}") from None
+        return RAGGED.join([self._defined([t], special, first + n) for n, t in enumerate(texts)])
+
+
+def _parts(text: str) -> Iterator[str]:
+    start = 0
+    while cut := _CUT.search(text, start + _PART):
+        yield text[start : cut.start()]
+        start = cut.start()
+    yield text[start:]
+
+
+def ragged(rows: list[list[int]]) -> Ragged:
+    lengths = [len(row) for row in rows]
+    values = np.fromiter(itertools.chain.from_iterable(rows), np.int32, sum(lengths))
+    return Ragged.from_lengths(lengths, values)
+
+
+def wrapped(rows: Ragged, before: list[int], after: list[int], where: Any = True) -> Ragged:
+    """`rows`, with ids put around all of them, or around those that `where` marks."""
+    if not before and not after:
+        return rows
+    size, firsts, runs = len(rows.values), *np.empty((2, len(rows), 3), np.int64)
+    firsts[:, 0], firsts[:, 1], firsts[:, 2] = size, rows.offsets[:-1], size + len(before)
+    runs[:, 0], runs[:, 1], runs[:, 2] = len(before) * where, rows.lengths, len(after) * where
+    values = np.concatenate([rows.values, np.array(before + after, np.int32)])
+    return Ragged.from_lengths(runs.sum(1), gather_runs(values, firsts.ravel(), runs.ravel()))
+
+
+class Fastokens:
+    """Calling it gives the ids with nothing around them, and checks a sample of them."""
+
+    def __init__(self, definition: Any, tokenizer: Any) -> None:
+        self._definition, self._tokenizer = definition, tokenizer
+
+    def unchecked(self, texts: list[str]) -> Ragged:
+        split = self._definition.split_special
+        values, offsets = self._tokenizer.encode_batch_flat(texts, False, split)
+        return Ragged(np.frombuffer(values, "<i4"), np.frombuffer(offsets, "<i8"))
+
+    def __call__(self, texts: list[str]) -> Ragged:
+        rows, excerpts = _sample(texts)
+        try:
+            found = self.unchecked(texts + excerpts)
+        except Exception as error:
+            raise EnginesDiffer(f"fastokens raised {error!r}") from None
+        sample = [texts[row] for row in rows] + excerpts
+        places = [*rows, *range(len(texts), len(found))]
+        defined = self._definition.encode(sample, False)
+        for text, place, ids in zip(sample, places, defined, strict=True):
+            if found[place].tolist() != ids:
+                raise EnginesDiffer(f"fastokens gave other ids for {text[:100]!r}")
+        return found[: len(texts)]
+
+
+def _sample(texts: list[str]) -> tuple[list[int], list[str]]:
+    """The places of some short texts, and excerpts of some long ones. The same in every run."""
+    size = sum(map(len, texts))
+    left, draws = max(2 * _EXCERPT, size // _SAMPLED_ONE_IN), random.Random(size)
+    rows, excerpts = [], []
+    for row in draws.sample(range(len(texts)), len(texts)):
+        if len(text := texts[row]) <= _EXCERPT:
+            rows.append(row)
+        else:
+            start = draws.randrange(len(text) - _EXCERPT)
+            if unusual := _UNUSUAL.search(text, start):  # Engines differ most on these.
+                start = max(0, unusual.start() - _EXCERPT // 2)
+            excerpts.append(text[start : start + _EXCERPT])
+        if (left := left - min(len(text), _EXCERPT)) <= 0:
+            break
+    return rows, excerpts
+
+
+def load_fastokens(definition: Any) -> Fastokens | None:
+    """None if it is not installed, or refuses the tokenizer."""
+    try:
+        import fastokens
+
+        tokenizer = fastokens.Tokenizer.from_json_str(definition.text)
+    except (ImportError, ValueError):
+        return None
+    tokenizer.no_truncation()
+    return Fastokens(definition, tokenizer)

@@ -1,0 +1,68 @@
+"""Which short cuts give a tokenizer's own ids. Each kind here has a differential test."""
+
+import re
+from typing import Any
+
+from towerfeed.datasets.text.tokenizer import Definition, Serialized
+
+_CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA_3_PATTERN = _CONTRACTIONS + r"\p{N}{1,3}" + _REST
+QWEN_2_PATTERN = _CONTRACTIONS + r"\p{N}" + _REST
+
+_WORD_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
+_LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Precompiled"}
+
+
+def suits_fastokens(definition: Definition) -> bool:
+    """Byte-level BPE, as GPT-2, RoBERTa, SmolLM2 and Llama 3 have."""
+    if not isinstance(definition, Serialized) or definition.around is None:
+        return False
+    parts = definition.parts
+    model = {name: value for name, value in parts["model"].items() if value}
+    splitters = _steps(parts["pre_tokenizer"], "pretokenizers")
+    return (
+        model.pop("type") == "BPE"
+        and model.keys() <= {"ignore_merges"}
+        and not _steps(parts["normalizer"], "normalizers")
+        and _is_byte_level(splitters)
+        and not any(step.get("add_prefix_space") for step in splitters)
+    )
+
+
+def can_be_cut(definition: Definition) -> bool:
+    """Whether a text's ids are those of its parts, if it is cut at a space between two letters."""
+    if not isinstance(definition, Serialized) or definition.around is None:
+        return False
+    parts = definition.parts
+    splitters = _steps(parts["pre_tokenizer"], "pretokenizers") or [{"type": None}]
+    kinds = [step["type"] for step in splitters]
+    if kinds == ["WhitespaceSplit", "Metaspace"]:
+        by_word = splitters[1]["prepend_scheme"] == "always"
+    elif kinds == ["Metaspace"]:
+        by_word = splitters[0]["split"]
+    else:
+        by_word = _WORD_SPLITTERS.issuperset(kinds) or _is_byte_level(splitters)
+    normalizers = {step["type"] for step in _steps(parts["normalizer"], "normalizers")}
+    return by_word and normalizers <= _LOCAL_NORMALIZERS and all(map(_stays, parts["added_tokens"]))
+
+
+def _stays(token: dict[str, Any]) -> bool:
+    """Whether an added token is sure to lie on one side of such a cut."""
+    content = token["content"]
+    spaced = re.search(r"\s", content) and re.search(r"\w", content)
+    return not spaced and not (token["rstrip"] and content[-1:].isalpha())
+
+
+def _steps(part: dict[str, Any] | None, listed: str) -> list[dict[str, Any]]:
+    return [] if part is None else part.get(listed, [part])
+
+
+def _is_byte_level(steps: list[dict[str, Any]]) -> bool:
+    if not steps or steps[-1]["type"] != "ByteLevel":
+        return False
+    if steps[-1]["use_regex"]:
+        return steps[:-1] in ([], [{"type": "Digits", "individual_digits": True}])
+    split = {"type": "Split", "behavior": "Isolated", "invert": False}
+    known = [[split | {"pattern": {"Regex": each}}] for each in (LLAMA_3_PATTERN, QWEN_2_PATTERN)]
+    return steps[:-1] in known and not steps[-1]["add_prefix_space"]
