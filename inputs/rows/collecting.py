@@ -86,7 +86,7 @@ def _remedy(name: str, value: Any, column: Column, hint: Hint) -> str:
 def _channels_differ(column: Column, value: np.ndarray) -> bool:
     """Whether both look like pictures, and one is grey, or has an alpha channel, but not both."""
 
-    def channels(shape: tuple[Any, ...]) -> int | None:
+    def channels(shape: tuple[Any, ...]) -> float | None:
         *sides, least = sorted((side or math.inf for side in shape), reverse=True) or [0]
         if len(shape) == 2:
             return 1 if least > 4 else None

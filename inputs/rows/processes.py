@@ -157,7 +157,7 @@ class _Parcel:
 class _Worker:
     """A process, and the channels to it that no call is using."""
 
-    def __init__(self, parcel: _Parcel) -> None:
+    def __init__(self, parcel: _Parcel, import_script: bool) -> None:
         if multiprocessing.current_process().daemon:
             raise ValueError(
                 "Python lets no daemon, such as a DataLoader's worker, start processes. Iterate "
@@ -167,7 +167,8 @@ class _Worker:
         self.free, self._first, self._greeting = list(ours), ours[0], threading.Lock()
         self._unsent: _Parcel | None = parcel
         self._failure: str | None = None
-        self._process, self._has_script = _Process(list(theirs), parcel.name), script_is_guarded()
+        self._process = _Process(list(theirs), parcel.name)
+        self._has_script = import_script and script_is_guarded()
         self._process.launch(self._has_script)
         for channel in theirs:
             channel.close()
@@ -233,11 +234,15 @@ class ProcessPool:
 
     They start at the first call under a `Hold`, and end when the last Hold does. With none, the
     caller runs the function itself, which suits a look at a few rows. `name` is what messages
-    call the user's part of the function.
+    call the user's part of the function. Without `import_script` the processes leave even a
+    guarded main script alone, and its functions go by value.
     """
 
-    def __init__(self, function: Callable[..., Any], count: int, name: str) -> None:
+    def __init__(
+        self, function: Callable[..., Any], count: int, name: str, import_script: bool = True
+    ) -> None:
         self.function, self.count, self._name = function, count, name
+        self._import_script = import_script
         self._reset()
         _pools.add(self)
 
@@ -247,7 +252,7 @@ class ProcessPool:
         self._holds, self._workers = set[int](), list[_Worker]()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ProcessPool, (self.function, self.count, self._name)
+        return ProcessPool, (self.function, self.count, self._name, self._import_script)
 
     @property
     def held(self) -> bool:
@@ -285,7 +290,7 @@ class ProcessPool:
                 _allow_files(sum(pool.count for pool in list(_pools) if pool.held))
                 parcel = _Parcel(self.function, self._name)
                 while len(workers) < self.count and self._holds:
-                    self._workers = workers = [*workers, _Worker(parcel)]
+                    self._workers = workers = [*workers, _Worker(parcel, self._import_script)]
             if not self._holds or len(workers) < self.count:
                 self._stop_unless_held()
                 raise CancelledError

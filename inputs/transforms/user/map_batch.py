@@ -17,12 +17,12 @@ from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.columns.values import as_column
 from towerfeed.inputs.rows import generators
+from towerfeed.inputs.rows.comparing import close, differing
 from towerfeed.inputs.rows.failures import function_name
 from towerfeed.inputs.rows.items import array_of
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Step, Transform
 from towerfeed.inputs.transforms.user import columns
-from towerfeed.inputs.transforms.user.comparing import close, differing
 
 
 @dataclasses.dataclass(frozen=True)

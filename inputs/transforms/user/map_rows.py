@@ -19,6 +19,7 @@ from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
 from towerfeed.inputs.columns.batches import cut, join
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.rows import generators
+from towerfeed.inputs.rows.comparing import differing
 from towerfeed.inputs.rows.failures import CallError, Undecodable, function_name, named, naming
 from towerfeed.inputs.rows.pickling import copied
 from towerfeed.inputs.rows.processes import CALLS_EACH, MAX_WORKERS, ProcessPool
@@ -26,7 +27,6 @@ from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema, 
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
 from towerfeed.inputs.transforms.user import columns
-from towerfeed.inputs.transforms.user.comparing import differing
 from towerfeed.inputs.transforms.user.guessing import result_column
 from towerfeed.inputs.transforms.user.row_calls import Function, Row, RowCalls, Run, split
 
@@ -168,7 +168,7 @@ class _Mapping(Transform):
     def _check_repeats(self, calls: RowCalls, rows: Rows, results: list[Any]) -> None:
         """Warns if the function's results depend on more than the row and its seed."""
         before = generators.states()
-        again = self._results(calls, rows)
+        again: list[Any] = self._results(calls, rows)
         drawn = [name for name, state in generators.states().items() if state != before.get(name)]
         odd = [
             at

@@ -14,10 +14,10 @@ import numpy as np
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Column, Lengths, Schema, describe
+from towerfeed.inputs.rows.comparing import differing
 from towerfeed.inputs.transforms.chain import Chain, bind_within
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Step, Target, Transform
-from towerfeed.inputs.transforms.user.comparing import differing
 
 
 class Branching(Transform):
@@ -164,7 +164,8 @@ class _Viewing(Transform):
         shared = [name for name in self._showing.shared if name in self._chain.schema]
         if len(after):
             before = before.select(_places(before, after))
-            if changed := differing(*({n: rows[n] for n in shared} for rows in (before, after))):
+            old, new = ({name: rows[name] for name in shared} for rows in (before, after))
+            if changed := differing(old, new):
                 raise ValueError(
                     f"A view changes only its own image, but a function in {step.view!r} changes "
                     f"{changed[0]!r}. Return that under a new key, or do it before or after Views."
