@@ -165,7 +165,7 @@ class Shards(PartedSource):
             amended = self.fingerprint != self._of_files and self.fingerprint
             choices.append([type(self).__name__, self.options, amended])
         kind = f"{fact.name}{fact.version}-{fingerprint_of(*choices)[:16]}"
-        found = index_cache.indexes(self.files, kind, build)
+        found = index_cache.indexes(self.files, kind, build, quiet=fact.costly)
         return np.concatenate([index.arrays[fact.name] for index in found])
 
     @contextlib.contextmanager

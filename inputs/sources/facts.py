@@ -25,7 +25,7 @@ class Fact:
         compute: Takes the columns of some rows, and a function that names one of these rows.
         dtype: The type to keep it in. If a value does not fit, all get `compute`'s own type.
         costly: A user's function computes it. So it is stored for any source of known content,
-            and never computed for rows that a subset has left out.
+            and never computed for rows that a subset has left out. It shows its own progress.
         stored: False if nothing tells what `compute` does, so that no result may be kept.
         versioned: The user vouches for it with a `version`, even where content is unknown.
     """

@@ -353,7 +353,7 @@ class Source:
             runs = np.union1d(runs, np.arange(runs[0], runs[-1], most))
             return self._compute_fact(fact, runs, threads)
 
-        return stored_facts.in_pieces(key, self.access, threads, compute)
+        return stored_facts.in_pieces(key, self.access, threads, compute, quiet=fact.costly)
 
     def _compute_fact(self, fact: Fact, runs: np.ndarray, threads: int) -> np.ndarray:
         """`fact` for the runs of rows that begin at `runs`, whose last is the end."""

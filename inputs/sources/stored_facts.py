@@ -16,9 +16,13 @@ _LEAST_ROWS = 64
 
 
 def in_pieces(
-    key: str | None, access: Access, threads: int, compute: Callable[[np.ndarray, int], np.ndarray]
+    key: str | None,
+    access: Access,
+    threads: int,
+    compute: Callable[[np.ndarray, int], np.ndarray],
+    quiet: bool,
 ) -> np.ndarray:
-    """A value for each row. With no `key`, nothing is stored.
+    """A value for each row. With no `key`, nothing is stored. `quiet` shows no progress.
 
     `compute(runs, threads)` gives those of the runs that begin at `runs`, whose last is the end.
     """
@@ -37,5 +41,5 @@ def in_pieces(
         found = concurrently(build, range(count), cores())
     else:
         sizes = (np.diff(runs[cuts]) * access.row_bytes).tolist()
-        found = index_cache.by_key(fingerprint_of(key, runs[cuts]), sizes, "fact1", build)
+        found = index_cache.by_key(fingerprint_of(key, runs[cuts]), sizes, "fact1", build, quiet)
     return np.concatenate([index.arrays["values"] for index in found])

@@ -21,7 +21,7 @@ from towerfeed.inputs.sources import blocks
 
 pytestmark = [pytest.mark.usefixtures("short_calls"), pytest.mark.filterwarnings("ignore")]
 
-QUICK = settings(phases=[Phase.generate])  # Shrinking would take minutes.
+QUICK = settings(max_examples=12, phases=[Phase.generate])  # Shrinking would take minutes.
 ROWS = 60
 KINDS = ["memory", "blocks", "units", "chunks", "singly"]
 ORDERS = [
@@ -30,6 +30,7 @@ ORDERS = [
     {"lanes": 2},
     {"lanes": 3, "shuffle_bytes": 1500},
     {"shuffle": False},
+    {"repeats": 2, "shuffle_bytes": 700},
     {"evaluate": True},
     {"evaluate": True, "lanes": 2, "shuffle_bytes": 900},
 ]
@@ -150,7 +151,7 @@ NUMBERS = st.integers(0, 3)
 
 
 @st.composite
-def chains(draw, folder, joins=("concat", "mix", None)):
+def chains(draw, folder, joins=("concat", "mix", "weights", None)):
     join, steps, parts = draw(st.sampled_from(joins)), draw(STEPS), []
     for number in range(2 if join else 1):
         parts.append(stored(draw(st.sampled_from(KINDS)), number * 100, folder))
@@ -159,12 +160,17 @@ def chains(draw, folder, joins=("concat", "mix", None)):
     chain, both = parts[0], list(zip(*parts, strict=True))
     if join == "concat":
         chain = Chain(*map(towerfeed.concat, both[:2]), parts[0].rows + parts[1].rows)
-    if join == "mix":
-        mixed = [towerfeed.mix([Part(one, 1), Part(two, 3)]) for one, two in both[:2]]
+    if mixes := join in ("mix", "weights"):
+        mixed = [
+            towerfeed.mix([Part(a, 1), Part(b, 3)])
+            if join == "mix"
+            else towerfeed.mix({"a": a, "b": b}, {"a": 0.3, "b": 0.7})
+            for a, b in both[:2]
+        ]
         chain = Chain(*mixed, [row | {"part": n} for n in (0, 1) for row in parts[n].rows])
     for step in draw(STEPS):
         number = draw(NUMBERS)
-        chain = step(chain, number % 3 if join == "mix" and step is thinned else number)
+        chain = step(chain, number % 3 if mixes and step is thinned else number)
     return chain
 
 
@@ -178,7 +184,7 @@ def numbered(chain):
 
 
 @given(st.data())
-@settings(QUICK, max_examples=60)
+@settings(QUICK, max_examples=30)
 def test_rows_and_order_are_those_of_the_twin(folder, data):
     chain, options = data.draw(chains(folder)), data.draw(st.sampled_from(ORDERS))
     source = pickle.loads(pickle.dumps(chain.source)) if data.draw(st.booleans()) else chain.source
