@@ -11,6 +11,7 @@ import logging
 import operator
 import os
 import pathlib
+import struct
 import sys
 import types
 from typing import Any
@@ -36,6 +37,7 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     types.GenericAlias: ("__origin__", "__args__"),
     types.NotImplementedType: (),
     types.UnionType: ("__args__",),
+    struct.Struct: ("format",),
     np.vectorize: ("pyfunc", "otypes", "excluded", "signature"),
     np.ma.MaskedArray: ("data", "mask", "fill_value"),
     File: ("path", "size", "stamp"),
@@ -80,6 +82,8 @@ def _of_tensor(value: Any) -> list[object] | None:
     """Each rank keeps its tensors on a device of its own, so a device's number does not count."""
     if is_instance(value, "torch", "device"):
         return [value.type]
+    if is_instance(value, "torch", "dtype"):
+        return [str(value)]
     if is_instance(value, "torch", "Tensor"):
         torch = sys.modules["torch"]
         if value.is_meta or value.is_quantized or value.layout != torch.strided:

@@ -39,7 +39,7 @@ _VALUES = {
     *(f"builtins.{name}" for name in ("str", "bytes", "int", "float")),
     *("array", "collections", "datetime", "decimal", "fractions", "operator", "uuid", "zoneinfo"),
     *("functools.partial", "re.Pattern", "_regex.Pattern", "string.Template"),
-    *("numpy.dtype", "torch.dtype"),
+    "numpy.dtype",
 }
 _RECORDS = {"types.SimpleNamespace", "argparse.Namespace"}
 _SOURCE = "towerfeed.inputs.sources.source.Source"
@@ -402,6 +402,6 @@ def _pickled(value: Any) -> list[Any] | None:
         parts = reduce(value) if reduce else value.__reduce_ex__(4)
     except Exception:  # A class may refuse with any error.
         return None
-    if isinstance(parts, str):
-        return [parts]
+    if isinstance(parts, str):  # Only its name, which says nothing of its content.
+        return None
     return [*parts[:3], *(list(each) if isinstance(each, Iterator) else each for each in parts[3:])]

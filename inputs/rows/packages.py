@@ -33,14 +33,18 @@ class InstalledName(NamedTuple):
 def installed_name(value: Any) -> InstalledName | None:
     """The name under which an installed package has this very function or class."""
     module = getattr(value, "__module__", None)
-    if not isinstance(module, str) or module not in sys.modules:
+    if not isinstance(module, str):
         return None
-    is_builtin = isinstance(value, type) and value.__flags__ & _IMMUTABLE
+    if isinstance(value, type) and value.__flags__ & _IMMUTABLE:
+        # Its module may be a mere name, as that of Cython's functions is.
+        has_file = getattr(sys.modules.get(module.partition(".")[0]), "__file__", None)
+        release = release_of_import(module) if has_file else _PYTHON
+        return InstalledName(release, module, value.__qualname__) if release else None
     for name in (str(getattr(value, each, "")) for each in ("__qualname__", "__name__")):
-        found: Any = sys.modules[module]
+        found: Any = sys.modules.get(module)
         for part in name.split("."):
             found = getattr(found, part, None)
-        if is_builtin or found is value or (inspect.ismethod(found) and found.__func__ is value):
+        if found is value or (inspect.ismethod(found) and found.__func__ is value):
             release = release_of_import(module)
             return InstalledName(release, module, name) if release else None
     return None

@@ -4,10 +4,12 @@ import ast
 import importlib
 import os
 import pickle
+import struct
 import sys
 import textwrap
 
 import cloudpickle
+import numpy as np
 import pytest
 
 import towerfeed
@@ -136,6 +138,7 @@ MODEL = """
         ("def fn(x, a=[rng]): return a", "default of `a` in fn holds an object of type Generator"),
         ("def inner(): return rng\n    fn = lambda x: inner()", "`rng` in inner .* Generator"),
         ("fn = Guarded()", "`Guarded.lock` holds an object of type lock"),
+        ("Guarded.__reduce__ = lambda _: 'fn'\n    fn = Guarded()", "type Guarded"),
         ("fn = rng.normal", "the function holds an object of type Generator"),
         ("def fn(x): return globals()[x]", "`globals` in fn"),
         ("f = np.frompyfunc(abs, 1, 1)\n    def fn(x): return f(x)", "`f` in fn .* ufunc"),
@@ -253,6 +256,13 @@ def test_an_installed_package_counts_by_its_release(program, modules):
     assert of() == of(other="2.0") == of(used=2)
 
 
+def test_compiled_functions_and_patterns_of_packages_are_known():
+    regex = pytest.importorskip("regex")
+    different = [np.random.default_rng, np.random.SeedSequence, regex.compile("a")]
+    different += [regex.compile("b"), struct.Struct("<i"), struct.Struct(">i").unpack]
+    assert len(set(map(value_key, different))) == len(different)
+
+
 def test_tensors_count_by_content():
     torch = pytest.importorskip("torch")
     ones = torch.ones(2, 3)
@@ -261,6 +271,7 @@ def test_tensors_count_by_content():
     assert value_key(ones) == value_key(torch.ones(1).expand(2, 3))
     assert value_key(ones[:1, 0]) == value_key(torch.ones(1))
     assert value_key(torch.device("cuda:0")) == value_key(torch.device("cuda:1"))
+    assert value_key(torch.int8) != value_key(torch.uint8)
     assert value_key(torch.stack) != value_key(torch.cat)
     with pytest.raises(UnknownContent, match="Linear"):
         value_key(torch.nn.Linear(1, 1))
