@@ -1,9 +1,10 @@
 """Starts workers, on this machine's cores or through an executor, and waits for all pieces."""
 
+import contextlib
 import multiprocessing
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent import futures
 
 import tqdm
@@ -34,7 +35,7 @@ def run(job: Job, executor: futures.Executor | None) -> None:
         _run_on(executor, job)
 
 
-def _watch(job: Job, tasks: Tasks) -> Iterator[int]:
+def _watch(job: Job, tasks: Tasks) -> Generator[int, None, None]:
     """Gives the number of missing pieces now and then, shows it, and raises what a task does."""
     left, changed, said_so = len(job.missing()), time.monotonic(), False
     options = {"unit": "piece", "delay": 1, "mininterval": 1, "miniters": 0}
@@ -47,7 +48,7 @@ def _watch(job: Job, tasks: Tasks) -> Iterator[int]:
             ended = futures.wait(tasks, pause, futures.FIRST_COMPLETED).done
             check_cancelled()
             now, before, left = time.monotonic(), left, len(job.missing())
-            pause = max(_POLL_SECONDS, 50 * (time.monotonic() - now))
+            pause = min(max(_POLL_SECONDS, 50 * (time.monotonic() - now)), _QUIET_SECONDS / 2)
             tasks -= ended
             for task in ended if left else ():
                 task.result()
@@ -56,19 +57,20 @@ def _watch(job: Job, tasks: Tasks) -> Iterator[int]:
             if now - changed > _QUIET_SECONDS and not said_so:
                 said_so, counts = True, (left, job.layout.path, job.layout.claimed())
                 log.warning("Waiting for %d pieces in %s, of which %d are under way.", *counts)
+        yield 0
 
 
 def _run_here(job: Job) -> None:
     """Threads begin at once, so that a small job never waits for a process."""
-    count = min(cores(), len(job.missing()) or 1)
+    total, done, refusals = len(job.missing()), list[int](), list[Unsendable]()
+    count = max(1, min(cores(), total))
     first = min(count, _MOST_THREADS) if job.conversion.frees_gil else 1
-    others, refusals = count - first, list[Unsendable]()
-    parcel = Parcel(job) if others else None
-    pool = ProcessPool(parcel or work, others, job.source.name)
+    parcel = Parcel(job) if count > first else None
+    pool = ProcessPool(parcel or work, count - first, job.source.name, import_script=False)
 
-    def in_process() -> None:
+    def in_process(parcel: Parcel) -> None:
         try:
-            if parcel and not multiprocessing.current_process().daemon:
+            if not multiprocessing.current_process().daemon:
                 parcel.prepare()
                 return pool()
         except Unsendable as error:
@@ -76,36 +78,42 @@ def _run_here(job: Job) -> None:
         work(job)
 
     with Hold([pool]), Threads(count, "cache") as threads:
-        start, total, warned = time.monotonic(), len(job.missing()), False
-        tasks = {threads.submit(work, job) for _ in range(first)}
-        for left in _watch(job, tasks):
-            spent = time.monotonic() - start
-            long = spent * left > WORTH_PROCESSES_SECONDS * (total - left)
-            if others and spent >= PATIENCE_SECONDS and long:
-                tasks |= {threads.submit(in_process) for _ in range(others)}
-                others = 0
-            if not tasks:  # Pieces have been removed since they ended.
-                break
-            if refusals and not warned:
-                warned = _warn_of(refusals[0])
-        if refusals and not warned:
-            _warn_of(refusals[0])
+        tasks = {threads.submit(lambda: work(job, report=done.append)) for _ in range(first)}
+        if parcel and _lasts(tasks, done, total):
+            tasks |= {threads.submit(in_process, parcel) for _ in range(count - first)}
+        warned = False
+        with contextlib.closing(_watch(job, tasks)) as progress:
+            for _ in progress:
+                if refusals and not warned:
+                    warned = True
+                    warn(f"cache works on threads, which share the GIL. {refusals[0]}")
+                if not tasks:  # If pieces are missing, they have been removed since.
+                    break
 
 
-def _warn_of(refusal: Unsendable) -> bool:
-    warn(f"cache works on threads, which share the GIL. {refusal}")
-    return True
+def _lasts(tasks: Tasks, done: list[int], total: int) -> bool:
+    """Waits until `tasks` end, or the pieces that are `done` show processes to be worth it."""
+    start = time.monotonic()
+    while not futures.wait(tasks, PATIENCE_SECONDS, futures.FIRST_COMPLETED).done:
+        spent = time.monotonic() - start
+        if spent * total / max(1e-9, len(done)) - spent > WORTH_PROCESSES_SECONDS:
+            return True
+        if spent > 2 * WORTH_PROCESSES_SECONDS:
+            return len(done) + len(tasks) < total
+    return False
 
 
 def _run_on(executor: futures.Executor, job: Job) -> None:
     """An executor does not say how large it is, so tasks stay twice as many as are seen working."""
     parcel, tasks = Parcel(job), Tasks()
+    progress = _watch(job, tasks)
     try:
-        for left in _watch(job, tasks):
+        for left in progress:
             busy = job.layout.claimed()
             for _ in range(min(left - busy, 2 * busy + _FIRST_TASKS - len(tasks))):
                 tasks.add(executor.submit(_task, parcel, secrets.token_hex(8)))
     finally:
+        progress.close()
         for task in tasks:
             task.cancel()
 

@@ -10,6 +10,7 @@ import os
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 
 from towerfeed.inputs.base.threads import Threads, check_cancelled
@@ -23,10 +24,19 @@ AHEAD = 8  # unpacked pieces that nobody has taken yet
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.005, 1.0
 
 
-def work(job: Job, seconds: float = math.inf, idle_seconds: float = math.inf) -> None:
-    """Computes pieces until all are there, or for about `seconds`, or until it has been idle."""
+def work(
+    job: Job,
+    seconds: float = math.inf,
+    idle_seconds: float = math.inf,
+    *,
+    report: Callable[[int], object] = int,
+) -> None:
+    """Computes pieces until all are there, or for about `seconds`, or until it has been idle.
+
+    It calls `report` with each piece that it has computed.
+    """
     with job.source.open(job.conversion.keys) as read, Threads(1, "unpack") as thread:
-        worker, start = _Worker(job, read, thread), time.monotonic()
+        worker, start = _Worker(job, read, thread, report), time.monotonic()
         busy = start
         while worker.missing:
             check_cancelled()
@@ -43,9 +53,11 @@ def work(job: Job, seconds: float = math.inf, idle_seconds: float = math.inf) ->
 class _Worker:
     """It unpacks on a thread, so that a long piece of its own keeps no other worker waiting."""
 
-    def __init__(self, job: Job, read: Read, thread: Threads) -> None:
+    def __init__(
+        self, job: Job, read: Read, thread: Threads, report: Callable[[int], object]
+    ) -> None:
         self._job, self._layout, self._read, self._thread = job, job.layout, read, thread
-        self._runs = unpacked_runs(job)
+        self._runs, self._report = unpacked_runs(job), report
         self._indirect = {piece for run in self._runs for piece in run}
         self._queue, self._next_listing = collections.deque[int](), 0.0
         self._ready, self._changed = list[int](), threading.Condition()
@@ -59,7 +71,7 @@ class _Worker:
         if self._take_queued():
             return True
         self._look_again()
-        return self._start_unpacking() or self._take_queued()
+        return self._take_queued() or self._start_unpacking()
 
     def _look_again(self) -> None:
         if (start := time.monotonic()) > self._next_listing:
@@ -85,6 +97,7 @@ class _Worker:
                     return False
                 if mine := not storage.exists(path):
                     self._compute(piece)
+                    self._report(piece)
         if storage.exists(path):
             self.missing.discard(piece)
         if piece in self._indirect:
@@ -104,7 +117,6 @@ class _Worker:
             if self.missing.isdisjoint(run) or claims.is_held(path):
                 continue
             if not all(is_unpacked(self._job, piece) for piece in self.missing.intersection(run)):
-                self._queue.clear()
                 self.unpacking = self._thread.submit(self._unpack, run, path)
                 self.unpacking.add_done_callback(self._notify)
                 return True

@@ -281,7 +281,7 @@ class Codec:
         parts = [_even(fixed)]
         for _, varying in self._features:
             parts += varying.encode(batch[varying.key])
-        sizes = sum(part.lengths for part in parts) + 4
+        sizes = np.sum([part.lengths for part in parts], 0) + 4
         # The example's length is the last field before the features.
         at = tfrecord.HEADER + 1
         fixed[:, at : at + _PADDED] = _padded(sizes - (at + _PADDED + 4))

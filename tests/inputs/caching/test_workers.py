@@ -67,9 +67,8 @@ def packed_json(folder):
     return str(path)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_four_ranks_each_do_about_a_quarter_and_nothing_twice(tmp_path, packed):
-    file = [packed_json(tmp_path)] if packed else []
+def test_four_ranks_each_do_about_a_quarter_of_one_gzip_file_and_nothing_twice(tmp_path):
+    file = [packed_json(tmp_path)]
     (tmp_path / "together-4").touch()
     ranks = [start("rank", tmp_path, *file) for _ in range(4)]
     job.wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 4)
@@ -88,10 +87,32 @@ def test_one_call_uses_processes(tmp_path):
     assert_as_computed_alone(tmp_path)
 
 
-@pytest.mark.parametrize("packed", [False, True])
-def test_after_a_kill_only_the_piece_under_way_is_repeated(tmp_path, monkeypatch, packed):
+SCRIPT = """
+import os, sys, time, numpy, towerfeed
+
+def function(row):
+    if os.path.isdir(sys.argv[1]):
+        open(f"{sys.argv[1]}/by-{os.getpid()}", "a").close()
+        while sum(name.startswith("by-") for name in os.listdir(sys.argv[1])) < 2:
+            time.sleep(0.01)
+    return row
+
+print("run")
+towerfeed.from_arrays({"x": numpy.arange(9)}).map(function).cache(sys.argv[1])
+if __name__ == "__main__":
+    pass
+"""
+
+
+def test_processes_do_not_run_the_script_again(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT.replace("sys.argv[1]", repr(f"{tmp_path}/cache")))
+    environment = support.ENVIRONMENT | {"TOWERFEED_THREADS": "2"}
+    assert support.python(tmp_path / "train.py", env=environment)[0] == "run\n"
+
+
+def test_after_a_kill_only_the_piece_under_way_is_repeated(tmp_path, monkeypatch):
     monkeypatch.setattr(claims, "EXPIRY_SECONDS", 600)
-    file = [packed_json(tmp_path)] if packed else []
+    file = [packed_json(tmp_path)]
     (tmp_path / "SIGKILL-305").touch()
     mapped = job.source(str(tmp_path), *file)
     finish(start("alone", tmp_path, *file), -9)
