@@ -103,6 +103,7 @@ class _ColumnBuilder:
         self.column, self._even, self._is_text = column, column.even, column.is_text
         self._dtype = np.dtype(object) if column.is_text else column.dtype
         self._ragged = column.ragged and None not in column.shape[1:]
+        self._last_shape: tuple[int, ...] | None = None
         even = (count, *column.shape), self._dtype
         self._rows = allocate(*even) if column.even else np.empty(count, object)
 
@@ -117,6 +118,9 @@ class _ColumnBuilder:
         if value.shape == shape and value.dtype == column.dtype and not self._is_text:
             self._rows[at] = value  # Most values need none of what follows.
             return ""
+        if value.shape == self._last_shape and value.dtype == column.dtype and not self._is_text:
+            self._rows[at] = value.copy()  # Nor do pictures of any size, which often have one.
+            return ""
         if self._ragged and value.ndim:
             shape = (len(value), *shape[1:])
             value = value if len(value) else np.empty(shape, self._dtype)
@@ -128,6 +132,7 @@ class _ColumnBuilder:
             target = self._rows[at, ...]
         else:
             target = self._rows[at] = np.empty(shape, self._dtype)
+            self._last_shape = shape
         if (value.dtype.kind in "SO") == self._is_text:
             target[...] = value
             # Floats may round. Nothing else may change.

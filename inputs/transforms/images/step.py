@@ -204,7 +204,11 @@ class ImageTransform(Transform):
             return self(rows) if len(rows) else rows
         if self._unnamed:
             self._unnamed.check(rows, sizes)
-        images, jobs = self._images(rows), []
+        images, jobs, pixels = self._images(rows), [], self._pixels
+        if isinstance(images, list) and (sizes == sizes[0]).all():  # as they often are after all
+            sides = sizes[0], *(output.spec.size or [math.inf] for output in self._outputs)
+            pixels = max(map(math.prod, sides))
+            images = np.stack(images) if pixels < _HEAVY_PIXELS else images
         outs = {name: _empty(rows, column) for name, column in self._columns.items()}
         for output in self._outputs:
             prefix = "" if output.name == self._main else f"{output.name}_"
@@ -229,7 +233,7 @@ class ImageTransform(Transform):
             errors.update(move_masks(self._masks, rows, sound, sizes, moves, outs))
 
         one_pass = sum(len(job.stages) for job in jobs) == 1 and not self._masks
-        spread(rows.work, run, len(rows), self._pixels, _ONE_PASS_ROWS if one_pass else _RUN_ROWS)
+        spread(rows.work, run, len(rows), pixels, _ONE_PASS_ROWS if one_pass else _RUN_ROWS)
         return rows.replace(outs, self._gone).without_failed(errors | self._errors(rows, failures))
 
     def _sizes(self, rows: Rows) -> tuple[np.ndarray, batch.Failures]:

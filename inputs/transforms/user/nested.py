@@ -150,7 +150,7 @@ class _Viewing(Transform):
     def __init__(self, step: InView, showing: _Showing, chain: Chain, context: BindContext) -> None:
         self._showing, self._chain, self.needs = showing, chain, chain.needs
         new = {f"{step.view}_{name}": name for name in chain.schema if name not in showing.schema}
-        self._names = dict(step.names) | new
+        self._view, self._names = step.view, dict(step.names) | new
         if lacking := [old for old in step.names.values() if old not in chain.schema]:
             raise ValueError(f"A function in the view {step.view!r} must return {lacking[0]!r}.")
         if taken := sorted(new.keys() & context.schema.keys()):
@@ -177,7 +177,12 @@ class _Viewing(Transform):
         return local
 
     def __call__(self, rows: Rows) -> Rows:
-        made = self._chain(self._showing(rows))
+        notes: dict[int, dict[str, Any]] | None = None if rows.notes is None else {}
+        made = self._chain(dataclasses.replace(self._showing(rows), notes=notes))
+        if notes:  # As those of image steps, they bear the view's name.
+            drawn = [notes.get(position, {}) for position in rows.positions.tolist()]
+            for name in dict.fromkeys(name for draws in drawn for name in draws):
+                rows.note(f"{self._view}_{name}", [draws.get(name) for draws in drawn])
         if not np.array_equal(made.positions, rows.positions):
             rows = rows.replace({}, list(self._names)).select(_places(rows, made))
         return rows.replace({n: made[old] for n, old in self._names.items()}) if len(made) else rows

@@ -17,6 +17,8 @@ from towerfeed.inputs.rows.items import array_of, flattened
 from towerfeed.inputs.rows.processes import result_array, sendable
 from towerfeed.inputs.transforms.sizes import GIVE_ONE_SIZE, can_be_resized, own_size_advice
 
+_OBJECT = np.dtype(object)
+
 Row = dict[str, Any]
 Function = Callable[[Row, np.random.Generator], Mapping[str, object] | None]
 
@@ -77,11 +79,17 @@ class RowCalls:
             raise Misfit(
                 at, f"returned a {type(result).__name__}. Return the row, as a dict, or None."
             )
-        return {
-            name: converted(at, _array, name, value, schema.get(name))
-            for name, value in flattened(result).items()
-            if name != "index"
-        }
+        made = {}
+        for name, value in result.items():
+            if name == "index":
+                continue
+            column = schema.get(name)
+            if type(value) is np.ndarray and column and value.dtype is column.dtype is not _OBJECT:
+                made[name] = value  # Most values need none of what follows.
+                continue
+            for key, item in flattened({name: value}).items():
+                made[key] = converted(at, _array, key, item, schema.get(key))
+        return made
 
     def _on_a_copy(self, seed: int, row: Row) -> object:
         own = {
@@ -102,7 +110,8 @@ class RowCalls:
                 except (CallError, Undecodable) as error:
                     failures.append(error)
                     return
-                kept.extend([at] * (result is not None))
+                if result is not None:
+                    kept.append(at)
                 yield result
 
         try:

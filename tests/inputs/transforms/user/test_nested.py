@@ -52,6 +52,14 @@ def test_explain_gives_the_draw_and_evaluation_skips_the_branch_but_counts_it():
     assert test["label"] == list(range(20)) and test == rows_of(plain)
 
 
+def test_explain_names_a_views_draws_as_it_does_without_a_function():
+    def draws(step):
+        view = T.RandomApply([step, T.RandomHorizontalFlip()])
+        return Feed(SOURCE, 8, seed=2, recipe=T.Views(a=view, b=view)).explain(0)
+
+    assert draws(T.MapRows(mirrored)) == draws(T.Decode())
+
+
 def test_a_branch_may_mask_rows_and_change_lengths():
     source = from_arrays({"ids": np.ones((20, 3), int), "text": ["a"] * 20})
     cut = T.MapRows(lambda row, _: row | {"ids": row["ids"][:1], "text": "long"})
