@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import struct
 import time
@@ -17,10 +18,10 @@ from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, second
 LENGTH, ROWS = 2048, 64
 
 
-def _corpus(path: str, documents: int, filled: bool = True) -> np.ndarray:
+def write_corpus(path: str, documents: int, filled: bool = True, median: int = 898) -> np.ndarray:
     """Writes Megatron's two files, with lengths like those of web text, and gives the offsets."""
     rng = np.random.default_rng(0)
-    lengths = rng.lognormal(6.8, 0.9, documents).astype("<i4") + 1
+    lengths = rng.lognormal(math.log(median), 0.9, documents).astype("<i4") + 1
     offsets = np.append(0, np.cumsum(lengths, dtype="<i8"))
     with open(path + ".idx", "wb") as file:
         file.write(b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, 8, documents, documents + 1))
@@ -90,7 +91,7 @@ def _opening(path: str) -> tuple[float, float, float, float]:
 def sequences(work: str, settings: Settings) -> Iterator[Figure]:
     """Packed rows of 2,048 tokens, 64 a batch: millions of tokens a second, and ratios"""
     path = os.path.join(work, "corpus")
-    documents = _Documents(path + ".bin", _corpus(path, settings.rows(200_000)))
+    documents = _Documents(path + ".bin", write_corpus(path, settings.rows(200_000)))
     packed = towerfeed.pack(towerfeed.from_token_file(path), LENGTH)
     grains = {f"Grain, {n} processes": _grain(documents, n) for n in (0, os.cpu_count() or 1)}
     steps: dict[str, Any] = {
@@ -109,7 +110,7 @@ def sequences(work: str, settings: Settings) -> Iterator[Figure]:
     yield Figure("towerfeed / Grain's best", rates["towerfeed"] / best, 10)
     yield Figure("towerfeed / memory map", rates["towerfeed"] / rates["memory map"], 0.5)
     count = settings.rows(10**7)
-    _corpus(path + "-large", count, filled=False)
+    write_corpus(path + "-large", count, filled=False)
     runs = [
         probe.in_a_new_process(_opening, path + "-large", idle=None) for _ in range(settings.rounds)
     ]

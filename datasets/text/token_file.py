@@ -19,15 +19,18 @@ from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Column, Take
 from towerfeed.inputs.files import mapping, signatures, storage
 from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.index_cache import Index, indexes, sample_hash
+from towerfeed.inputs.files.index_cache import Index, indexes, outwait_tick, sample_hash
+from towerfeed.inputs.files.mapped_index import mapped_index
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.content import files_key, source_key
+from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _SCAN_TOKENS = 2**22
 _LONG_TOKENS = 2**20  # Hardly a document has more.
+_SHORT_TOKENS = 64  # Documents hardly have fewer on average.
 # llm.c's header has 256 int32: a number that tells the tokens' type, a version, and their count.
 _LLM_C = {struct.pack("<i", 20240520): "<u2", struct.pack("<i", 20240801): "<u4"}
 _LLM_C_BYTES = 1024
@@ -66,7 +69,7 @@ class _MegatronIndex:
             raise DataError(
                 f"{damaged}: its header needs {size} bytes, and it has {index.size}. {_REMEDY}"
             )
-        self._file, self._sequences, self.dtype = index, sequences, np.dtype(_IDX_TYPES[code])
+        self.file, self._sequences, self.dtype = index, sequences, np.dtype(_IDX_TYPES[code])
         # Where a writer ended no document, each sequence is one.
         self._listed, self.documents = bounds > 1, bounds - 1 if bounds > 1 else sequences
 
@@ -75,7 +78,7 @@ class _MegatronIndex:
 
         A document may be several sequences, such as its sentences.
         """
-        index, count, size = self._file, self._sequences, self.dtype.itemsize
+        index, count, size = self.file, self._sequences, self.dtype.itemsize
         head = self._first
         if self._listed:  # Each document's first sequence, for now.
             index.read_into(head + 12 * count, starts)
@@ -127,24 +130,18 @@ class TokenFiles(Source):
 
     def __init__(self, parts: list[_TokenFile], eos: int | None) -> None:
         self._files, self._dtype = [part.file for part in parts], parts[0].dtype
-        ends = _document_ends([part for part in parts if part.idx is None], eos)
-        counts = [part.idx.documents if part.idx else len(ends[part.file]) for part in parts]
-        name = describe(self._files)
-        if not 0 < sum(counts) <= MAX_LISTED_ROWS:
-            raise DataError(f"{name} has {sum(counts)} documents; from 1 to 2**32 can be read.")
-        self._firsts = offsets_of(counts)
-        self._offsets = np.zeros(sum(counts) + len(parts), np.int64)
-        places = mapping.places(self._files).tolist()
-        for number, part in enumerate(parts):
-            starts = self._offsets[self._firsts[number] + number :][: counts[number] + 1]
-            if part.idx:
-                part.idx.read_starts(part.file, starts)
-            else:
-                starts[1:] = ends[part.file]
-            starts += (places[number] + part.offset) // self._dtype.itemsize
-        size = sum(part.size for part in parts) * self._dtype.itemsize // sum(counts)
+        name, guess = describe(self._files), sum(_about_documents(part, eos) for part in parts)
+        key, build = (functools.partial(each, parts, eos) for each in (_tables_key, _tables))
+        index = mapped_index(guess, key, "documents1", f"indexing {name}", build)
+        self._firsts, self._offsets, self._lengths = (
+            index.arrays[table] for table in ("firsts", "offsets", "lengths")
+        )
+        if index.facts["warning"]:
+            warn(index.facts["warning"])
+        count = len(self._lengths)
+        size = sum(part.size for part in parts) * self._dtype.itemsize // count
         schema = {"tokens": Column((None,), self._dtype)}
-        super().__init__(name, schema, sum(counts), Access(How.COMPUTED, max(1, size)))
+        super().__init__(name, schema, count, Access(How.COMPUTED, max(1, size)))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name != "_table"}
@@ -162,11 +159,17 @@ class TokenFiles(Source):
     def reader(self, keys: Keys) -> Reader:
         return contextlib.nullcontext(lambda rows: {"tokens": self.take(rows)["tokens"].values()})
 
+    def fact(self, fact: Fact) -> np.ndarray:
+        return self._lengths if fact.name == "lengths" else super().fact(fact)
+
     def content_key(self) -> str:
         return source_key(self, files_key(self._files), self._offsets)
 
     def origin(self, row: int) -> str:
         return self._files[self._firsts.searchsorted(row, "right") - 1].path
+
+    def row_in_origin(self, row: int) -> int:
+        return int(row - self._firsts[self._firsts.searchsorted(row, "right") - 1])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -174,10 +177,49 @@ class TokenFiles(Source):
         return fingerprint_of("token files", self._dtype.str, samples, self._offsets)
 
 
-def _document_ends(parts: list[_TokenFile], eos: int | None) -> dict[File, np.ndarray]:
-    """The number of tokens up to each document's end, in flat files. The last needs no `eos`."""
+def _about_documents(part: _TokenFile, eos: int | None) -> int:
+    return part.idx.documents if part.idx else 1 if eos is None else part.size // _SHORT_TOKENS
+
+
+def _tables_key(parts: list[_TokenFile], eos: int | None) -> str:
+    files = [part.file for part in parts] + [part.idx.file for part in parts if part.idx]
+    outwait_tick(files)
+    versions = [[file.path, file.size, file.stamp, file.ctime] for file in files]
+    return fingerprint_of(versions, [[part.dtype.str, part.offset] for part in parts], repr(eos))
+
+
+def _tables(parts: list[_TokenFile], eos: int | None) -> Index:
+    """Each file's first document, and each document's offset among all files and its length."""
+    files = [part.file for part in parts]
+    ends, warning = _document_ends([part for part in parts if part.idx is None], eos)
+    counts = [part.idx.documents if part.idx else len(ends[part.file]) for part in parts]
+    if not 0 < (count := sum(counts)) <= MAX_LISTED_ROWS:
+        raise DataError(f"{describe(files)} has {count} documents; from 1 to 2**32 can be read.")
+    firsts, places = offsets_of(counts), mapping.places(files).tolist()
+    offsets, lengths = np.zeros(count + len(parts), np.int64), np.empty(count, np.uint32)
+    for number, part in enumerate(parts):
+        own = slice(*firsts[number : number + 2])
+        starts = offsets[own.start + number : own.stop + number + 1]
+        if part.idx:
+            part.idx.read_starts(part.file, starts)
+        else:
+            starts[1:] = ends[part.file]
+        np.subtract(starts[1:], starts[:-1], out=lengths[own], casting="unsafe")
+        if lengths[own].sum(dtype=np.int64) != starts[-1] - starts[0]:  # One has 2**32 tokens.
+            lengths = lengths.astype(np.int64)
+            lengths[own] = np.diff(starts)
+        starts += (places[number] + part.offset) // part.dtype.itemsize
+    lengths.flags.writeable = False
+    return Index({"warning": warning}, {"firsts": firsts, "offsets": offsets, "lengths": lengths})
+
+
+def _document_ends(parts: list[_TokenFile], eos: int | None) -> tuple[dict[File, np.ndarray], str]:
+    """The number of tokens up to each document's end, in flat files, and any warning.
+
+    The last document needs no `eos`.
+    """
     if eos is None or not parts:
-        return {part.file: np.array([part.size][: part.size], np.int64) for part in parts}
+        return {part.file: np.array([part.size][: part.size], np.int64) for part in parts}, ""
     dtype, by_file = parts[0].dtype, {part.file: part for part in parts}
     eos = integer(f"eos, a token of {dtype},", eos, np.iinfo(dtype).min, np.iinfo(dtype).max)
 
@@ -198,14 +240,13 @@ def _document_ends(parts: list[_TokenFile], eos: int | None) -> dict[File, np.nd
     if not count and total > _LONG_TOKENS:
         raise DataError(none)
     rare = [p for p, ends in zip(parts, found, strict=True) if p.size // _LONG_TOKENS > len(ends)]
-    if not count:
-        warn(none)
-    elif rare:
-        warn(f"Under a millionth of {rare[0].file.path} is eos={eos} as {dtype}. {remedy}")
+    warning = "" if count else none
+    if count and rare:
+        warning = f"Under a millionth of {rare[0].file.path} is eos={eos} as {dtype}. {remedy}"
     return {
         part.file: ends if ends.max(initial=0) == part.size else np.append(ends, part.size)
         for part, ends in zip(parts, found, strict=True)
-    }
+    }, warning
 
 
 def _sibling(file: File, suffix: str) -> File | None:

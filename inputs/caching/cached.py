@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,10 +12,11 @@ from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.caching.job import Job
+from towerfeed.inputs.caching.mapped import MappedPieces
 from towerfeed.inputs.caching.piece_file import PieceFile
 from towerfeed.inputs.caching.tables import Damaged, Tables, digest
 from towerfeed.inputs.columns.batches import join
-from towerfeed.inputs.columns.ragged import Ragged, offsets_of
+from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.files import bulk, storage
 from towerfeed.inputs.sources.access import Access, How
@@ -23,6 +24,7 @@ from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import Keys, Read, Source
+from towerfeed.inputs.sources.spans import SpansByKey, in_bytes
 
 T = TypeVar("T")
 
@@ -43,9 +45,12 @@ class Cached(Source):
         self._starts, self._hashes = offsets_of(summary.read("rows")), summary.read("hashes")
         self._kept_hashes, self._summary_hash = summary.read("kept hashes"), summary.hash
         self.counts: dict[str, int] = summary.facts["counts"]
+        units = offsets_of(summary.read("units"))
+        self._stored = units, summary.read("sizes")
+        self._mapped: MappedPieces | None = None
         access = Access(How.ROWS, summary.facts["row_bytes"])
         if not summary.facts["singly"]:
-            access = Access(How.UNITS, access.row_bytes, offsets_of(summary.read("units")))
+            access = Access(How.UNITS, access.row_bytes, units)
         super().__init__(
             f"the cache of {job.source.name}", job.form.schema, self._starts[-1], access
         )
@@ -55,7 +60,8 @@ class Cached(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         unchecked = np.zeros_like(self._kept_checked)
-        return super().__getstate__() | {"_pieces": {}, "_tables": {}, "_kept_checked": unchecked}
+        unopened = {"_pieces": {}, "_tables": {}, "_mapped": None, "_kept_checked": unchecked}
+        return super().__getstate__() | unopened
 
     def content_key(self) -> str:
         return os.path.basename(self._layout.path)
@@ -74,7 +80,10 @@ class Cached(Source):
         return self._source.index(self._source_rows(rows))
 
     def origin(self, row: int) -> str | None:
-        return self._source.origin(self._source_rows(np.array([row])).item())
+        return self._source.origin(self.beneath(row)[1])
+
+    def beneath(self, row: int) -> tuple[Source, int]:
+        return self._source, self._source_rows(np.array([row])).item()
 
     def _source_rows(self, rows: np.ndarray) -> np.ndarray:
         if not len(self._kept_hashes):
@@ -139,17 +148,26 @@ class Cached(Source):
         batch = self._form.codec.decode_at(raw, bounds, names)
         return {name: batch[name] for name in names}
 
-    def spans(self, key: str, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Ragged:
-        """`row[start:stop]` for each of `rows` in a ragged column of numbers. It reads no more."""
+    def maps(self, keys: Sequence[str]) -> bool:
+        return set(keys) <= set(self._form.spanned)
 
-        def in_piece(number: int, places: np.ndarray) -> Batch:
-            own = order[places]
-            asked = rows[own] - self._starts[number], starts[own], stops[own]
-            return {key: self._in_piece(number, lambda piece: piece.spans(key, *asked))}
-
-        order = np.argsort(rows, kind="stable")
-        firsts = rows[order].searchsorted(self._starts)
-        return read_in_groups(firsts, np.argsort(order), in_piece)[key]
+    def spans(
+        self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> SpansByKey:
+        if not self.maps(keys):
+            return super().spans(keys, rows, starts, stops)
+        with self._lock:
+            mapped = self._mapped = self._mapped or MappedPieces(self._starts, *self._stored)
+        raw, at = mapped.find(rows, self._in_piece, self.access.threads)
+        codec, found = self._form.codec, SpansByKey()
+        at += codec.fixed_bytes
+        for name, item in self._form.spanned.items():
+            at += codec.head_bytes(name)
+            lengths = self._table(f"lengths/{name}")[rows].astype(np.int64)
+            if name in keys:
+                found[name] = in_bytes(raw, self.schema[name], at + starts * item, lengths)
+            at += lengths * item
+        return found
 
     def _in_piece(self, number: int, read: Callable[[PieceFile], T]) -> T:
         """A file with a new date is opened again, as hashes vouch for its bytes."""

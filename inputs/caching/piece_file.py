@@ -2,7 +2,6 @@
 
 import collections
 import itertools
-import math
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
@@ -13,11 +12,12 @@ from towerfeed.inputs.caching.tables import Damaged, Tables, TableWriter, digest
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.batches import count_rows, kind_of
 from towerfeed.inputs.columns.gather import gather_runs, ranges
-from towerfeed.inputs.columns.ragged import Ragged, offsets_of
+from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES
 from towerfeed.inputs.sources.source import Keys
+from towerfeed.inputs.sources.spans import item_bytes
 
 _UNIT_BYTES = 2**20  # Part of the order.
 _EXTENT_BYTES = 2**17  # The most that one hash covers, so that a short span is cheap.
@@ -48,7 +48,7 @@ class Format:
     def __init__(self, schema: Schema) -> None:
         self.schema = schema
         self.spanned = {
-            name: math.prod(column.shape[1:]) * column.dtype.itemsize
+            name: item_bytes(column)
             for name, column in schema.items()
             if column.ragged and not column.is_text
         }
@@ -133,20 +133,15 @@ class PieceFile(Tables):
             batch = codec.decode_fixed(raw.reshape(len(rows), -1))
         return {name: batch[name] for name in names}
 
-    def spans(self, key: str, rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Ragged:
-        """`row[start:stop]` for each of `rows` in a column that is `spanned`."""
-        form, column = self._form, self._form.schema[key]
-        at = self._table("records")[rows] + form.codec.fixed_bytes
-        for name, item in form.spanned.items():
-            at, lengths = at + form.codec.head_bytes(name), self._table(f"lengths/{name}")[rows]
-            if name == key:
-                break
-            at += lengths.astype(np.int64) * item
-        if ((starts < 0) | (starts > stops) | (stops > lengths)).any():
-            raise IndexError(f"A span lies outside its row of {key!r}.")
-        raw = self._bytes(at + starts * item, (stops - starts) * item)
-        values = raw.view(column.dtype).reshape(-1, *column.shape[1:])
-        return Ragged.from_lengths(stops - starts, values)
+    def check(self, first: int, stop: int) -> None:
+        """Reads and checks the records of these rows."""
+        start, end = self._table("records")[[first, stop], None]
+        self._bytes(start, end - start)
+
+    def offset_of(self, name: str) -> int:
+        """Where a table lies in the file. It is checked first."""
+        self._table(name)
+        return super().offset_of(name)
 
     def _bytes(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Ranges of the records, end to end. Each extent that they touch is read once."""

@@ -80,6 +80,9 @@ class Tables:
     def __contains__(self, name: str) -> bool:
         return name in self._listed
 
+    def offset_of(self, name: str) -> int:
+        return self._listed[name][1]
+
     def read(self, name: str) -> np.ndarray:
         dtype, offset, count, right = self._listed[name]
         with reading():

@@ -26,8 +26,8 @@ from towerfeed.inputs.files.files import File, read_ranges
 from towerfeed.inputs.files.stores import concurrently
 
 FOLDER = ".towerfeed-index"
-_SIGNATURE = b"towerfeed index 1\n"
-_BODY = len(_SIGNATURE) + 16
+SIGNATURE = b"towerfeed index 1\n"
+_BODY = len(SIGNATURE) + 16
 _THREADS = 16
 _SAMPLES, _SAMPLE_BYTES = 4, 2048
 _SAMPLED_AT_ONCE, _SPOT_CHECKS = 1024, 16  # files
@@ -69,12 +69,12 @@ def _encode(stored: _IndexFile) -> bytes:
     layout = [[name, array.dtype.str, len(array)] for name, array in index.arrays.items()]
     line = json.dumps([index.facts, layout, index.sample, *stored[1:]]).encode()
     body = b"".join([line, b"\n", *(array.tobytes() for array in index.arrays.values())])
-    return _SIGNATURE + xxhash.xxh3_128_digest(body) + body
+    return SIGNATURE + xxhash.xxh3_128_digest(body) + body
 
 
 def _decode(content: bytes) -> _IndexFile | None:
     """None unless `content` is a whole index of this version."""
-    if content[:_BODY] != _SIGNATURE + xxhash.xxh3_128_digest(memoryview(content)[_BODY:]):
+    if content[:_BODY] != SIGNATURE + xxhash.xxh3_128_digest(memoryview(content)[_BODY:]):
         return None
     try:
         at = content.index(b"\n", _BODY) + 1
@@ -92,7 +92,7 @@ def _decode(content: bytes) -> _IndexFile | None:
 def is_index(path: str) -> bool:
     """Whether a local file starts as an index does."""
     with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-        return file.read(len(_SIGNATURE)) == _SIGNATURE
+        return file.read(len(SIGNATURE)) == SIGNATURE
     return False
 
 
@@ -110,6 +110,11 @@ def beside_data() -> Iterator[list[str]]:
         yield written
     finally:
         _written.reset(token)
+
+
+def storing_beside() -> bool:
+    """Whether this is inside `beside_data`, which has to see every file's index."""
+    return _written.get() is not None
 
 
 def sample_hash(file: File) -> str:

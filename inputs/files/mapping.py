@@ -3,10 +3,11 @@
 import ctypes
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from towerfeed.inputs.base.threads import Lock
 from towerfeed.inputs.files.files import File
 
 MAX_FILES = 2**15  # Linux allows a process 65,530 mappings.
@@ -19,19 +20,46 @@ _mmap.restype = ctypes.c_ssize_t
 _mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
 
 
+def _places(sizes: Iterable[int]) -> np.ndarray:
+    return np.cumsum([0, *(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)])
+
+
 def places(files: Sequence[File]) -> np.ndarray:
     """Where each file starts in `side_by_side`, then the end."""
-    return np.cumsum([0, *(-(-file.size // ALIGNMENT) * ALIGNMENT for file in files)])
+    return _places(file.size for file in files)
+
+
+class Space:
+    """Addresses for files of these sizes, which threads may add in any order.
+
+    Attributes:
+        bytes: uint8. The files stay mapped as long as it, or a view of it, is held.
+        count: How many have been added.
+    """
+
+    def __init__(self, sizes: Iterable[int]) -> None:
+        size = int(_places(sizes)[-1])
+        room = mmap.mmap(-1, max(1, size), mmap.MAP_PRIVATE, mmap.PROT_READ)
+        self.bytes, self.count = np.frombuffer(room, "u1")[:size], 0
+        self._end, self._lock = 0, Lock()
+
+    def add(self, file: File) -> int:
+        """Maps a file after the last, and gives where it starts."""
+        file.check()
+        with self._lock, open(file.path, "rb", buffering=0) as stream:
+            start, flags = self._end, mmap.MAP_SHARED | _MAP_FIXED
+            at, end = self.bytes.ctypes.data + start, start + int(places([file])[1])
+            if end > len(self.bytes):
+                raise ValueError(f"There is no room left to map {file.path}.")
+            if file.size and _mmap(at, file.size, mmap.PROT_READ, flags, stream.fileno(), 0) == -1:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.path)
+            self._end, self.count = end, self.count + 1
+        return start
 
 
 def side_by_side(files: Sequence[File]) -> np.ndarray:
     """uint8. Reading a file that has since been cut ends the process, so `check` it first."""
-    starts = places(files).tolist()
-    whole = np.frombuffer(mmap.mmap(-1, max(1, starts[-1]), mmap.MAP_PRIVATE, mmap.PROT_READ), "u1")
-    for file, start in zip(files, starts, strict=False):
-        file.check()
-        with open(file.path, "rb") as stream:
-            at, flags = whole.ctypes.data + start, mmap.MAP_SHARED | _MAP_FIXED
-            if file.size and _mmap(at, file.size, mmap.PROT_READ, flags, stream.fileno(), 0) == -1:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.path)
-    return whole[: starts[-1]]
+    space = Space(file.size for file in files)
+    for file in files:
+        space.add(file)
+    return space.bytes

@@ -8,6 +8,8 @@ from towerfeed.inputs.runtime.builder import BatchBuilder, Notes
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.sampling.opening import open_stream
 from towerfeed.inputs.sources.access import find_rows
+from towerfeed.inputs.sources.packing.pack import Packed
+from towerfeed.inputs.sources.source import Source
 
 
 def check_step(schedule: Schedule) -> None:
@@ -36,32 +38,58 @@ def origins(schedule: Schedule, places: np.ndarray) -> dict[int, str | None]:
     return {slot: schedule.source.origin(row) for slot, row in rows.items()}
 
 
-def _part_names(schedule: Schedule, places: np.ndarray) -> dict[int, str | None]:
-    """As `origins`, the names of a mixture's parts."""
-    stored = _stored_rows(schedule, places)
+def _parts(source: Source, stored: dict[int, int]) -> dict[int, str | int]:
+    """For a mixture, the name of each place's part, or if it has none, its number."""
     slots, rows = np.array(list(stored), np.int64), np.array(list(stored.values()), np.int64)
     return {
-        slot: part.name
-        for part in schedule.source.mixture_parts
+        slot: part.name or number
+        for number, part in enumerate(source.mixture_parts)
         for slot in slots[find_rows(part.rows, rows)[0]].tolist()
     }
+
+
+def _deepest(source: Source, row: int) -> tuple[Source, int]:
+    """The stored or packed row that a row is made from."""
+    while found := source.beneath(row):
+        source, row = found
+    return source, row
+
+
+def _document(source: Source, row: int, span: tuple[int, int]) -> dict[str, Any]:
+    (stored, own), origin = _deepest(source, row), source.origin(row)
+    index, in_file = source.index(np.array([row])).item(), stored.row_in_origin(own)
+    return {"index": index, "origin": origin, "row": in_file if origin else None, "span": span}
+
+
+def _documents(source: Source, row: int) -> list[dict[str, Any]] | None:
+    """Those of a packed row, one for each segment."""
+    packed, row = _deepest(source, row)
+    if not isinstance(packed, Packed):
+        return None
+    return [_document(*segment) for segment in packed.documents(row)]
 
 
 def explain(schedule: Schedule) -> list[dict[str, Any]]:
     """One dict for each row of step 0. Padding has the index -1, no origin and no draws.
 
-    Where a mixture's parts have names, `part` is the row's, or None for padding.
+    Where a mixture's parts have names, `part` is the row's, or None for padding. If any rows are
+    packed, all have `documents`.
     """
     check_step(schedule)
-    places, notes = np.arange(schedule.batch_size), Notes()
-    positions, files = schedule.positions(0, 1, places), origins(schedule, places)
+    source, places, notes = schedule.source, np.arange(schedule.batch_size), Notes()
+    positions, stored = schedule.positions(0, 1, places), _stored_rows(schedule, places)
     with BatchBuilder(schedule) as builder:
         index = builder.compute(positions, notes=notes)["index"].tolist()
+        documents = {place: _documents(source, row) for place, row in stored.items()}
+    files, parts = {p: source.origin(row) for p, row in stored.items()}, _parts(source, stored)
     rows = [
         {"index": index[place], "origin": files.get(place), "draws": notes.get(position, {})}
         for place, position in enumerate(positions.tolist())
     ]
-    if any(part.name for part in schedule.source.mixture_parts):
-        names = _part_names(schedule, places)
-        return [row | {"part": names.get(place)} for place, row in enumerate(rows)]
+    packed = any(documents.values()) or isinstance(_deepest(source, 0)[0], Packed)
+    named = any(part.name or packed for part in source.mixture_parts)
+    for place, row in enumerate(rows):
+        row |= (part := {"part": parts.get(place)} if named else {})
+        if packed:
+            row["documents"] = [document | part for document in documents.get(place) or ()]
     return rows

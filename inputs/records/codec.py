@@ -313,18 +313,24 @@ class Codec:
         """The columns that are not `varying`, from rows of at least `fixed_bytes`."""
         return {f.name: f.read(records) for f in self._fixed_features if f.name in self._schema}
 
+    def contents(
+        self, raw: np.ndarray, bounds: np.ndarray
+    ) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """Where the content of each varying feature starts and stops, in each record."""
+        at, found = bounds[:-1] + self.fixed_bytes, {}
+        for _, feature in self._features:
+            found[feature.key] = _, at = feature.find(raw, at)
+        if (at + 4 != bounds[1:]).any():
+            raise ValueError("the features do not fill the records")
+        return found
+
     def decode_at(self, raw: np.ndarray, bounds: np.ndarray, keys: Keys = None) -> Batch:
         """As `decode`, given where each record starts and the last one ends. It keeps no view."""
         batch = self.decode_fixed(_runs_at(raw, bounds[:-1], self.fixed_bytes))
-        at, spans = bounds[:-1] + self.fixed_bytes, []
-        for _, feature in self._features:
-            starts, at = feature.find(raw, at)
-            spans.append((starts, at))
-        if (at + 4 != bounds[1:]).any():
-            raise ValueError("the features do not fill the records")
-        for (name, feature), span in zip(self._features, spans, strict=True):
+        contents = self.contents(raw, bounds)
+        for name, feature in self._features:
             if keys is None or name in keys:
-                batch[feature.key] = feature.decode(raw, *span)
+                batch[feature.key] = feature.decode(raw, *contents[feature.key])
         for name, column in self._sparse.items():
             if keys is None or name in keys:
                 indices, values = batch.pop(f"{name}/indices"), batch.pop(f"{name}/values")

@@ -6,7 +6,7 @@ import functools
 import itertools
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import google_crc32c
@@ -24,11 +24,13 @@ from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.signatures import refuse_pointer
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.codec import Codec
+from towerfeed.inputs.records.known import Checked, KnownRecords
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.content import schema_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource, part_in_memory
 from towerfeed.inputs.sources.source import Keys, Read, Reader
+from towerfeed.inputs.sources.spans import SpansByKey
 from towerfeed.inputs.sources.table_builder import TableBuilder
 
 T = TypeVar("T")
@@ -267,10 +269,11 @@ class IndexedTable(RecordTable):
         self._index_name, self._index_bytes = str(entry.index), entry.rows * 3 * _ITEM.itemsize
         self._loading, self._loaded = Lock(), list[np.ndarray]()
         self._remote, self._pool = storage.is_url(folder), Pool(spare=self.access.threads)
+        self._known: KnownRecords | None = None
         self._paths = [self._path(shard.file) for shard in entry.shards]
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_loaded": []}
+        return super().__getstate__() | {"_loaded": [], "_known": None}
 
     def check_sizes(self) -> None:
         super().check_sizes()
@@ -303,14 +306,27 @@ class IndexedTable(RecordTable):
                 self._loaded.append(index)
         return self._loaded[0]
 
+    def _step(self, size: int) -> int:
+        """How many rows of that size to read at a time."""
+        return _REMOTE_ROWS if self._remote else max(1, _RUN_BYTES // size)
+
     def _read(self, keys: Keys, rows: np.ndarray) -> Batch:
         whole = keys is None or any(name in keys for name in self._codec.varying)
-        size = self.row_bytes if whole else self._codec.fixed_bytes
-        step = _REMOTE_ROWS if self._remote else max(1, _RUN_BYTES // size)
+        step = self._step(self.row_bytes if whole else self._codec.fixed_bytes)
         runs = range(0, len(rows), step)
         return join([self._read_run(rows[at : at + step], whole, keys) for at in runs])
 
     def _read_run(self, rows: np.ndarray, whole: bool, keys: Keys) -> Batch:
+        raw, bounds, parts, _ = self._checked(rows, whole)
+        with self._decoding(self._entry.shards[parts[0]].file):
+            if whole:
+                return self._codec.decode_at(raw, np.array(bounds), keys)
+            return self._codec.decode_fixed(raw.reshape(-1, self._codec.fixed_bytes))
+
+    def _checked(
+        self, rows: np.ndarray, whole: bool
+    ) -> tuple[np.ndarray, list[int], np.ndarray, np.ndarray]:
+        """Records or their fixed parts, end to end; their bounds; their shards; and where there."""
         check_cancelled()
         index, fixed = self._loaded[0] if self._loaded else self._index(), self._codec.fixed_bytes
         parts = self.part_starts[1:].searchsorted(rows, "right")
@@ -322,13 +338,33 @@ class IndexedTable(RecordTable):
         if found != (right := entries[:, _WHOLE if whole else _FIXED].tolist()):
             at = int(np.flatnonzero(np.not_equal(found, right))[0])
             if not whole:  # The whole record says more.
-                self._read_run(rows[at : at + 1], True, keys)
+                self._checked(rows[at : at + 1], True)
             shard, record = self._entry.shards[parts[at]], raw[bounds[at] : bounds[at + 1]]
             raise self._damaged(shard, record, int(numbers[at]), 1)
-        with self._decoding(self._entry.shards[parts[0]].file):
-            if whole:
-                return self._codec.decode_at(raw, np.array(bounds), keys)
-            return self._codec.decode_fixed(raw.reshape(-1, fixed))
+        return raw, bounds, parts, starts
+
+    def spans(
+        self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> SpansByKey:
+        """A record is checked whole when it is first needed, and after that read in part."""
+        if self.loaded or any(self.schema[key].is_text for key in keys):
+            return super().spans(keys, rows, starts, stops)
+        with self._loading:
+            known = self._known = self._known or KnownRecords(self.schema, self.part_starts)
+        try:
+            return known.spans(keys, rows, starts, stops, self._whole)
+        except DataError:  # As in `_fetch`. A file with a new date has to be checked again.
+            self._files, self._known = {}, KnownRecords(self.schema, self.part_starts)
+            return self._known.spans(keys, rows, starts, stops, self._whole)
+
+    def _whole(self, rows: np.ndarray) -> Iterator[Checked]:
+        for at in range(0, len(rows), step := self._step(self.row_bytes)):
+            parts = self.part_starts[1:].searchsorted(own := rows[at : at + step], "right")
+            opened = self._fetch(functools.partial(self._opened, parts.tolist()))
+            raw, bounds, _, starts = self._checked(own, True)
+            with self._decoding(self._entry.shards[parts[0]].file):
+                contents = self._codec.contents(raw, np.array(bounds))
+            yield Checked(own, opened, raw, contents, starts - np.array(bounds[:-1]))
 
     def _records(
         self, parts: list[int], starts: list[int], sizes: list[int]

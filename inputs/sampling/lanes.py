@@ -92,6 +92,13 @@ def stored_rows(positions: np.ndarray, length: int, lanes: int) -> np.ndarray:
     return run + offsets // lanes
 
 
+def _as_one(pieces: list[Piece]) -> Iterator[Piece]:
+    """Pieces of one table. Computing its rows costs some Python for each piece."""
+    slots, rows = np.hstack([(piece.slots, piece.rows) for piece in pieces])
+    order = np.argsort(slots, kind="stable")
+    yield Piece(slots[order], rows := rows[order], pieces[0].source, rows)
+
+
 class LaneStream(Stream):
     def __init__(self, source: Source, order: Order) -> None:
         access, self._lanes = source.access, order.lanes or 1
@@ -103,6 +110,7 @@ class LaneStream(Stream):
         one_window = self._lanes == 1 and access.window_limits(size)[0] >= len(source)
         table = source.in_memory() if access.windows_are_held(one_window) else None
         self._parts = source, table, order, _Epochs(units, order)
+        self._mapped = access.mapped and table is not None
         self._sequences: dict[int, _Lane] = {}
         if table is None:
             window = typical_window_rows(access, size) * self._lanes
@@ -116,6 +124,10 @@ class LaneStream(Stream):
             )
 
     def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
+        pieces = self._by_lane(positions, slots)
+        return _as_one(list(pieces)) if self._mapped else pieces
+
+    def _by_lane(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
         for lane, own in by_lane(positions, self._lanes):
             if lane not in self._sequences:
                 self._sequences.setdefault(lane, _Lane(*self._parts, lane))

@@ -36,7 +36,7 @@ class How(enum.Enum):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Access:
-    """All but `threads`, `grain` and `sequential` decide the stream, on any machine alike.
+    """All but `threads`, `grain`, `sequential` and `mapped` decide the stream, on any machine.
 
     Attributes:
         row_bytes: The decoded size of a row, or its mean. 0 takes it from the schema.
@@ -46,6 +46,7 @@ class Access:
         grain: The fewest rows, read singly, that are worth a reader of their own.
         length: The source's, which fills it in.
         sequential: A shard's units can only be reached by reading it from its start, as in gzip.
+        mapped: With UNITS: any rows are at hand, and a window only keeps reading in few places.
     """
 
     how: How = How.BLOCKS
@@ -55,11 +56,12 @@ class Access:
     grain: int = 1
     length: int = 0
     sequential: bool = False
+    mapped: bool = False
 
     @property
     def resident(self) -> bool:
         """Whether any rows can be had quickly, with nothing loaded first."""
-        return self.how in (How.COMPUTED, How.MEMORY)
+        return self.how in (How.COMPUTED, How.MEMORY) or (self.mapped and self.in_units)
 
     @property
     def singly(self) -> bool:
@@ -157,11 +159,11 @@ class Access:
         how = How.MEMORY if how is How.BLOCKS and loaded else how
         return dataclasses.replace(self, how=how, units=units)
 
-    def after_pack(self) -> Access:
+    def after_pack(self, mapped: bool) -> Access:
         """Documents that are packed in memory must be loaded, and others packed unit by unit."""
         held = self.resident or self.loads_whole()
         how = How.COMPUTED if held else How.ROWS if self.singly else How.UNITS
-        return Access(how, threads=self.threads)
+        return Access(how, threads=self.threads, mapped=mapped and how is How.UNITS)
 
 
 def after_concat(parts: Sequence[Access], schema: Schema, in_place: bool) -> Access:
@@ -182,7 +184,8 @@ def after_concat(parts: Sequence[Access], schema: Schema, in_place: bool) -> Acc
     if in_place or not has_fixed_size(schema):
         size = sum(part.length * part.row_bytes for part in parts) // max(1, int(starts[-1]))
     threads, sequential = min(p.threads for p in parts), any(p.sequential for p in parts)
-    return Access(how, size, units, threads, sequential=sequential)
+    mapped = all(part.resident for part in parts)
+    return Access(how, size, units, threads, sequential=sequential, mapped=mapped)
 
 
 def has_fixed_size(schema: Schema) -> bool:

@@ -10,12 +10,14 @@ import numpy as np
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import stored_layout
 from towerfeed.inputs.columns.schema import Lengths, Schema, describe
+from towerfeed.inputs.sources import spans
 from towerfeed.inputs.sources.access import Access, after_concat
 from towerfeed.inputs.sources.derived import Extended, known_by_rows, whole_part
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.parted import PartedSource
-from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Reader, Source
+from towerfeed.inputs.sources.source import Keys, MixturePart, Reader, Source
+from towerfeed.inputs.sources.spans import SpansByKey
 from towerfeed.inputs.sources.taking import Asked, Runs, Stored, Taker, Takes, merged
 from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
@@ -71,6 +73,10 @@ class Joined(PartedSource):
         part, row = self.part_of(row)
         return self.made_from[part].origin(row)
 
+    def beneath(self, row: int) -> tuple[Source, int]:
+        part, row = self.part_of(row)
+        return self.made_from[part], row
+
     def fact(self, fact: Fact) -> np.ndarray:
         return np.concatenate([part.fact(fact) for part in self.made_from])
 
@@ -103,15 +109,18 @@ class Joined(PartedSource):
 
         return take
 
-    def locate(self, rows: np.ndarray) -> Located:
-        if not self.access.resident:
-            return super().locate(rows)
-        numbers, located = self.part_starts.searchsorted(rows, "right") - 1, Located()
+    def spans(
+        self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> SpansByKey:
+        numbers, found = self.part_starts.searchsorted(rows, "right") - 1, []
         for number in np.unique(numbers).tolist():
             slots = np.flatnonzero(numbers == number)
-            own = self.made_from[number].locate(rows[slots] - self.part_starts[number])
-            located += [(takes, slots[places]) for takes, places in own]
-        return located
+            own = rows[slots] - self.part_starts[number], starts[slots], stops[slots]
+            found.append((self.made_from[number].spans(keys, *own), slots))
+        return spans.merged(found)
+
+    def maps(self, keys: Sequence[str]) -> bool:
+        return all(part.maps(keys) for part in self.made_from)
 
 
 class Concat(Joined):

@@ -18,7 +18,8 @@ from towerfeed.inputs.sources.content import arrays_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.parted import read_in_groups
-from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Read, Source
+from towerfeed.inputs.sources.source import Keys, MixturePart, Read, Source
+from towerfeed.inputs.sources.spans import SpansByKey
 from towerfeed.inputs.sources.taking import Asked, Runs, Stored, Taker, Takes
 
 
@@ -53,6 +54,9 @@ class Derived(Source):
 
     def origin(self, row: int) -> str | None:
         return self._base.origin(int(self._rows[row]))
+
+    def beneath(self, row: int) -> tuple[Source, int]:
+        return self._base, int(self._rows[row])
 
     @property
     def shard_starts(self) -> np.ndarray:
@@ -160,9 +164,14 @@ class Extended(Derived):
         take = self._base.taker(self._own(keys), runs, stored)
         return extend
 
-    def locate(self, rows: np.ndarray) -> Located:
-        forward = self.access.resident and not self._constants
-        return self._base.locate(rows) if forward else super().locate(rows)
+    def spans(
+        self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> SpansByKey:
+        stored = self._base if self._constants.keys().isdisjoint(keys) else super()
+        return stored.spans(keys, rows, starts, stops)
+
+    def maps(self, keys: Sequence[str]) -> bool:
+        return (self._base if self._constants.keys().isdisjoint(keys) else super()).maps(keys)
 
     def fact(self, fact: Fact) -> np.ndarray:
         forward = self._constants.keys().isdisjoint(fact.keys)

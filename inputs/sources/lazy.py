@@ -18,7 +18,8 @@ from towerfeed.inputs.sources.arrays import from_arrays
 from towerfeed.inputs.sources.derived import Derived, whole_part
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import Keys, Located, MixturePart, Read, Source, Table
+from towerfeed.inputs.sources.source import Keys, MixturePart, Read, Source, Table
+from towerfeed.inputs.sources.spans import SpansByKey
 from towerfeed.inputs.sources.subset import Subset
 from towerfeed.inputs.sources.taking import (
     FAILED,
@@ -100,12 +101,6 @@ class Lazy(Derived):
         with self._base.open(needs) if needs else contextlib.nullcontext(lambda _: {}) as read:
             yield read_rows
 
-    def locate(self, rows: np.ndarray) -> Located:
-        """A document that lies in several packed rows is computed once for them."""
-        wanted, places = np.unique(rows, return_inverse=True)
-        found = {n: by_row(take, len(wanted)) for n, take in self.in_memory().take(wanted).items()}
-        return [({n: Take(t, own[places]) for n, (t, own) in found.items()}, np.arange(len(rows)))]
-
     def computes(self, keys: Keys = None) -> bool:
         needs = self._needs(keys)
         return bool(needs) and self._base.computes(needs)
@@ -114,6 +109,17 @@ class Lazy(Derived):
         if self._own(fact.keys):
             return super().fact(fact)
         return self._base.fact(fact.renamed({key: self._passed[key] for key in fact.keys}))
+
+    def spans(
+        self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> SpansByKey:
+        if self._own(keys):
+            return super().spans(keys, rows, starts, stops)
+        found = self._base.spans(self._needs(keys), rows, starts, stops)
+        return {key: found[self._passed[key]] for key in keys}
+
+    def maps(self, keys: Sequence[str]) -> bool:
+        return not self._own(keys) and self._base.maps(self._needs(keys))
 
 
 def by_row(take: Take, count: int) -> Take:

@@ -34,6 +34,10 @@ class PartedSource(Source):
     def shard_starts(self) -> np.ndarray:
         return np.unique(self.part_starts)
 
+    def row_in_origin(self, row: int) -> int | None:
+        starts = self.shard_starts
+        return int(row - starts[starts.searchsorted(row, "right") - 1])
+
     def part_of(self, row: int) -> tuple[int, int]:
         """A row's part, and its number there."""
         part = int(self.part_starts.searchsorted(row, "right")) - 1

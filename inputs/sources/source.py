@@ -28,6 +28,7 @@ from towerfeed.inputs.sources.access import Access, How, RowNumbers, rows_at
 from towerfeed.inputs.sources.content import arrays_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import Digest, fingerprint_of
+from towerfeed.inputs.sources.spans import SpansByKey, in_rows
 from towerfeed.inputs.sources.table_builder import Keys as Keys
 from towerfeed.inputs.sources.table_builder import Read as Read
 from towerfeed.inputs.sources.table_builder import Reader as Reader
@@ -45,8 +46,6 @@ from towerfeed.inputs.sources.taking import (
 
 if TYPE_CHECKING:
     from towerfeed.inputs.sources.user_source import SourceLike
-
-Located = list[tuple[dict[str, Take], np.ndarray]]  # columns, and which of the rows they hold
 
 _FACT_BYTES, _FACT_ROWS = 2**26, 2**17  # at a time from a resident source, whose `take` may copy
 _SAMPLED_ROWS, _SAMPLED_UNITS = 32, 8  # States hold a hash of a function's results on these.
@@ -295,9 +294,22 @@ class Source:
         """A lazy source's `taker`."""
         raise NotImplementedError
 
-    def locate(self, rows: np.ndarray) -> Located:
-        """`take` from memory, with the rows left in however many tables they lie."""
-        return [(self.in_memory().take(rows), np.arange(len(rows)))]
+    def spans(
+        self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> SpansByKey:
+        """Where `row[start:stop]` lies, for one or more `rows` of the ragged columns `keys`.
+
+        A stop may pass its row's end. A source that can read less than whole rows does.
+        """
+        places = None
+        if self.lazy:  # A row with several spans is computed once.
+            rows, places = np.unique(rows, return_inverse=True)
+        takes = self.taker(keys, None, in_place)(Asked(rows, rows, keys))
+        return in_rows(takes, keys, starts, places)
+
+    def maps(self, keys: Sequence[str]) -> bool:
+        """Whether `spans` of any rows are quick, as they are in memory or mapped into it."""
+        return self.access.resident and not self.computes(keys)
 
     def table_builder(
         self, firsts: np.ndarray, lengths: np.ndarray, allocate: Allocate
@@ -403,6 +415,14 @@ class Source:
 
     def origin(self, row: int) -> str | None:
         """The file that a row comes from, where it has one."""
+        return None
+
+    def beneath(self, row: int) -> tuple[Source, int] | None:
+        """The source and the row of it that a row is made from, if there is just one."""
+        return None
+
+    def row_in_origin(self, row: int) -> int | None:
+        """A row's number in its file, if it is one of many there and nothing is `beneath` it."""
         return None
 
     @property

@@ -19,7 +19,8 @@ from towerfeed.inputs.sources.access import RowNumbers, rows_at
 from towerfeed.inputs.sources.derived import Derived
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import Keys, Located, Read, Source
+from towerfeed.inputs.sources.source import Keys, Read, Source
+from towerfeed.inputs.sources.spans import SpansByKey
 from towerfeed.inputs.sources.taking import Asked, Runs, Stored, Taker, Takes, in_place
 from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
@@ -84,10 +85,14 @@ class Subset(Derived):
         take = base.taker(keys, Runs(wanted, np.broadcast_to(1, len(wanted))), picked)
         return take_rows
 
-    def locate(self, rows: np.ndarray) -> Located:
-        if self.access.resident:
-            return self._base.locate(rows_at(self._rows, rows))
-        return super().locate(rows)
+    def spans(
+        self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> SpansByKey:
+        base = self._base.in_memory() if self.access.resident else self._base
+        return base.spans(keys, rows_at(self._rows, rows), starts, stops)
+
+    def maps(self, keys: Sequence[str]) -> bool:
+        return super().maps(keys) or self._base.maps(keys)
 
     def fact(self, fact: Fact) -> np.ndarray:
         costly = fact.costly or self.computes(fact.keys)  # It may raise on the rows left out.

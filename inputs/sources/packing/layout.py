@@ -9,8 +9,11 @@ import numpy as np
 from towerfeed.inputs.base.seeds import derive_key, hash64
 from towerfeed.inputs.columns.gather import ranges
 from towerfeed.inputs.columns.ragged import offsets_of
+from towerfeed.inputs.files.index_cache import Index
+from towerfeed.inputs.files.mapped_index import mapped_index
 from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
-from towerfeed.inputs.native.permutation import permute_each
+from towerfeed.inputs.native.permutation import permute, permute_each
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 _CHUNK = 2**17  # documents at a time, so that no temporary array grows with the data
 
@@ -28,19 +31,43 @@ class Placements(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Layout:
-    """Documents are shuffled within runs, and each run starts a new row.
+class Shuffle:
+    """The document at each place: units follow each other, and each run of them is shuffled.
 
     Attributes:
-        runs: The first document of each run, then their number.
+        runs: The first place of each run, then their number.
+        units: Each unit's first document and first place, unless they are in stored order.
+    """
+
+    seed: int | None
+    runs: np.ndarray
+    units: tuple[np.ndarray, np.ndarray] | None = None
+
+    def documents(self, places: np.ndarray) -> np.ndarray:
+        if self.seed is None:
+            return places
+        run, runs = self.runs.searchsorted(places, "right") - 1, self.runs
+        keys = hash64(derive_key(self.seed, "pack"), run.astype(np.uint64))
+        places = runs[run] + permute_each(places - runs[run], runs[run + 1] - runs[run], keys)
+        if self.units is None:
+            return places
+        firsts, starts = self.units
+        unit = starts.searchsorted(places, "right") - 1
+        return places - starts[unit] + firsts[unit]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Layout:
+    """Each run of the shuffle starts a new row.
+
+    Attributes:
         starts: Where the document at each place starts, in tokens over all rows; then the end.
-        order: The document at each place, unless that is the shuffle itself.
         run_rows: The first row of each run, then their number.
+        order: The document at each place, unless that is the shuffle itself.
     """
 
     length: int
-    seed: int | None
-    runs: np.ndarray
+    shuffle: Shuffle
     starts: np.ndarray
     run_rows: np.ndarray
     order: np.ndarray | None = None
@@ -49,53 +76,78 @@ class Layout:
         firsts = self.starts.searchsorted(rows * self.length, "right") - 1
         counts = self.starts[:-1].searchsorted((rows + 1) * self.length) - firsts
         places, own = ranges(firsts, counts), np.repeat(np.arange(len(rows)), counts)
-        documents = (
-            shuffled(places, self.runs, self.seed) if self.order is None else self.order[places]
-        )
+        documents = self.shuffle.documents(places) if self.order is None else self.order[places]
         starts = self.starts[places]
         room = self.starts[places + 1] - starts
         return Placements(documents.astype(np.int64), own, starts - rows[own] * self.length, room)
 
 
-def shuffled(places: np.ndarray, runs: np.ndarray, seed: int | None) -> np.ndarray:
-    if seed is None:
-        return places
-    run = runs.searchsorted(places, "right") - 1
-    keys = hash64(derive_key(seed, "pack"), run.astype(np.uint64))
-    return runs[run] + permute_each(places - runs[run], runs[run + 1] - runs[run], keys)
+class Runs(NamedTuple):
+    """Units join until each run, but the last, has so many tokens.
+
+    Attributes:
+        units: The first document of each, then their number.
+        scattered: They are shuffled first.
+    """
+
+    units: np.ndarray
+    tokens: int
+    scattered: bool
 
 
-def runs_of(units: np.ndarray, lengths: np.ndarray, tokens: int) -> np.ndarray:
-    """Joins consecutive units until each run, but the last, has that many tokens."""
-    totals = offsets_of([lengths[a:b].sum(dtype=np.int64) for a, b in itertools.pairwise(units)])
+def lay_out(
+    lengths: np.ndarray, length: int, whole: bool, seed: int | None, runs: Runs, name: str
+) -> Layout:
+    """The tables of many documents are built once, and mapped."""
+    units, order = None, np.arange(count := len(runs.units) - 1)
+    if runs.scattered and seed is not None:
+        order = permute(order, count, derive_key(seed, "pack units"))
+        units = runs.units[order], offsets_of(np.diff(runs.units)[order])
+
+    def key() -> str:
+        return fingerprint_of(lengths, lengths.dtype.str, length, whole, seed, *runs)
+
+    def build() -> Index:
+        shuffle = Shuffle(seed, _run_starts(runs, order, lengths), units)
+        tables = (_best_fit if whole else _end_to_end)(lengths, length, shuffle)
+        return Index({}, tables | {"runs": shuffle.runs})
+
+    tables = mapped_index(len(lengths), key, "packing1", f"packing {name}", build).arrays
+    return Layout(length, Shuffle(seed, tables.pop("runs"), units), **tables)
+
+
+def _run_starts(runs: Runs, order: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The first place of each run, then their number, with the units in that `order`."""
+    pairs = itertools.pairwise(runs.units.tolist())
+    totals = offsets_of(np.array([lengths[a:b].sum(dtype=np.int64) for a, b in pairs])[order])
     cuts = [0]
-    while cuts[-1] < len(units) - 1:
-        cuts.append(min(int(totals.searchsorted(totals[cuts[-1]] + tokens)), len(units) - 1))
-    return units[cuts]
+    while cuts[-1] < len(order):
+        cuts.append(min(int(totals.searchsorted(totals[cuts[-1]] + runs.tokens)), len(order)))
+    return offsets_of(np.diff(runs.units)[order])[cuts]
 
 
-def end_to_end(lengths: np.ndarray, length: int, runs: np.ndarray, seed: int | None) -> Layout:
+def _end_to_end(lengths: np.ndarray, length: int, shuffle: Shuffle) -> dict[str, np.ndarray]:
     """Documents follow each other, and are cut where a row ends."""
     starts, rows = np.empty(len(lengths) + 1, np.int64), [0]
-    for first, stop in itertools.pairwise(runs.tolist()):
+    for first, stop in itertools.pairwise(shuffle.runs.tolist()):
         end = rows[-1] * length
         for low in range(first, stop, _CHUNK):
             places = np.arange(low, min(low + _CHUNK, stop))
-            offsets = offsets_of(lengths[shuffled(places, runs, seed)]) + end
+            offsets = offsets_of(lengths[shuffle.documents(places)]) + end
             starts[low : low + len(places)], end = offsets[:-1], int(offsets[-1])
         rows.append(-(-end // length))
     starts[-1] = rows[-1] * length
-    return Layout(length, seed, runs, starts, np.array(rows))
+    return {"starts": starts, "run_rows": np.array(rows)}
 
 
-def best_fit(lengths: np.ndarray, length: int, runs: np.ndarray, seed: int | None) -> Layout:
+def _best_fit(lengths: np.ndarray, length: int, shuffle: Shuffle) -> dict[str, np.ndarray]:
     """No document is cut: longest first, each goes to the fullest row that has room for it.
 
     Rows, and the documents in each, then take the order of the shuffle.
     """
     orders, starts, rows = [], [], [0]
-    for first, stop in itertools.pairwise(runs.tolist()):
-        documents = shuffled(np.arange(first, stop), runs, seed)
+    for first, stop in itertools.pairwise(shuffle.runs.tolist()):
+        documents = shuffle.documents(np.arange(first, stop))
         documents = documents[lengths[documents] > 0]
         sizes = lengths[documents].astype(np.int64)
         longest_first, bins = np.argsort(-sizes, kind="stable"), np.empty_like(sizes)
@@ -108,7 +160,7 @@ def best_fit(lengths: np.ndarray, length: int, runs: np.ndarray, seed: int | Non
         starts.append((rows[-1] + row) * length + offsets - offsets[row.searchsorted(row)])
         rows.append(rows[-1] + len(leaders))
     every = np.concatenate([*starts, [rows[-1] * length]])
-    return Layout(length, seed, runs, every, np.array(rows), np.concatenate(orders))
+    return {"starts": every, "run_rows": np.array(rows), "order": np.concatenate(orders)}
 
 
 def _bins(sizes: np.ndarray, length: int) -> np.ndarray:

@@ -3,39 +3,34 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.columns.ragged import Ragged, spans
-from towerfeed.inputs.columns.schema import (
-    Batch,
-    Column,
-    Deferred,
-    Placed,
-    Schema,
-    Take,
-    describe,
-)
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.schema import Batch, Column, Deferred, Schema, Take, describe
+from towerfeed.inputs.rows.processes import Hold
 from towerfeed.inputs.sources import facts
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.content import source_key
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.mixture import with_parts
-from towerfeed.inputs.sources.packing import layout as layouts
-from towerfeed.inputs.sources.packing.layout import Layout, Placements
+from towerfeed.inputs.sources.packing.layout import Layout, Placements, Runs, lay_out
 from towerfeed.inputs.sources.packing.segments import NO_TARGET, Segments
-from towerfeed.inputs.sources.source import Keys, Located, Read, Source
+from towerfeed.inputs.sources.source import Keys, Read, Source
+from towerfeed.inputs.sources.spans import Spans, SpansByKey, in_rows
 from towerfeed.inputs.sources.user_source import SourceLike, as_source
 
 MAX_LENGTH = 2**24
 # Part of the order: the least rows in a run of units, without and with `whole`. A run's last row
 # is padded, and best fit needs many documents to choose from.
 _RUN_ROWS = {False: 256, True: 4096}
+_CACHED_RUN_ROWS = {False: 1024, True: 4096}
 _OWN = ("segment_ids", "positions", "targets")
 
 
@@ -54,26 +49,51 @@ class Packed(Source):
         super().__init__(f"packed {base.name}", schema, layout.run_rows[-1], access)
 
     def take(self, rows: np.ndarray) -> dict[str, Take]:
-        placed = self._layout.placements(rows)
-        return self._packed(placed, self._base.locate(placed.documents), len(rows))
+        held = self.access.resident and not self.access.mapped
+        return self._packed(rows, (self._base.in_memory() if held else self._base).spans)
 
     @contextlib.contextmanager
     def reader(self, keys: Keys) -> Iterator[Read]:
+        def whole(names: list[str], rows: np.ndarray, starts: np.ndarray, _: object) -> SpansByKey:
+            wanted, places = np.unique(rows, return_inverse=True)
+            return in_rows(
+                {n: Take(v, None) for n, v in read(wanted).items()}, names, starts, places
+            )
+
         def read_rows(rows: np.ndarray) -> Batch:
-            if self.access.resident:
-                takes = self.take(rows)
-            else:
-                placed = self._layout.placements(rows)
-                wanted, places = np.unique(placed.documents, return_inverse=True)
-                documents = {name: Take(values, places) for name, values in read(wanted).items()}
-                takes = self._packed(placed, [(documents, np.arange(len(places)))], len(rows))
+            takes = self._packed(rows, whole) if in_runs else self.take(rows)
             return {name: takes[name].values() for name in keys or takes}
 
+        # Runs of units come in turn from one reader, which keeps its place in a gzip file.
+        in_runs = self.access.in_units and not self.access.mapped
         with self._base.open(self._keys) as read:
             yield read_rows
 
-    def _packed(self, placed: Placements, located: Located, count: int) -> dict[str, Take]:
-        parts = {key: [(takes[key], slots) for takes, slots in located] for key in self._keys}
+    def documents(self, row: int) -> list[tuple[Source, int, tuple[int, int]]]:
+        """For each segment of a row: a source, a document's row in it, and the span of that."""
+        placed = self._layout.placements(np.array([row]))
+        starts, stops = (-placed.starts).clip(0), self._layout.length - placed.starts
+        # Room is a document's length, but for the row's last, which padding may follow.
+        lengths, last = placed.room.copy(), (placed.documents[-1:], starts[-1:], stops[-1:])
+        lengths[-1:] = _lengths(self._base.spans(self._keys[:1], *last)[self._keys[0]], 1)
+        found = np.stack([placed.documents, starts, np.minimum(stops, lengths)], 1).tolist()
+        return [(self._base, own, (start, stop)) for own, start, stop in found if start < stop]
+
+    def _packed(self, rows: np.ndarray, spans: Callable[..., SpansByKey]) -> dict[str, Take]:
+        placed, length, count = self._layout.placements(rows), self._layout.length, len(rows)
+        stops = length - placed.starts + bool(self._predicted)  # A target may lie past the row.
+        parts = spans(self._keys, placed.documents, (-placed.starts).clip(0), stops)
+        segments = Segments(placed, self._checked_lengths(placed, parts), length, count)
+        writers: dict[str, Any] = {
+            k: functools.partial(segments.tokens, parts[k], self.schema[k].padding)
+            for k in self._keys
+        }
+        writers |= {"segment_ids": segments.segment_ids, "positions": segments.positions}
+        if self._predicted:
+            writers["targets"] = functools.partial(segments.targets, parts[self._predicted])
+        return {n: Take(Deferred(self.schema[n], count, w), None) for n, w in writers.items()}
+
+    def _checked_lengths(self, placed: Placements, parts: SpansByKey) -> np.ndarray:
         lengths, *others = (_lengths(own, len(placed.rows)) for own in parts.values())
         length = self._layout.length
         slack = placed.room - lengths  # Only a row's last document may have padding after it.
@@ -85,14 +105,7 @@ class Packed(Source):
                 f"Row {placed.documents[changed.argmax()]} of {self._base.name} is no longer as "
                 "long as when it was packed. Make the source give the same lengths every time."
             )
-        segments = Segments(placed, lengths, length, count)
-        writers: dict[str, Any] = {
-            k: functools.partial(segments.tokens, parts[k]) for k in self._keys
-        }
-        writers |= {"segment_ids": segments.segment_ids, "positions": segments.positions}
-        if self._predicted:
-            writers["targets"] = functools.partial(segments.targets, parts[self._predicted])
-        return {n: Take(Deferred(self.schema[n], count, w), None) for n, w in writers.items()}
+        return lengths
 
     def content_key(self) -> str:
         return source_key(self, self._base.content_key(), self._predicted, self._layout)
@@ -103,14 +116,15 @@ class Packed(Source):
     @functools.cached_property
     def stream_fingerprint(self) -> str:
         layout = self._layout
-        options = [layout.seed, layout.order is None, self._predicted, schema_parts(self.schema)]
-        return fingerprint_of("pack", self._base.stream_fingerprint, options, layout.starts)
+        seed, units = layout.shuffle.seed, layout.shuffle.units or ()
+        options = [seed, layout.order is None, self._predicted, schema_parts(self.schema)]
+        return fingerprint_of("pack", self._base.stream_fingerprint, options, layout.starts, *units)
 
 
-def _lengths(parts: list[Placed], count: int) -> np.ndarray:
+def _lengths(parts: list[Spans], count: int) -> np.ndarray:
     lengths = np.empty(count, np.int64)
-    for take, slots in parts:
-        lengths[slots] = spans(take)[1]
+    for part in parts:
+        lengths[part.slots] = part.lengths
     return lengths
 
 
@@ -121,7 +135,10 @@ def _schema(base: Schema, keys: list[str], predicted: str | None, length: int) -
             dtype.str, object if dtype.kind == "S" else dtype
         )
 
-    schema = {k: Column((length, *base[k].shape[1:]), usable(base[k].dtype)) for k in keys}
+    schema = {
+        k: Column((length, *base[k].shape[1:]), usable(base[k].dtype), padding=base[k].padding)
+        for k in keys
+    }
     schema |= dict.fromkeys(_OWN[:2], Column((length,), np.int32))
     if predicted:
         wide = not np.can_cast(base[predicted].dtype, np.int32)
@@ -162,6 +179,17 @@ def _predicted(schema: Schema, keys: list[str], targets: Any) -> str | None:
     return chosen[0] if targets else None
 
 
+def _masks_labels(source: Source, keys: list[str]) -> bool:
+    """Whether `labels` declares that it leaves tokens out of the loss, or a sample shows it."""
+    column = source.schema.get("labels")
+    if column is None or "labels" not in keys or column.dtype.kind != "i" or column.shape[1:]:
+        return False
+    if column.padding == NO_TARGET:
+        return True
+    with Hold(source.pools), source.open(["labels"]) as read:
+        return bool((read(source.sample_rows())["labels"].values == NO_TARGET).any())
+
+
 def pack(
     source: SourceLike,
     length: int,
@@ -177,7 +205,7 @@ def pack(
     Args:
         whole: Cut no document, and fill rows by best fit.
         targets: Adds `targets`: each token's successor in its document, else -100. It may name
-            the column of tokens.
+            the column to follow, such as a masked "labels".
         seed: Decides the order of the documents. None keeps the stored order.
     """
     source, length = as_source(source), integer("length", length, 1, MAX_LENGTH)
@@ -188,11 +216,12 @@ def pack(
         raise ValueError("Packing a mixture would lose its ratios. Pack each part, then mix.")
     source.check_listable("pack")
     source, keys = _documents(source)
+    source = source.select(keys) if source.lazy else source  # Nothing else is held or computed.
     predicted = _predicted(source.schema, keys, targets)
     if clash := set(keys) & set(_OWN if predicted else _OWN[:2]):
         raise ValueError(f"Packed rows have their own {clash.pop()!r}. Rename that column.")
-    access = source.access.after_pack()
-    if access.resident:
+    access = source.access.after_pack(source.maps(keys))
+    if access.resident and not access.mapped:
         source.in_memory()
     lengths = source.fact(facts.lengths(source.schema, keys))
     if not lengths.any():
@@ -204,8 +233,14 @@ def pack(
             f"row of {length}. Raise length, leave such rows out with towerfeed.subset, or drop "
             "whole=True."
         )
-    runs = np.array([0, len(source)])
-    if access.in_units:
-        runs = layouts.runs_of(source.access.runs, lengths, _RUN_ROWS[bool(whole)] * length)
-    lay_out = layouts.best_fit if whole else layouts.end_to_end
-    return Packed(source, keys, predicted, lay_out(lengths, length, runs, seed), access)
+    if predicted not in (None, "labels", targets) and _masks_labels(source, keys):
+        warn(
+            f"targets=True follows {predicted!r}, so a loss on it also counts the tokens that "
+            f"'labels' of {source.name} masks with -100, such as a prompt's. Pass "
+            f"targets='labels' to keep that mask, or targets={predicted!r} to count all tokens."
+        )
+    units = source.access.runs if access.in_units else np.array([0, len(source)])
+    rows = (_CACHED_RUN_ROWS if access.mapped else _RUN_ROWS)[whole := bool(whole)]
+    runs = Runs(units, rows * length, access.mapped)
+    layout = lay_out(lengths, length, whole, seed, runs, source.name)
+    return Packed(source, keys, predicted, layout, access)

@@ -3,10 +3,9 @@
 import numpy as np
 
 from towerfeed.inputs.columns.gather import copy_runs
-from towerfeed.inputs.columns.ragged import spans
-from towerfeed.inputs.columns.schema import Placed
 from towerfeed.inputs.native.jit import I32, Kernel, Value, compiled
 from towerfeed.inputs.sources.packing.layout import Placements
+from towerfeed.inputs.sources.spans import Spans
 
 _LANES = 16
 
@@ -19,10 +18,11 @@ class Segments:
     def __init__(self, placed: Placements, lengths: np.ndarray, length: int, count: int) -> None:
         ends = placed.starts + lengths
         sizes = ends.clip(max=length) - placed.starts.clip(0)
-        self._kept = kept = np.flatnonzero(sizes > 0)
+        kept = np.flatnonzero(sizes > 0)
         self._rows, starts, self._sizes = placed.rows[kept], placed.starts[kept], sizes[kept]
-        self._columns, self._skipped = starts.clip(0), -starts.clip(max=0)
-        self._last, self._length, self._documents = ends[kept] <= length, length, len(sizes)
+        self._columns, self._last, self._length = starts.clip(0), ends[kept] <= length, length
+        self._numbers = np.full(len(sizes), -1)  # of each document's segment
+        self._numbers[kept] = np.arange(len(kept))
         self._filled = np.bincount(self._rows, self._sizes, count).astype(np.int64)
         self._short = np.flatnonzero(self._filled < length)
 
@@ -36,22 +36,21 @@ class Segments:
         return slots[self._rows] * self._length + self._columns
 
     def _copy(
-        self, parts: list[Placed], out: np.ndarray, places: np.ndarray, sizes: np.ndarray, by: int
+        self, parts: list[Spans], out: np.ndarray, places: np.ndarray, sizes: np.ndarray, by: int
     ) -> None:
         """Gives each segment `sizes` tokens of its document, from `by` after its own first."""
-        segments = np.full(self._documents, -1)
-        segments[self._kept] = np.arange(len(self._kept))
-        for take, slots in parts:
-            own = segments[slots]
-            firsts, own = spans(take)[0][own >= 0], own[own >= 0]
-            firsts = firsts + self._skipped[own] + by
-            copy_runs(out, places[own], take.table.values, firsts, sizes[own])
+        for values, firsts, _, slots in parts:
+            own = self._numbers[slots]
+            firsts, own = firsts[own >= 0], own[own >= 0]
+            copy_runs(out, places[own], values, firsts + by, sizes[own])
 
-    def tokens(self, parts: list[Placed], out: np.ndarray, slots: np.ndarray) -> None:
-        places = self._places(out, slots, b"" if out.dtype.hasobject else 0)
+    def tokens(
+        self, parts: list[Spans], padding: object, out: np.ndarray, slots: np.ndarray
+    ) -> None:
+        places = self._places(out, slots, b"" if out.dtype.hasobject else padding)
         self._copy(parts, out.reshape(-1, *out.shape[2:]), places, self._sizes, 0)
 
-    def targets(self, parts: list[Placed], out: np.ndarray, slots: np.ndarray) -> None:
+    def targets(self, parts: list[Spans], out: np.ndarray, slots: np.ndarray) -> None:
         places, flat = self._places(out, slots, NO_TARGET), out.reshape(-1)
         self._copy(parts, flat, places, self._sizes - self._last, 1)
         flat[(places + self._sizes - 1)[self._last]] = NO_TARGET

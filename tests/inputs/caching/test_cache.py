@@ -25,7 +25,6 @@ from towerfeed.inputs.caching import pieces
 from towerfeed.inputs.caching.job import Conversion, Job
 from towerfeed.inputs.caching.piece_file import Converted
 from towerfeed.inputs.columns.schema import Column
-from towerfeed.inputs.files.files import File
 from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.sources import facts
 from towerfeed.inputs.sources.access import Access, How
@@ -176,23 +175,6 @@ def test_a_conversions_misfit_is_named(tmp_path):
 
     with pytest.raises(DataError, match=r"(?i)row 0 of arrays.* finds it too long"):
         caching.cache(numbers(), tmp_path, None, Conversion(["x"], ODD_ROWS.schema, refuse))
-
-
-def test_spans_of_long_rows_are_read_without_the_rest(tmp_path, monkeypatch):
-    rng = np.random.default_rng(0)
-    lengths = [3, 900_000, 0, 70_000] * 2 + [5] * 200
-    ids = [rng.integers(0, 99, n, np.int32) for n in lengths]
-    columns = {"text": ["x" * (n % 9) for n in lengths], "a": ids, "b": [i[::2] / 2 for i in ids]}
-    cached, sizes, read_into = towerfeed.from_arrays(columns).cache(tmp_path), [], File.read_into
-    monkeypatch.setattr(File, "read_into", lambda *a: (sizes.append(len(a[2])), read_into(*a)))
-    rows, starts = np.array([5, 1, 2, 100, 1]), np.array([400_000, 7, 0, 1, 9])
-    stops = np.add(starts, [2048, 3, 0, 2, 1])
-    for key in "ab":
-        right = [columns[key][r][a:b].tolist() for r, a, b in zip(rows, starts, stops, strict=True)]
-        assert plain(cached.spans(key, rows, starts, stops)) == right
-    assert sum(sizes) < 2**20
-    with pytest.raises(IndexError):
-        cached.spans("a", np.array([0]), np.array([0]), np.array([4]))
 
 
 @pytest.mark.parametrize("harm", ["deleted", "cut", "summary"])

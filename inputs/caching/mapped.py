@@ -1,0 +1,85 @@
+"""A cache's pieces, mapped into memory, from which spans are copied straight into a batch."""
+
+import weakref
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from towerfeed.inputs.base.threads import Lock
+from towerfeed.inputs.caching.piece_file import PieceFile
+from towerfeed.inputs.caching.tables import reading
+from towerfeed.inputs.files import mapping
+from towerfeed.inputs.files.stores import concurrently
+
+InPiece = Callable[[int, Callable[[PieceFile], None]], None]
+
+MAX_MAPPED = 2**14  # pieces, over all of a process's caches: the system limits its mappings
+_live: weakref.WeakSet["MappedPieces"] = weakref.WeakSet()
+
+
+class _Space(mapping.Space):
+    """Room for all pieces. Attributes give where each mapped one, and its `records`, start."""
+
+    def __init__(self, sizes: np.ndarray) -> None:
+        super().__init__(sizes.tolist())
+        self.pieces, self.records = np.full(len(sizes), -1), np.full(len(sizes), -1)
+
+
+class MappedPieces:
+    """A piece is mapped, and a unit read and checked, when a row of it is first asked for.
+
+    Threads may share it.
+
+    Args:
+        starts, units: The first row of each piece, and of each unit, then the length.
+        sizes: Each piece's bytes.
+    """
+
+    def __init__(self, starts: np.ndarray, units: np.ndarray, sizes: np.ndarray) -> None:
+        self._starts, self._units, self._sizes = starts, units, sizes
+        self._pieces = starts.searchsorted(units[:-1], "right") - 1  # of each unit
+        self._checked, self._lock = np.zeros(len(units) - 1, bool), Lock()
+        self._space = _Space(sizes)
+        _live.add(self)
+
+    def find(
+        self, rows: np.ndarray, in_piece: InPiece, threads: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """An array of uint8, and where each row's record starts in it.
+
+        `in_piece(number, use)` calls `use` on that piece, and says what is wrong with it.
+        """
+        units = self._units.searchsorted(rows, "right") - 1
+        space, pieces = self._space, self._pieces[units]
+        if not self._checked[units].all() or space.records[pieces].min() < 0:
+            with self._lock:  # Other threads mostly want the same units, and would read them too.
+                space = self._prepare(np.unique(units), in_piece, threads)
+        entries = space.records[pieces] + rows - self._starts[pieces]
+        return space.bytes, space.pieces[pieces] + space.bytes.view("<i8")[entries]
+
+    def _prepare(self, units: np.ndarray, in_piece: InPiece, threads: int) -> _Space:
+        if self._space.count > MAX_MAPPED // len(_live):
+            self._space = _Space(self._sizes)  # The old one goes when no batch needs it.
+        space = self._space
+        units = units[~self._checked[units] | (space.records[self._pieces[units]] < 0)]
+        numbers, cuts = np.unique(self._pieces[units], return_index=True)
+
+        def prepare(task: tuple[int, Sequence[int]]) -> None:
+            in_piece(task[0], lambda piece: self._check_and_map(space, piece, *task))
+
+        tasks = zip(numbers.tolist(), np.split(units, cuts[1:]), strict=False)
+        concurrently(prepare, list(tasks), threads)
+        return space
+
+    def _check_and_map(
+        self, space: _Space, piece: PieceFile, number: int, units: Sequence[int]
+    ) -> None:
+        """Reading also brings a unit into the system's cache, where the mapping then finds it."""
+        for unit in units:
+            if not self._checked[unit]:
+                piece.check(*(self._units[unit : unit + 2] - self._starts[number]).tolist())
+                self._checked[unit] = True
+        if space.records[number] < 0:
+            with reading():
+                space.pieces[number] = place = space.add(piece.file)
+            space.records[number] = (place + piece.offset_of("records")) // 8
