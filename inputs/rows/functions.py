@@ -18,6 +18,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows import items
 from towerfeed.inputs.rows.collecting import collect, converted
+from towerfeed.inputs.rows.comparing import close, differing
 from towerfeed.inputs.rows.failures import CallError, Misfit, call, function_name, named
 from towerfeed.inputs.rows.identity import function_key
 from towerfeed.inputs.rows.pickling import Portable, pickled
@@ -286,21 +287,11 @@ def _copied(row: Row) -> Row:
 
 def _difference(one: Row, other: Row) -> str | None:
     """The first column in which two results differ by more than rounding."""
-    for name in [name for name in one if name in other]:
-        try:
-            first, second = (_array(name, row[name]) for row in (one, other))
-        except ValueError:  # `guess_columns` says what is wrong with it.
-            continue
-        first, second = (v.values if isinstance(v, SparseRows) else v for v in (first, second))
-        if first.shape != second.shape:
-            return name
-        if first.dtype.kind in "fc" and second.dtype.kind in "fc":
-            scale = np.abs(first[np.isfinite(first)]).max(initial=0)
-            if not np.allclose(first, second, 0.01, 0.01 * scale + 1e-6, equal_nan=True):
-                return name
-        elif not np.array_equal(first, second):
-            return name
-    return None
+    try:
+        first, second = ({n: _array(n, value) for n, value in row.items()} for row in (one, other))
+    except ValueError:  # `guess_columns` says what is wrong with them.
+        return None
+    return next(iter(differing(first, second, close)), None)
 
 
 def guess_columns(

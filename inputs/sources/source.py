@@ -284,7 +284,8 @@ class Source:
         """A function that takes some of the columns `keys`, of rows in `runs` or else of any.
 
         `stored` gives such a function for each source behind this one that is not lazy, and is
-        told which of that source's columns and rows are needed.
+        told which of that source's columns and rows are needed. It may not be asked for rows that
+        are in memory, nor without `runs`.
         """
         if not self.lazy:
             return stored(self, keys, runs)
