@@ -24,6 +24,8 @@ PUBLIC = {
         ("", towerfeed, towerfeed.__all__),
         ("", towerfeed.transforms, towerfeed.transforms.__all__),
         ("feed.", towerfeed.Feed, vars(towerfeed.Feed)),
+        ("source.", towerfeed.Source, ["select", "with_columns", "map", "filter", "cache"]),
+        ("hf.", towerfeed.hf, ["causal_lm", "prepare"]),
     ]
     for name in names
     if not prefix or (name[0] != "_" and callable(getattr(owner, name)))
