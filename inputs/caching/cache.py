@@ -15,6 +15,10 @@ from towerfeed.inputs.sources.mixture import with_parts
 from towerfeed.inputs.sources.source import Source
 
 _ATTEMPTS = 6
+_GIVE_A_VERSION = (
+    " Pass `version` to the map or filter, and change it whenever the result should change. "
+    "Without either, use source.map(lambda row: row, version=1).cache()."
+)
 
 
 def cache(
@@ -45,10 +49,10 @@ def cache(
     try:
         job = Job(source, folder, conversion)
     except UnknownContent as error:
+        cause = str(error).rstrip(".")
         raise UnknownContent(
-            f"cache could not tell when its result is out of date: {str(error).rstrip('.')}. "
-            "Pass `version` to the map or filter, and change it whenever the result should "
-            "change. Without either, use source.map(lambda row: row, version=1).cache()."
+            f"cache could not tell when its result is out of date: {cause}."
+            + ("" if "version=" in cause else _GIVE_A_VERSION)
         ) from None
     cached = Cached(job, read_summary(job.layout) or _complete(job, executor))
     job.layout.mark_used()

@@ -10,9 +10,13 @@ import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import example as with_example
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import towerfeed
 from tests import support
@@ -202,6 +206,35 @@ def test_an_unseekable_file_is_read_once_and_only_a_few_pieces_ahead(tmp_path, m
     assert everything(cached)["x"].tolist() == [x for x in range(300) if x % 3]
     assert 1 <= sum(sizes) / path.stat().st_size < 1.5
     assert worker.AHEAD <= max(waiting) <= worker.AHEAD + 2
+
+
+@settings(max_examples=12)
+@given(st.lists(st.sampled_from(["map", "subset", "concat", "beside", "select"]), max_size=4))
+@with_example(["subset", "map", "concat", "subset"])
+@with_example(["map", "subset", "beside", "concat"])
+def test_unpacked_rows_pass_through_any_derived_source(tmp_path_factory, steps):
+    folder = tmp_path_factory.mktemp("unpacked")
+    for name, values in (("a", range(20)), ("b", range(20, 33))):
+        text = "x\n" + "".join(f"{x}\n" for x in values)
+        (folder / f"{name}.csv.gz").write_bytes(gzip.compress(text.encode()))
+    source, right = towerfeed.from_csv(f"{folder}/*.gz"), np.arange(33)
+    for step in steps:
+        if step == "map":
+            source, right = source.map(lambda r: {"x": r["x"] * 2}, keys=["x"]), right * 2
+        elif step == "subset":
+            kept = np.arange(len(right)) % 4 != 0
+            source, right = towerfeed.subset(source, kept), right[kept]
+        elif step == "concat" and len(right) < 40:
+            source, right = towerfeed.concat([source, source]), np.tile(right, 2)
+        elif step == "beside":
+            source = source.with_columns({"y": np.arange(len(right))})
+        elif step == "select":
+            source = source.select({"z": "x"}).select({"x": "z"})
+    with mock.patch.object(unpacking, "_REREAD_BYTES", 0):
+        assert unpacking.unpacked_runs(Job(source, str(folder)))
+        cached = source.cache(folder / "cache")
+    assert everything(cached)["x"].tolist() == right.tolist()
+    support.assert_same(everything(cached), everything(source))
 
 
 def test_a_generators_chunk_is_run_once(tmp_path):
