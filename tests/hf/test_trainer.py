@@ -99,15 +99,13 @@ def test_resuming_with_other_weights_parts_and_batches_repeats_and_skips_no_row(
     assert anew == [[0, row] for row in range(4)]
 
 
-def test_a_checkpoint_on_a_signal_leaves_out_batches_that_were_only_drawn(make, tmp_path):
+@pytest.mark.parametrize("event", ["on_step_begin", "on_pre_optimizer_step", "on_step_end"])
+def test_a_checkpoint_on_a_signal_holds_just_the_steps_that_were_trained(make, tmp_path, event):
     feed = towerfeed.Feed(models.chats(), 4, seed=1)
     trainer = make(feed, max_steps=3, gradient_accumulation_steps=2)
-
-    class Signalled(transformers.TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            trainer._save_checkpoint(trainer.model, None)
-
-    trainer.add_callback(Signalled)
+    signalled = transformers.TrainerCallback()
+    setattr(signalled, event, lambda *_, **__: trainer._save_checkpoint(trainer.model, None))
+    trainer.callback_handler.callbacks.insert(0, signalled)
     trainer.train()
     saved = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())
     assert saved["stateful_callbacks"]["FeedState"]["feed"] == feed.state(4)
@@ -172,7 +170,8 @@ def test_a_subclass_losses_are_weighted_too(tmp_path):
     args = models.arguments(tmp_path, max_steps=1, gradient_accumulation_steps=5)
     trainer = Own(model := models.model(), args, train_dataset=feed)
     right = models.one_by_one(model, IDS[6:], LABELS[6:]).item()
-    assert trainer.evaluate(feed.for_evaluation(feed.source))["eval_loss"] == pytest.approx(right)
+    test = feed.for_evaluation(feed.source, on_error="mask")
+    assert trainer.evaluate(test)["eval_loss"] == pytest.approx(right)
     right = models.one_by_one(model, IDS[6:10], LABELS[6:10]).item()
     assert trainer.train().training_loss == pytest.approx(right)
 

@@ -71,7 +71,8 @@ class AcceleratedLoader(Loader):
         gradients._add_dataloader(self)
         try:
             for batch, self.mask, self.real_rows in super().__iter__():
-                self.end_of_dataloader = self.step % len(self) == 0
+                done = self._cursor.taken if self._evaluate else self.step
+                self.end_of_dataloader = done % len(self) == 0
                 yield batch
         finally:
             gradients._remove_dataloader(self)

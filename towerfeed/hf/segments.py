@@ -25,12 +25,13 @@ def check_segments(
     if "attention_mask" in inputs:
         options["attention_mask"] = torch.ones_like(places)
 
+    def second(ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        outputs = model(input_ids=ids, position_ids=positions, **options)
+        return outputs["logits" if isinstance(outputs, Mapping) else 0][:, _TOKENS:].float()
+
     def influence(positions: torch.Tensor) -> float:
-        one, two = (
-            model(input_ids=ids, position_ids=positions, **options)[0][:, _TOKENS:].float()
-            for ids in (places, places.where(places >= _TOKENS, places + _TOKENS))
-        )
-        return float((one - two).abs().mean(-1).max())
+        changed = places.where(places >= _TOKENS, places + _TOKENS)
+        return float((second(places, positions) - second(changed, positions)).abs().mean(-1).max())
 
     model.eval()
     with torch.no_grad():

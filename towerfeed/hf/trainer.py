@@ -9,8 +9,10 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import transformers
+from accelerate.utils import gather_object
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import EvalLoopOutput, unwrap_peft_model
 
@@ -162,8 +164,7 @@ class Trainer(transformers.Trainer):
             ),
         ):
             output = super().evaluation_loop(*arguments)
-        totals = torch.tensor([[run.loss, run.weight, run.rows]], dtype=torch.float64)
-        loss, weight, rows = self.accelerator.gather(totals.to(self.args.device)).sum(0).tolist()
+        loss, weight, rows = np.sum(gather_object([(run.loss, run.weight, run.rows)]), 0).tolist()
         metrics = dict(output.metrics)
         if run.has_loss:
             metrics[f"{metric_key_prefix}_loss"] = loss / weight if weight else float("nan")
@@ -186,7 +187,7 @@ class Trainer(transformers.Trainer):
     def _loader(self, feed: Feed) -> TrainerLoader:
         collate, model = self.data_collator, self._bare_model()
         if collate is self._stock_collator:
-            accepted = {*inspect.signature(model.forward).parameters, *self.label_names}
+            accepted = {*inspect.signature(model.forward).parameters, *self.label_names} - {"mask"}
             main = getattr(model, "main_input_name", "input_ids")
             collate = (
                 functools.partial(causal_inputs, accepted)
@@ -211,7 +212,7 @@ class Trainer(transformers.Trainer):
 
     def _weight(self, inputs: Inputs, loader: TrainerLoader) -> torch.Tensor:
         """How many things the latest batch's loss is the mean of: counted labels, or rows."""
-        labels = inputs.get("shift_labels", inputs.get("labels"))
+        labels: Any = inputs.get("shift_labels", inputs.get("labels"))
         if not loader.real_rows or not torch.is_tensor(labels) or labels.is_floating_point():
             return torch.tensor(loader.real_rows, device=loader.device)
         shifted = self._causal and "shift_labels" not in inputs

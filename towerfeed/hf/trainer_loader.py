@@ -92,7 +92,7 @@ class TrainerLoader(AcceleratedLoader):
         return values if self.real_rows else values[:0]
 
     def position(self) -> Callable[[], dict[str, Any]]:
-        """What computes today's `state_dict` later, if it is needed."""
+        """What computes the present `state_dict` later, if it is needed."""
         return functools.partial(self._cursor.feed.state, self._cursor.taken)
 
     def stored_order(self, masks: Sequence[torch.Tensor]) -> np.ndarray | None:
@@ -131,9 +131,9 @@ class FeedState(TrainerCallback, ExportableState):
                     "holds no position. Set ignore_data_skip=True to go on from the feed's step 0."
                 )
             loader.load_state_dict(saved)
-        self.on_step_end(args, state, control, **given)
+        self.on_optimizer_step(args, state, control, **given)
 
-    def on_step_end(
+    def on_optimizer_step(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         """A checkpoint on a signal may come later, when the next step's batches are drawn."""
