@@ -201,6 +201,21 @@ def test_pytorch(photos):
     assert names["x"].shape == (8, 3 * 32 * 32) and names["y"].dtype == torch.int64
 
 
+def test_transformers(capsys):
+    from tests.hf import texts
+
+    texts.save_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+    texts.write_chats("chats.jsonl", 400)
+    texts.write_pairs("pairs.jsonl")
+    names = run("docs/guides/transformers.md")
+    assert "['input_ids', 'labels', 'position_ids', 'use_cache']" in capsys.readouterr().out
+    losses = [log["eval_loss"] for log in names["trainer"].state.log_history if "eval_loss" in log]
+    assert losses[0] > losses[1] == names["loss"] and len(names["hits"]) == 40
+    assert names["scheduler"].scheduler.last_epoch == 2 * names["updates"]
+    counted = (names["both"]["labels"] != -100).sum(1)
+    assert counted[4:].tolist() == [2] * 4 and (names["chosen"] < names["rejected"]).all()
+
+
 def test_jax():
     names = run("docs/guides/jax.md")
     np.testing.assert_allclose(names["weights"], 1, atol=0.1)
