@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import io
 import itertools
+import math
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,7 @@ from towerfeed.inputs.base.cores import cores
 
 _PHOTO_BATCH = 64
 _TURNS_AHEAD = 3  # more steps for each worker than either loader reads ahead
+_IDLE_SECONDS = 0.4
 _EPOCH_ROWS = 200_000  # No epoch of the DataLoader ends, which would make it wait.
 
 
@@ -61,14 +63,22 @@ def _cpu_seconds() -> float:
     return sum(sum(process.cpu_times()[:2]) for process in family)
 
 
+def _cpu_seconds_once_idle() -> float:
+    before, after = -math.inf, _cpu_seconds()
+    while after - before > _IDLE_SECONDS / 8:
+        time.sleep(_IDLE_SECONDS)
+        before, after = after, _cpu_seconds()
+    return after
+
+
 class _SlowRate:
     """As Rate, for steps so slow that those read ahead would last for much of a round.
 
     It counts whole turns of the workers, and `cpu` includes their time.
     """
 
-    def __init__(self, steps: Iterable[Any], rows: int, workers: int, seconds: float) -> None:
-        self._steps, self._rows, self._workers, self._seconds = iter(steps), rows, workers, seconds
+    def __init__(self, steps: Iterable[Any], workers: int, seconds: float) -> None:
+        self._steps, self._workers, self._seconds = iter(steps), workers, seconds
         self.cpu: list[float] = []
         self()
         self.cpu.clear()
@@ -77,14 +87,12 @@ class _SlowRate:
         return sum(len(step["image"]) for step in itertools.islice(self._steps, self._workers))
 
     def __call__(self) -> float:
-        for _ in range(_TURNS_AHEAD):
-            self._turn()
-        rows, cpu, start = 0, _cpu_seconds(), time.perf_counter()
+        cpu, ahead = _cpu_seconds(), sum(self._turn() for _ in range(_TURNS_AHEAD))
+        rows, start = 0, time.perf_counter()
         while (elapsed := time.perf_counter() - start) < self._seconds or not rows:
             rows += self._turn()
-        self.cpu.append(1e6 * (_cpu_seconds() - cpu) / rows)
-        # Its reading ahead stops before the next contender starts.
-        time.sleep(_TURNS_AHEAD * self._workers * self._rows * elapsed / rows)
+        # It has then read as far ahead as before, and leaves the cores to the next contender.
+        self.cpu.append(1e6 * (_cpu_seconds_once_idle() - cpu) / (ahead + rows))
         return rows / elapsed
 
 
@@ -107,7 +115,7 @@ def _beside_a_dataloader(work: str, settings: Settings) -> Iterator[Figure]:
         recipe = T.MapRows(_load, processes=workers)
         loaders[name] = towerfeed.Feed(source, size, seed=1, recipe=recipe).torch("cpu")
     # The DataLoader comes first, so that it forks before there are threads.
-    contenders = {name: _SlowRate(each, size, workers, seconds) for name, each in loaders.items()}
+    contenders = {name: _SlowRate(each, workers, seconds) for name, each in loaders.items()}
     rates = interleave(contenders, settings.rounds)
     for name, contender in contenders.items():
         yield Figure(f"torchvision's recipe, {workers} workers, {name}: images/s", rates[name])
