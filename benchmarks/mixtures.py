@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import towerfeed
 from benchmarks.measure import Figure, Rate, Settings, interleave, seconds_of
-from benchmarks.sequences import LENGTH, ROWS, _corpus
+from benchmarks.sequences import LENGTH, ROWS, write_corpus
 
 _WEIGHTS = {"web": 0.6731, "code": 0.2269, "books": 0.1}  # A cycle of all 10,000 turns
 
@@ -19,7 +19,7 @@ def weighted_mixture(work: str, settings: Settings) -> Iterator[Figure]:
     """A weighted mixture of packed rows, 64 a batch: millions of tokens a second, and ratios"""
     parts = {}
     for name in _WEIGHTS:
-        _corpus(path := os.path.join(work, f"mixed-{name}"), settings.rows(50_000))
+        write_corpus(path := os.path.join(work, f"mixed-{name}"), settings.rows(50_000))
         parts[name] = towerfeed.pack(towerfeed.from_token_file(path), LENGTH, targets=True)
     sources = parts | {"mixture": towerfeed.mix(parts, _WEIGHTS)}
     feeds = {name: towerfeed.Feed(source, ROWS, seed=1) for name, source in sources.items()}

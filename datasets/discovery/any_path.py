@@ -12,6 +12,7 @@ from typing import Any
 
 from towerfeed.datasets.images import image_files
 from towerfeed.inputs.base.errors import DataError, MissingDataError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File, find
 from towerfeed.inputs.files.paths import Paths, expand, is_leftover, walk
@@ -31,7 +32,6 @@ _SHARDS = {
     "megatron": "from_token_file",
     "lmdb": "from_lmdb",
 }
-_LOOSE = {"image": "from_images", "csv": "from_csv"}  # These often lie beside other data.
 _LAZY = "towerfeed.from_arrays({'x': array}, lazy=True)"
 _NEEDS = {
     "libsvm": "is LibSVM text. Use towerfeed.from_libsvm, which needs num_features",
@@ -52,9 +52,10 @@ _CONTENT = {
     "lmdb": rb"(?s).{16}\xde\xc0\xef\xbe",
     "image": rb"\xff\xd8\xff|\x89PNG",
     "libsvm": rb"(#.*\s+)*[-+.,\deE]+[ \t]+(qid|\d+):[-+.\d]",
-    "json": rb'\s*[{\[]|\xef\xbb\xbf\s*(\[\s*)?\{\s*"[^"]*"\s*:',
+    "json": rb"\s*[{\[]",
 }
 _JSON = rb"(\xef\xbb\xbf)?\s*[{\[]"
+_MARKED_JSON = rb'\xef\xbb\xbf\s*(\[\s*)?\{\s*"[^"]*"\s*:'  # Its commas can pass for CSV's.
 _BINARY = re.compile(rb"[\0-\x08]")
 _OWN_FORMAT = "For your own format, use towerfeed.from_dataset or from_generator."
 _ANNOTATION = (".json", ".xml", ".txt")
@@ -94,23 +95,22 @@ def from_path(path: Paths) -> Source:
             tables = [file for file in expand(path) if not _NOTE.search(file.name)]
             if all(file.name.endswith(".txt") for file in tables):
                 return _call("from_csv", [file.path for file in tables])
-        if kind in _LOOSE:
+        if kind == "csv" and re.match(_MARKED_JSON, examples[kind].head(4096)):
             try:
-                return _call(_LOOSE[kind], path)
-            except DataError as error:
-                if kind == "csv" and (binary := _binary_named(error, path)):
-                    raise _not_a_table(binary, examples[kind], "from_csv") from error
-                raise
+                source = _call("from_csv", path)
+            except DataError:
+                continue
+            warn(f"{examples[kind].path} is read as CSV, but looks like JSON. Use from_json.")
+            return source
+        if kind == "csv":
+            return _table("from_csv", path, examples[kind])
+        if kind == "image":
+            return _call("from_images", path)
         if kind in _NEEDS:
             raise DataError(f"{examples[kind].path} {_NEEDS[kind]}.")
     data = [file for file, kind in zip(files, kinds, strict=True) if kind != "note" and file.size]
     if tables := _json_files(data):
-        try:
-            return _call("from_json", path)
-        except DataError as error:
-            if binary := _binary_named(error, path):
-                raise _not_a_table(binary, tables[0], "from_json") from error
-            raise
+        return _table("from_json", path, tables[0])
     file = examples.get(None, files[0])
     if kind_of(file) not in (None, "empty", "gzip", "zlib") or file.head() == bytes(512):
         raise unreadable(file, "cannot be read")
@@ -159,12 +159,17 @@ def _binary_named(error: DataError, path: Paths) -> File | None:
     return next((file for file in others if _BINARY.search(_start(file))), None)
 
 
-def _not_a_table(binary: File, table: File, call: str) -> DataError:
-    what = OTHER_DATA.get(kind_of(binary) or "", f"is not text. {_OWN_FORMAT}")
-    if table.name.lower().endswith(".json"):  # Beside other files, it may be no table.
-        return DataError(f"{binary.path} {what}")
-    alone = f"towerfeed.{call}({table.path!r})"
-    return DataError(f"{binary.path} {what} To read only the table beside it, use {alone}.")
+def _table(call: str, path: Paths, table: File) -> Source:
+    """`_call` for a reader of text, whose error for a binary file would advise on encodings."""
+    try:
+        return _call(call, path)
+    except DataError as error:
+        if not (binary := _binary_named(error, path)):
+            raise
+        what = OTHER_DATA.get(kind_of(binary) or "", f"is not text. {_OWN_FORMAT}")
+        if not table.name.lower().endswith(".json"):  # Beside other files, it may be no table.
+            what += f" To read only the table beside it, use towerfeed.{call}({table.path!r})."
+        raise DataError(f"{binary.path} {what}") from error
 
 
 def _member(folder: str, name: str) -> File | None:

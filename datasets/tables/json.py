@@ -1,14 +1,19 @@
 """JSON Lines files, and arrays of objects, read in place after one pass that finds their rows."""
 
+import collections
 import dataclasses
 import json
-from collections.abc import Iterator, Mapping
+import os
+import re
+import warnings
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from towerfeed.datasets.shards.selection import Names
+from towerfeed.datasets.shards.shards import Decode
 from towerfeed.datasets.tables import json_runs
 from towerfeed.datasets.tables.arrow_leaves import Leaf
 from towerfeed.datasets.tables.column_plan import ColumnPlan, TableLeaves, select
@@ -17,11 +22,12 @@ from towerfeed.datasets.tables.json_fields import Field, Survey
 from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, table_index
 from towerfeed.datasets.tables.unpacking import Unpacker, codec_of, unpacked
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.schema import Role
+from towerfeed.inputs.columns.schema import RESERVED, Role
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.files.signatures import kind_of, unreadable
+from towerfeed.inputs.files.stores import concurrently
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
@@ -30,6 +36,7 @@ from towerfeed.inputs.sources.source import Source
 _SMALL_BYTES = 2**22  # Up to this size, the units are those of a plain file.
 _PACKED_UNIT_BYTES = 2**26
 
+_MOST_NOTES = 3  # at a time
 _NOTES = {
     "surrogate": "a string has half of a surrogate pair, which is read as U+FFFD",
     "repeated": "an object has a key twice, and only its last value is read",
@@ -68,36 +75,101 @@ def _warn_of_changes(files: list[File], found: list[Index]) -> None:
                 break
 
 
-def _warn_of_text(files: list[File], columns: JsonColumns, names: dict[str, str]) -> None:
-    surprises = [(name, why) for name, stored in names.items() if (why := columns.surprise(stored))]
-    for name, ((file, line), cause) in surprises[:1]:
-        others = ", ".join(repr(other) for other, _ in surprises[1:6])
+def _lone_keys(file: File) -> set[str] | None:
+    """The keys of a file that is one object, however it is indented."""
+    try:
+        value = json.loads(file.read())
+    except (ValueError, RecursionError):
+        return None
+    return set(value) if isinstance(value, dict) else None
+
+
+def _without_descriptions(files: list[File], where: str) -> list[File]:
+    """A folder's files, less those such as info.json: one object, unlike the others' rows."""
+    forms = [re.sub(r"\d+", "0", file.name) for file in files]
+    counts = collections.Counter(forms)
+    small = [
+        file
+        for file, form in zip(files, forms, strict=True)
+        if counts[form] == 1 and form.endswith(".json") and file.size <= _SMALL_BYTES
+    ]
+    found = zip(small, concurrently(_lone_keys, small), strict=True) if len(files) > 1 else ()
+    lone = {file: keys for file, keys in found if keys is not None}
+    if not 0 < len(lone) < len(files):
+        return files
+    with warnings.catch_warnings(action="ignore"):  # They come when the source is opened.
+        known = _all_fields(*_indexed([file for file in files if file not in lone])).fields.keys()
+    if unlike := [file for file, keys in lone.items() if 2 * len(keys & known) <= len(keys)]:
         warn(
-            f"{files[file].path}, line {line}: {names[name]!r} {cause}, so the column holds JSON "
-            f"text, with strings in quotes. For plain text, pass schema={{{name!r}: bytes}}, and "
-            "fill= for any nulls." + f" The same goes for {others}." * bool(others)
+            f"Skipped {len(unlike)} file(s) in {where} with one object that is unlike the rows, "
+            f"such as {unlike[0].name}. To read such a file, pass a list of paths."
         )
+    return [file for file in files if file not in unlike]
+
+
+def _indexed(files: list[File]) -> tuple[list[File], list[Index]]:
+    return indexed(files, JsonFiles.kind, "json1", _index)
+
+
+def _with_defaults(given: Any, defaults: dict[str, Any]) -> Any:
+    return defaults | dict(given or {}) if isinstance(given, Mapping | None) else given
+
+
+def _all_names(stored: Collection[str]) -> dict[str, str]:
+    """{new name: stored name}. Batches have an `index` and a `mask` of their own."""
+    names = {}
+    for name in stored:
+        new = name
+        while new in (*RESERVED, "") or (new != name and new in stored):
+            new = f"stored_{new}"
+        names[new] = name
+    return names
 
 
 class JsonFiles(TableFiles):
     kind = "JSON"
 
-    def __init__(self, files: list[File], *choices: Any) -> None:
-        files, found = indexed(files, self.kind, "json1", _index)
-        columns = JsonColumns(_all_fields(files, found), *choices)
+    def __init__(self, files: list[File], keys: Names, schema: Any, fill: Any) -> None:
+        files, found = _indexed(files)
+        columns = JsonColumns(_all_fields(files, found), keys, schema, fill)
         leaves = columns.leaves()
         shards = [TableLeaves(file.path, leaves) for file in files]
-        selection = select(shards, describe(files), *choices)
+        if every := keys is None:
+            schema, fill = (
+                _with_defaults(schema, columns.schema),
+                _with_defaults(fill, columns.fill),
+            )
+        selection = select(
+            shards, describe(files), _all_names(leaves) if every else keys, schema, fill
+        )
         plan = ColumnPlan(shards, selection, lambda name, _: columns.statistics(name, len(files)))
+        self._notes: dict[str, str] = {}
         for name, stored in selection.names.items():
+            if stored in columns.notes:
+                (file, line), note = columns.notes[stored]
+                self._notes[name] = (
+                    f"{files[file].path}, line {line}: {stored!r} {note.format(stored)}"
+                )
             if columns.is_json(stored):
                 plan.schema[name] = dataclasses.replace(plan.schema[name], role=Role.JSON)
         _warn_of_changes(files, found)
-        _warn_of_text(files, columns, selection.names)
+        self._warn_of([] if every else list(self._notes))
         self._steps, self._unpacker = columns.steps(selection.names.values()), Unpacker()
         super().__init__(files, found, plan)
         kinds = sorted((name, leaves[name].kind) for name in self._steps)
         self.fingerprint = fingerprint_of(self.fingerprint, kinds)
+
+    def _warn_of(self, names: list[str]) -> None:
+        """Once for each column, so that those which nobody reads cost no warning."""
+        notes = {name: note for name in names if (note := self._notes.pop(name, ""))}
+        for note in list(notes.values())[:_MOST_NOTES]:
+            warn(note)
+        if others := list(notes)[_MOST_NOTES:]:
+            warn(f"{len(others)} more columns have nulls or mixed types: {others!r:.300}")
+
+    def decoder(self, names: list[str]) -> Decode:
+        self._warn_of(names)
+        return super().decoder(names)
 
     def units_in(self, shard: int, size: int) -> np.ndarray:
         """They follow from the values alone, and not from the runs, whose bytes may differ."""
@@ -139,8 +211,13 @@ def from_json(
         keys: The columns to read: a list, or {new name: stored name}. The default is all. The name
             of an object, or of a list of objects, gives it whole, as JSON text.
         schema: {name: a dtype, or (shape, dtype)}.
-        fill: {name: the value for a null}. Without it, a null is NaN for floats, else an error.
+        fill: {name: the value for a null}. Without it, a null is NaN for floats. Otherwise it is
+            an error in a column that `keys` or `schema` names, and else empty or NaN, with a
+            warning when the column is read.
     """
     if not isinstance(keys, str | Mapping | None):
         keys = list(keys)
-    return JsonFiles(expand(paths, (".json", ".jsonl")), keys, schema, fill)
+    files = expand(paths, (".json", ".jsonl"))
+    if isinstance(paths, str | os.PathLike):
+        files = _without_descriptions(files, str(paths))
+    return JsonFiles(files, keys, schema, fill)

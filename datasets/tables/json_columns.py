@@ -1,6 +1,5 @@
 """Which columns the fields of JSON rows become, and how rows become a record batch of them."""
 
-import dataclasses
 import json
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +17,11 @@ from towerfeed.datasets.tables.json_runs import Run
 JSON, JSON_OR_NULL, LOOSE = "JSON text", "JSON text or null", "text"
 _DTYPES = {"string": "O", "null": "float64", JSON: "O", JSON_OR_NULL: "O", LOOSE: "O"}
 _dump = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+_FLOATS = "float64", "null"  # NaN stands for their nulls.
+_NULL, _AS_TEXT = "is null or missing", ", so the column holds JSON text, with strings in quotes."
+_FILLS = dict.fromkeys(("int64", "uint64"), "fill={{{0!r}: 0}}")
+_FILLS |= {"string": "fill={{{0!r}: ''}}", "bool": "fill={{{0!r}: False}}"}
+_TO_FILL = {kind: f" For plain values, pass {fill}." for kind, fill in _FILLS.items()}
 
 Form = str | list[Any] | dict[str, Any]  # a leaf's kind, [the items' Form] or {key: Form}
 
@@ -42,14 +46,10 @@ class _Path(NamedTuple):
         return [step for step in self.steps if step is not None]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Found:
-    """A column. `why` is set if a user might not expect that it is JSON text."""
-
+class _Found(NamedTuple):
     path: _Path
     field: Field
     kind: str
-    why: tuple[Place, str] | None = None
 
 
 def _first(*places: Place | None) -> Place | None:
@@ -68,7 +68,15 @@ def _names_inside(name: str, field: Field, given: Collection[str]) -> bool:
 
 
 class JsonColumns:
-    """The columns of all `rows`, given a user's choices, which `Selection` is left to check."""
+    """The columns of all `rows`, given a user's choices, which `Selection` is left to check.
+
+    A column that those do not name is never refused, since it may never be read.
+
+    Attributes:
+        fill, schema: What stands in for the nulls of such columns.
+        notes: For each column that a user might not expect as it is: where the cause first lies,
+            and what to say of it, with "{0!r}" for the column's name.
+    """
 
     def __init__(self, rows: Field, keys: Names, schema: Any, fill: Any) -> None:
         renamed = keys if isinstance(keys, Mapping) else {}
@@ -79,16 +87,21 @@ class JsonColumns:
 
         listed = [keys] if isinstance(keys, str) else renamed.values() or keys or ()
         self._keys, self._schema, self._fill = set(map(str, listed)), stored(schema), stored(fill)
+        self._named = self._keys | self._schema | self._fill
         self._found: dict[str, _Found] = {}
+        self.fill: dict[str, Any] = {}
+        self.schema: dict[str, str] = {}
+        self.notes: dict[str, tuple[Place, str]] = {}
         for key, field in rows.fields.items():
             self._visit(field, _Path((key,)))
 
     def _visit(self, field: Field, path: _Path) -> None:
         name, kind, null = "/".join(path.keys), field.kind, _first(path.null, field.null)
-        why = _misfit(field) if not kind else None
+        why = _misfit(field, null) if not kind else None
         if kind and self._stays_text(name, field, path):
             plain = null and kind not in ("list", "object")
-            kind, why = "", (null, "is null or missing") if null and plain else None
+            why = (null, _NULL + _AS_TEXT + _TO_FILL[kind]) if null and plain else None
+            kind = ""
         if kind == "object":
             for key, inner in field.fields.items():
                 self._visit(inner, path._replace(steps=(*path.steps, key), null=null))
@@ -100,7 +113,23 @@ class JsonColumns:
                 kind, why = LOOSE, None
             kind = kind or (JSON_OR_NULL if name in self._fill else JSON)
             kind = "" if name in self._found else kind
-            self._found[name] = _Found(path._replace(null=null), field, kind, why)
+            self._found[name] = _Found(path._replace(null=null), field, kind)
+            why = (None if name in self._named else self._stand_in(name)) or why
+            self.notes |= {name: why} if why else {}
+
+    def _stand_in(self, name: str) -> tuple[Place, str] | None:
+        """Chooses what a column's nulls become, unless they are NaN or JSON's own anyway."""
+        (_, lists, gap, null), _, kind = self._found[name]
+        if gap and not (kind in _FLOATS and 0 < lists[0].shortest == lists[0].longest):
+            self.fill[name] = []
+            return gap, _NULL + ", so it is read as []. To choose, pass fill={{{0!r}: []}}."
+        if lists or not null or kind not in _TO_FILL:
+            return None
+        if kind == "string":
+            self.fill[name] = ""
+            return null, f"{_NULL}, so it is read as empty. To choose, pass {_FILLS[kind]}."
+        self.schema[name] = "float64"
+        return null, f"{_NULL}, so the column is float64, with NaN there.{_TO_FILL[kind]}"
 
     def _stays_text(self, name: str, field: Field, path: _Path) -> bool:
         """For a field of one kind: whether its columns would lose something, or be refused."""
@@ -118,7 +147,13 @@ class JsonColumns:
             return in_objects and bool(null or any(each.null for each in field.fields.values()))
         if name in self._fill and not holds_objects:
             return False
-        return bool(null) and (holds_objects or (in_objects and kind not in ("float64", "null")))
+        if not null or holds_objects:
+            return bool(null)
+        if in_objects:
+            return kind not in _FLOATS
+        if name in self._named:
+            return False
+        return _innermost(field).kind not in _FLOATS if path.lists else not field.fits_float
 
     def leaves(self) -> dict[str, Leaf]:
         leaves = {}
@@ -129,10 +164,6 @@ class JsonColumns:
 
     def is_json(self, name: str) -> bool:
         return self._found[name].kind in (JSON, JSON_OR_NULL)
-
-    def surprise(self, name: str) -> tuple[Place, str] | None:
-        """Where a value first made a column JSON text, and what it does there."""
-        return self._found[name].why
 
     def statistics(self, name: str, files: int) -> list[Statistics]:
         """For each file. The first has the lengths and size of all."""
@@ -154,14 +185,17 @@ class JsonColumns:
         return {name: self._found[name].path.steps for name in names}
 
 
-def _misfit(field: Field) -> tuple[Place, str] | None:
+def _misfit(field: Field, null: Place | None) -> tuple[Place, str] | None:
     if field.wide:
         return None
     (kind, first), *others = sorted(field.kinds.items(), key=lambda pair: pair[1])
     if field.kinds.keys() <= {"int", "float"}:
-        return first, "starts to hold numbers, of which some are too large to share a type exactly"
+        cause = "starts to hold numbers, of which some are too large to share a type exactly"
+        return first, cause + _AS_TEXT + " For numbers, pass schema={{{0!r}: 'float64'}}."
     other, place = next(pair for pair in others if {kind, pair[0]} != {"int", "float"})
-    return place, f"changes its type from {kind} to {other}"
+    remedy = " For plain text, pass schema={{{0!r}: bytes}}"
+    remedy += f" and {_FILLS['string']}." if null else "."
+    return place, f"changes its type from {kind} to {other}{_AS_TEXT}{remedy}"
 
 
 def _with(form: Any, steps: Sequence[str | None], kind: str) -> Form:

@@ -124,8 +124,13 @@ class Field:
                 return "int64"
             return "uint64" if self.low >= 0 and self.high < 2**64 else ""
         if "float" in kinds and kinds <= {"int", "float"}:
-            return "float64" if max(-self.low, self.high) <= _EXACT else ""
+            return "float64" if self.fits_float else ""
         return "" if len(kinds) > 1 else next(iter(kinds), "null")
+
+    @property
+    def fits_float(self) -> bool:
+        """Whether a float64 holds each of its integers exactly."""
+        return max(-self.low, self.high) <= _EXACT
 
     def arrow_type(self) -> Any:
         """The type of all its values so far, or None."""

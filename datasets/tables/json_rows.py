@@ -88,6 +88,7 @@ class RowParser:
                 remedy = "End each row with LF or CRLF, and not with CR alone."
             elif not in_array and text.rstrip().endswith((b"{", b"[", b",")):
                 remedy = f"Put each row on one line, with no comma after it. {_TO_LINES}"
+                remedy += " If the file holds no rows, pass a glob that leaves it out."
         else:
             at, cause, remedy = 0, "a number has too many digits", "Store it as a string."
         line = self._line + in_array * text.count(b"\r", 0, at)

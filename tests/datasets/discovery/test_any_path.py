@@ -86,7 +86,6 @@ def test_real_files_are_opened(shared, path, length):
         ("zarr.json", b"{}", "lazy=True"),
         ("a.zip", b"PK\x03\x04", "Unpack it"),
         ("a", b"\1\2\3", "no format that from_path knows"),
-        ("a.jsonl", b'{"a": 1}\n{}\n', r"fill=.* towerfeed\.from_json\.$"),
         ("a.json.gz", gzip.compress(b'{"a": 1}')[:15], "cut short"),
         ("a.wav", WAVE, "holds sound.*from_dataset"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
@@ -141,10 +140,17 @@ def test_an_argument_that_is_advised_comes_with_the_call_that_takes_it(tmp_path)
 @pytest.mark.parametrize(
     "pack", [bytes, b"\xef\xbb\xbf".__add__, gzip.compress, lambda x: pa.compress(x, "zstd", True)]
 )
-@pytest.mark.parametrize("text", [b'{"a": 1, "b": 2}\n' * 2, b'[{"a":1,"b":2},\n{"a":1,"b":2}]'])
+@pytest.mark.parametrize("text", [b'{"a":1,"b":2}\n' * 2, b'[{"a":1,"b":2},\n{"a":1,"b":2}]'])
 def test_json_is_known_by_its_content(tmp_path, pack, text):
     path = save(tmp_path / "a", pack(text))
     assert rows(from_path(path)) == rows(from_path(tmp_path)) == {"a": [1, 1], "b": [2, 2]}
+
+
+def test_json_that_passes_for_csv_stays_so_with_a_warning(tmp_path):
+    path = save(tmp_path / "a", b"\xef\xbb\xbf" + b'{"a": 1, "b": 2}\n' * 3)
+    with pytest.warns() as said:
+        assert rows(from_path(path)) == rows(towerfeed.from_csv(path))
+    assert any("Use from_json" in str(each.message) for each in said)
 
 
 def test_json_is_chosen_only_where_nothing_else_is(tmp_path):

@@ -70,7 +70,8 @@ def opened(tmp_path):
     def open_content(content, *arguments, warns=None, **options):
         path = save(tmp_path / "t.json", content if isinstance(content, bytes) else lines(content))
         with pytest.warns(match=warns) if warns else warnings.catch_warnings(action="error"):
-            return from_json(path, *arguments, **options)
+            (source := from_json(path, *arguments, **options)).read([0])
+        return source
 
     return open_content
 
@@ -135,10 +136,51 @@ def test_all_files_decide_a_column_and_a_missing_key_names_its_line(tmp_path, an
     save(tmp_path / "1.jsonl", lines([{"x": 1, "s": "b", "l": []}] * 3 + [{"x": 0.5, "l": [2]}]))
     save(tmp_path / "2.json", b" [ ] ")
     with pytest.raises(DataError, match=r"1\.jsonl, line 4 has a null in 's'.*fill=\{'s': ''\}"):
-        from_json(tmp_path)
+        from_json(tmp_path, keys="s")
     assert rows(from_json(tmp_path, fill={"s": ""})) == right(
         {"x": [1] * 6 + [0.5], "s": [*"aaabbb", ""], "l": [[1]] * 3 + [[]] * 3 + [[2]]}
     )
+
+
+@pytest.mark.parametrize(
+    ("values", "expected", "advised"),
+    [
+        (["a", None], [b"a", b""], [b"a", b""]),
+        ([3, None], [3.0, np.nan], [3, 0]),
+        ([True, None], [1.0, np.nan], [True, False]),
+        ([2**53 + 1, None], [b"9007199254740993", b"null"], [2**53 + 1, 0]),
+        ([[1, 2], None], [[1, 2], []], [[1, 2], []]),
+        ([[0.5], [], None], [[0.5], [], []], [[0.5], [], []]),
+        ([["a", None]], [[b'"a"', b"null"]], [[b"a", b""]]),
+        ([1, "a", None], [b"1", b'"a"', b"null"], [b"1", b"a", b""]),
+        ([2**64, 1], [b"18446744073709551616", b"1"], [2.0**64, 1]),
+    ],
+)
+def test_a_null_warns_when_it_is_read_and_the_advice_works(tmp_path, values, expected, advised):
+    items = [{"id": 7} | ({} if value is None else {"v": value}) for value in values]
+    path = save(tmp_path / "t.jsonl", lines(items))
+    with warnings.catch_warnings(action="error"):
+        source = from_json(path)
+        assert next(iter(Feed(source.select("id"), 1, seed=1)))["id"] == [7]
+    with pytest.warns(match=r"t\.jsonl, line \d: 'v'") as said:
+        np.testing.assert_equal(rows(source)["v"], expected)
+    options = eval(f"dict({str(said[0].message).rpartition('pass ')[2][:-1].replace(' and', ',')})")
+    with warnings.catch_warnings(action="error"):
+        assert rows(from_json(path, **options))["v"] == advised
+
+
+def test_keys_that_batches_have_themselves_are_renamed(opened):
+    found = rows(opened([{"index": 1, "stored_index": 2, "mask": 3}]))
+    assert found == {"stored_stored_index": [1], "stored_index": [2], "stored_mask": [3]}
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_file_that_describes_its_folder_is_skipped(tmp_path, indent):
+    save(tmp_path / "train.json", lines([{"id": 1, "text": "a"}] * 2))
+    save(tmp_path / "last.json", lines([{"id": 2, "text": "b"}]))
+    save(tmp_path / "info.json", json.dumps({"id": 0, "rows": 3}, indent=indent).encode())
+    with pytest.warns(match="Skipped 1 .* info.json"):
+        assert rows(from_json(tmp_path)) == {"id": [2, 1, 1], "text": [b"b", b"a", b"a"]}
 
 
 @pytest.mark.parametrize(
@@ -162,7 +204,7 @@ def test_what_fits_no_column_stays_json_text(opened, any_runs, values, warns):
 
 def test_the_advice_for_mixed_types_works(opened):
     items = [{"v": "1"}, {"v": 2}, {}]
-    opened(items, warns=re.escape("pass schema={'v': bytes}, and fill="))
+    opened(items, warns=re.escape("pass schema={'v': bytes} and fill={'v': ''}"))
     assert rows(opened(items, schema={"v": bytes}, fill={"v": ""})) == {"v": [b"1", b"2", b""]}
     assert rows(opened(items, schema={"v": "int8"}, fill={"v": 0})) == {"v": [1, 2, 0]}
     quoted, plain = opened(items[:2], warns="JSON"), opened(items[:2], schema={"v": bytes})
@@ -172,7 +214,7 @@ def test_the_advice_for_mixed_types_works(opened):
 def test_every_option_enters_the_content_key(tmp_path):
     path = save(tmp_path / "t.jsonl", lines([{"v": "1", "x": 0.5}, {"v": 2}]))
     choices = [{}, {}, {"keys": ["v"]}, {"schema": {"v": bytes}}, {"fill": {"x": 0}}]
-    with pytest.warns(match="JSON text"):
+    with pytest.warns(match="JSON text"):  # of the column that `keys` names
         keys = [from_json(path, **options).content_key() for options in choices]
     assert keys[0] == keys[1] and len(set(keys)) == 4
 

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import re
 import tempfile
 import warnings
 from pathlib import Path
@@ -59,7 +58,7 @@ def agrees(found, value, path, is_json):
     if isinstance(found, list):
         while path and isinstance(value, dict):
             value, path = value.get(path[0]), path[1:]
-        if value is None:  # Only floats have a stand-in.
+        if value is None:  # An empty list, or one of NaN
             return all(agrees(item, None, [], is_json) for item in found)
         pairs = zip(found, value, strict=True)
         return all(agrees(item, inner, path, is_json) for item, inner in pairs)
@@ -68,14 +67,8 @@ def agrees(found, value, path, is_json):
     if is_json:
         return found == json.dumps(value, ensure_ascii=False).encode()
     if isinstance(found, bytes):
-        return found == value.encode()
+        return found == ("" if value is None else value).encode()
     return found != found if value is None else found == value
-
-
-def lacks(value, path):
-    if isinstance(value, list):
-        return any(lacks(item, path) for item in value)
-    return value is None or bool(path and lacks(value.get(path[0]), path[1:]))
 
 
 def paths_in(value, path=""):
@@ -105,15 +98,7 @@ def test_columns_hold_what_python_parses_however_files_are_cut(items, in_array, 
         paths = [Path(folder, name) for name in "abc"]
         for path, part in zip(paths, (items, items[:cut], items[cut:]), strict=True):
             path.write_bytes(saved(part, in_array))
-        try:
-            whole = from_json(paths[0])
-        except DataError as error:
-            name = re.search(r"has a null in '(.*?)'", str(error))[1]
-            assert lacks(items, name.split("/"))
-            with pytest.raises(DataError, match=f"has a null in '{name}'"):
-                from_json(paths[1:])
-            return
-        parts = from_json(paths[1:])
+        whole, parts = from_json(paths[0]), from_json(paths[1:])
         assert (whole.schema, whole.row_bytes) == (parts.schema, parts.row_bytes)
         assert_holds(whole, items)
         assert_holds(parts, items)
