@@ -150,9 +150,7 @@ def _sizes(builder: BatchBuilder, rows: int, single_steps: bool) -> tuple[int, i
     schedule, stream = builder.schedule, builder.stream
     calls = min(cores() + 1, _MOST_CALLS)  # One is usually waiting for the GIL.
     reach = stream.reach // schedule.batch_size
-    # Each part of a mixture costs a call as much Python as a whole source does.
-    ahead = _BYTES_AHEAD * min(len(schedule.source.mixture_parts) or 1, 3)
-    steps = min(ahead // calls // schedule.row_bytes, _CALL_ROWS) // rows
+    steps = min(_BYTES_AHEAD // calls // schedule.row_bytes, _CALL_ROWS) // rows
     # Such a call is itself spread over threads. With few cores, one step keeps them busy.
     spread = schedule.chain.needs.all_cores or stream.singly or schedule.source.slow
     more_cores = max(0, cores() - 2)
