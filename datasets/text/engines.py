@@ -66,7 +66,8 @@ class Engine:
         for first, stop in itertools.pairwise([*starts, len(texts)]):
             check_cancelled()
             own = texts[first:stop]
-            found.append(self._fast(own) if self._fast else self._defined(own, special, first))
+            ids = self._fast(own) if self._fast else None
+            found.append(self._defined(own, special, first) if ids is None else ids)
         return found[0] if len(found) == 1 else RAGGED.join(found)
 
     def _defined(self, texts: list[str], special: bool, first: int) -> Ragged:
@@ -114,12 +115,13 @@ class Fastokens:
         values, offsets = self._tokenizer.encode_batch_flat(texts, False, split)
         return Ragged(np.frombuffer(values, "<i4"), np.frombuffer(offsets, "<i8"))
 
-    def __call__(self, texts: list[str]) -> Ragged:
+    def __call__(self, texts: list[str]) -> Ragged | None:
+        """None if it refuses them, as its regular expressions may refuse a very long match."""
         rows, excerpts = _sample(texts)
         try:
             found = self.unchecked(texts + excerpts)
-        except Exception as error:
-            raise EnginesDiffer(f"fastokens raised {error!r}") from None
+        except ValueError:
+            return None
         sample = [texts[row] for row in rows] + excerpts
         places = [*rows, *range(len(texts), len(found))]
         defined = self._definition.encode(sample, False)

@@ -1,5 +1,6 @@
 """Which short cuts give a tokenizer's own ids. Each kind here has a differential test."""
 
+import itertools
 import re
 from typing import Any
 
@@ -10,12 +11,13 @@ _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 LLAMA_3_PATTERN = _CONTRACTIONS + r"\p{N}{1,3}" + _REST
 QWEN_2_PATTERN = _CONTRACTIONS + r"\p{N}" + _REST
 
+_MOST_PAIRS = 10_000
 _WORD_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 _LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Precompiled"}
 
 
 def suits_fastokens(definition: Definition) -> bool:
-    """Byte-level BPE, as GPT-2, RoBERTa, SmolLM2 and Llama 3 have."""
+    """Byte-level BPE, as GPT-2, RoBERTa, SmolLM2, Llama 3 and Qwen 2 have."""
     if not isinstance(definition, Serialized) or definition.around is None:
         return False
     parts = definition.parts
@@ -24,10 +26,27 @@ def suits_fastokens(definition: Definition) -> bool:
     return (
         model.pop("type") == "BPE"
         and model.keys() <= {"ignore_merges"}
-        and not _steps(parts["normalizer"], "normalizers")
+        and _steps(parts["normalizer"], "normalizers") in ([], [{"type": "NFC"}])
         and _is_byte_level(splitters)
-        and not any(step.get("add_prefix_space") for step in splitters)
+        and _match_in_one_pass(parts["added_tokens"], parts["normalizer"] is not None)
     )
+
+
+def _match_in_one_pass(tokens: list[dict[str, Any]], normalizes: bool) -> bool:
+    """tokenizers looks for `normalized` tokens after all others, and fastokens for all at once."""
+    first, later = ([each for each in tokens if each["normalized"] == own] for own in (False, True))
+    if any(token["single_word"] for token in tokens) or (later and normalizes):
+        return False
+    if not first or not later:
+        return True
+    if len(first) * len(later) > _MOST_PAIRS or any(t["lstrip"] or t["rstrip"] for t in tokens):
+        return False
+    pairs = itertools.product(*([token["content"] for token in own] for own in (first, later)))
+    return not any(_starts_within(a, b) or _starts_within(b, a) for a, b in pairs)
+
+
+def _starts_within(token: str, other: str) -> bool:
+    return token in other or any(token.startswith(other[at:]) for at in range(len(other)))
 
 
 def can_be_cut(definition: Definition) -> bool:

@@ -51,6 +51,10 @@ def load(given: TokenizerLike) -> Any:
         raise ValueError(
             f"{name} is a file. Pass its folder, or tokenizers.Tokenizer.from_file({name!r})."
         )
+    return _from_pretrained(name) if os.path.isdir(name) else _from_hub(name)
+
+
+def _from_pretrained(name: str) -> Any:
     auto = optional("transformers", "text").AutoTokenizer
     try:
         loaded = auto.from_pretrained(name, trust_remote_code=False)
@@ -62,6 +66,9 @@ def load(given: TokenizerLike) -> Any:
     if len(loaded) <= len(loaded.get_added_vocab()):  # What a model's config alone gives.
         raise DataError(f"{name} has no vocabulary. Save the tokenizer there with save_pretrained.")
     return loaded
+
+
+_from_hub = functools.lru_cache(2)(_from_pretrained)  # Unlike a folder's, it stays as it is.
 
 
 def is_transformers(tokenizer: object) -> bool:
