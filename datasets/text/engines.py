@@ -11,7 +11,7 @@ import numpy as np
 from towerfeed.datasets.text.kinds import can_be_cut, suits_fastokens
 from towerfeed.datasets.text.tokenizer import Definition
 from towerfeed.inputs.base.threads import Lock, check_cancelled
-from towerfeed.inputs.columns.gather import gather_runs
+from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import RAGGED, Ragged, offsets_of
 from towerfeed.inputs.rows.failures import Misfit
 
@@ -93,15 +93,17 @@ def ragged(rows: list[list[int]]) -> Ragged:
     return Ragged.from_lengths(lengths, values)
 
 
-def wrapped(rows: Ragged, before: list[int], after: list[int], where: Any = True) -> Ragged:
+def wrapped(rows: Ragged, before: list[int], after: list[int], where: np.ndarray | bool = True) -> Ragged:
     """`rows`, with ids put around all of them, or around those that `where` marks."""
     if not before and not after:
         return rows
-    size, firsts, runs = len(rows.values), *np.empty((2, len(rows), 3), np.int64)
-    firsts[:, 0], firsts[:, 1], firsts[:, 2] = size, rows.offsets[:-1], size + len(before)
-    runs[:, 0], runs[:, 1], runs[:, 2] = len(before) * where, rows.lengths, len(after) * where
-    values = np.concatenate([rows.values, np.array(before + after, np.int32)])
-    return Ragged.from_lengths(runs.sum(1), gather_runs(values, firsts.ravel(), runs.ravel()))
+    marked = np.broadcast_to(where, len(rows))
+    offsets = offsets_of(rows.lengths + marked * len(before + after))
+    values, starts, stops = np.empty(offsets[-1], np.int32), offsets[:-1], offsets[1:]
+    copy_runs(values, starts + marked * len(before), rows.values, rows.offsets[:-1], rows.lengths)
+    values[starts[marked, None] + np.arange(len(before))] = before
+    values[stops[marked, None] + np.arange(-len(after), 0)] = after
+    return Ragged(values, offsets)
 
 
 class Fastokens:
@@ -141,7 +143,7 @@ def _sample(texts: list[str]) -> tuple[list[int], list[str]]:
             rows.append(row)
         else:
             start = draws.randrange(len(text) - _EXCERPT)
-            if unusual := _UNUSUAL.search(text, start):  # Engines differ most on these.
+            if unusual := _UNUSUAL.search(text, start, start + _PART):  # Engines differ on these.
                 start = max(0, unusual.start() - _EXCERPT // 2)
             excerpts.append(text[start : start + _EXCERPT])
         if (left := left - min(len(text), _EXCERPT)) <= 0:

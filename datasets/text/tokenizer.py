@@ -77,22 +77,12 @@ def is_transformers(tokenizer: object) -> bool:
 
 def definition_of(tokenizer: Any) -> Definition:
     """Of what `load` gave, as it is now."""
-    backend, own = tokenizer, is_transformers(tokenizer)
-    if own:
+    if is_transformers(tokenizer):
         classes = [kind for kind in type(tokenizer).__mro__ if kind.__module__ not in _PLAIN]
         if not tokenizer.is_fast or any(_CALLS & vars(kind).keys() for kind in classes):
             return Called(tokenizer)
-        backend = tokenizer.backend_tokenizer
-    try:
-        text = backend.to_str()
-    except Exception as error:  # It has no class of its own.
-        raise ValueError(
-            "A part of this tokenizer is written in Python, so its content cannot be known. "
-            "Call it in source.map(..., version=1).cache()."
-        ) from error
-    if own:
-        return Serialized(text, tokenizer.split_special_tokens, _end_of(tokenizer))
-    return Serialized(text, backend.encode_special_tokens, None)
+        return Serialized(tokenizer.backend_tokenizer, tokenizer.split_special_tokens, _end_of(tokenizer))
+    return Serialized(tokenizer, tokenizer.encode_special_tokens, None)
 
 
 def _end_of(tokenizer: Any) -> int | None:
@@ -130,7 +120,7 @@ class Definition:
 
 
 class Serialized(Definition):
-    """A tokenizer that its JSON describes in full. The user's own object is never called.
+    """A tokenizer that its JSON describes in full. The user's own object is never changed.
 
     Attributes:
         parts: The parsed JSON, without the vocabulary and the merges.
@@ -139,9 +129,16 @@ class Serialized(Definition):
 
     frees_gil = True
 
-    def __init__(self, text: str, split_special: bool, end: int | None) -> None:
-        self.text, self.split_special, self.end = text, bool(split_special), end
-        self.parts = parts = json.loads(text)
+    def __init__(self, backend: Any, split_special: bool, end: int | None) -> None:
+        try:
+            self.text: str = backend.to_str()
+        except Exception as error:  # It has no class of its own.
+            raise ValueError(
+                "A part of this tokenizer is written in Python, so its content cannot be known. "
+                "Call it in source.map(..., version=1).cache()."
+            ) from error
+        self.split_special, self.end = bool(split_special), end
+        self.parts = parts = json.loads(self.text)
         model, added = parts["model"], parts["added_tokens"]
         if model.get("dropout") or model.get("alpha"):
             raise ValueError(
@@ -163,8 +160,9 @@ class Serialized(Definition):
         rounded = numbers.astype(np.float32) if numbers.dtype.kind == "f" else numbers
         self.identity = fingerprint_of(*known, rounded)
         self.key = fingerprint_of(*known, numbers, optional("tokenizers", "text").__version__)
-        self._backend: Any = None
-        self._lock = Lock()
+        as_is = not (parts["padding"] or parts["truncation"])
+        as_is &= backend.encode_special_tokens == self.split_special
+        self._backend, self._lock = backend if as_is else None, Lock()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_backend": None}
