@@ -17,7 +17,7 @@ PEER_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "peers")
 class Settings:
     """`scale` shrinks every data set, for checking that the benchmark runs.
 
-    Without a folder of real `photos`, they are generated.
+    Without a folder of real `photos`, or a `corpus` of real text, they are generated.
     """
 
     rounds: int
@@ -27,6 +27,7 @@ class Settings:
     photos: str | None = None
     peer_folder: str = PEER_FOLDER
     peer_pythons: Sequence[str] = ()
+    corpus: str | None = None
 
     def rows(self, full: float) -> int:
         return max(2 * BATCH, round(full * self.scale))

@@ -1,6 +1,8 @@
 """The manual's programs run as printed, and give what their pages say."""
 
+import gzip
 import itertools
+import json
 import re
 import shutil
 from pathlib import Path
@@ -13,7 +15,7 @@ import pytest
 import torch
 
 import towerfeed
-from tests import builders, tensors, warm  # noqa: F401  `tensors` makes eight logical CPUs.
+from tests import builders, tensors, tokenizers_made, warm  # noqa: F401  `tensors` makes eight logical CPUs.
 from tests.shard_files import example, framed, tar
 from tests.support import ROOT, everything
 from tests.table_files import pictures, write_parquet
@@ -259,6 +261,31 @@ def test_caching():
     right = [names["embed"]({"text": b"document %d" % n})["embedding"] for n in batch["index"]]
     np.testing.assert_array_equal(batch["embedding"], right)
     assert len(names["items"]) == 100 and list(Path("shared-folder").glob("*/summary"))
+
+
+def test_text(capsys):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<e>{% endfor %}"
+    tokenizer = tokenizers_made.wrapped(
+        tokenizers_made.byte_level(), eos_token="<e>", chat_template=template
+    )
+    tokenizer.save_pretrained(tokenizers_made.SMOL)  # A folder comes before the hub.
+    texts = [f"document {n} " * 100 for n in range(5)]
+    lines = "\n".join(json.dumps({"text": text}) for text in texts).encode()
+    builders.save(Path("web/0.jsonl.gz"), gzip.compress(lines))
+    builders.save(Path("code/0.jsonl"), lines)
+    asked, said = {"role": "user", "content": "a"}, {"role": "assistant", "content": "hi"}
+    Path("chats.jsonl").write_text(json.dumps({"messages": [asked, said]}))
+    pair = {"conversations": [asked], "chosen": said, "rejected": said | {"content": "no"}}
+    Path("pairs.json").write_text(json.dumps([pair]))
+    names = run("docs/guides/text.md")
+    assert names["batch"]["targets"].shape == (16, 2048)
+    assert names["text"] == texts[names["document"]["row"]]
+    for labels, right in [
+        (first(names["tuning"])["labels"][0], "hi<e>"),
+        (everything(names["pairs"])["rejected_labels"][0], "no<e>"),
+    ]:
+        assert labels[labels >= 0].tolist() == tokenizer.encode(right)
+    assert "0.jsonl" in capsys.readouterr().out
 
 
 def test_inspecting(photos, capsys):

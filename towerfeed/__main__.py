@@ -8,6 +8,7 @@ Usage: towerfeed COMMAND PATH [flags]           for photos, records, shards or t
   verify   Checks every checksum, count and photo. Exits with 1 if anything is damaged.
   bench    Measures the rate of the feed.
   index    Stores the index of PATH's shards beside them, for other machines to use.
+  tokenize Caches the ids of PATH's text or chats, by --tokenizer, for a program to open.
   cache    Lists what is cached, in your cache folder or in PATH. --remove removes entries.
   check    Tests each installed framework on this machine's devices. It needs no data.
 """
@@ -20,7 +21,7 @@ from absl import flags
 
 from towerfeed.flags import define_input_flags, program
 
-_COMMANDS = ("info", "show", "verify", "bench", "index", "cache", "check")
+_COMMANDS = ("info", "show", "verify", "bench", "index", "tokenize", "cache", "check")
 
 
 def define_flags(values: flags.FlagValues) -> None:
@@ -32,6 +33,15 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_string("output", "grid.png", "show: the picture to write.", **own)
     flags.DEFINE_list("remove", None, "cache: the names of the entries to remove, or all.", **own)
     flags.DEFINE_float("seconds", 3, "bench, check: how long to measure.", 0.01, **own)
+    flags.DEFINE_string("tokenizer", None, "tokenize: a name or a folder.", **own)
+    flags.DEFINE_bool("chat", False, "tokenize: the rows are conversations.", **own)
+    flags.DEFINE_list("key", None, "tokenize: the columns; text, or messages, by default.", **own)
+    flags.DEFINE_list("keep", None, "tokenize: other columns to store.", **own)
+    flags.DEFINE_list("keys", None, "tokenize: the program's keys=, or all for none.", **own)
+    flags.DEFINE_string("eos", None, "tokenize: true, false, or the end token's id.", **own)
+    flags.DEFINE_integer("max_length", None, "tokenize: the most tokens in a row.", **own)
+    flags.DEFINE_string("too_long", None, "tokenize: error, truncate or drop.", **own)
+    flags.DEFINE_string("folder", None, "tokenize: where to cache.", **own)
 
 
 def run(values: flags.FlagValues, words: list[str]) -> int | None:
@@ -47,6 +57,8 @@ def run(values: flags.FlagValues, words: list[str]) -> int | None:
         return command.run(values)
     if name == "cache":
         return command.run(values, paths)
+    if name == "tokenize":
+        return command.run(values, path)
     if name == "index":
         if not (path := path or values.data_dir):
             raise ValueError("index needs a PATH: the shards' folder, or a glob.")

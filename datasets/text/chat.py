@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from typing import Any
@@ -27,7 +29,7 @@ from towerfeed.datasets.text.tokenizer import (
     load,
 )
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Schema
 from towerfeed.inputs.files.storage import PathLike
@@ -89,7 +91,9 @@ class _Chats:
         sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
         own_code = "apply_chat_template" in vars(type(tokenizer))
         self._doubted = sanitizes or own_code or not isinstance(self._definition, Serialized)
-        template = tokenizer.get_chat_template()
+        self._copy: Any = None
+        self._lock, template = Lock(), tokenizer.get_chat_template()
+        self._has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", template))
         used = {
             name: str(v) for name, v in tokenizer.special_tokens_map.items() if name in template
         }
@@ -109,21 +113,31 @@ class _Chats:
         text = self._template.render(messages)
         if len(text.encode()) > MAX_UNCUT:
             raise ValueError(f"finds over {MAX_UNCUT} bytes in a conversation. Filter it out.")
-        spans = self._template.replies(messages, text)
         try:
             found, offsets = self._definition.with_offsets(text)
         except Exception as error:  # tokenizers has no class for its errors.
             raise ValueError(f"has text that the tokenizer refuses: {error}") from None
-        if self._doubted and found != self._tokenizer.apply_chat_template(
-            messages, return_dict=False
-        ):
+        if self._doubted and found != self._applied(messages)["input_ids"]:
             raise ValueError(
                 "cannot place the labels, as apply_chat_template's ids are not those of its text. "
                 "Filter out conversations that spell special tokens."
             )
         ids = np.array(found, np.int32)
-        said = _covered(np.array(offsets, np.int64).reshape(-1, 2), spans, text)
+        try:
+            spans = self._template.replies(messages, text)
+            said = _covered(np.array(offsets, np.int64).reshape(-1, 2), spans, text)
+        except ValueError:
+            if not self._has_marks:
+                raise
+            said = self._applied(messages, return_assistant_tokens_mask=True)["assistant_masks"]
         return ids, np.where(said, ids, np.int32(IGNORED))
+
+    def _applied(self, messages: list[Message], **options: bool) -> Any:
+        """On a copy, since a call turns off the padding and truncation that were set."""
+        with self._lock:
+            if self._copy is None:
+                self._copy = copy.deepcopy(self._tokenizer)
+            return self._copy.apply_chat_template(messages, **options)
 
 
 def _covered(offsets: np.ndarray, spans: list[Span], text: str) -> np.ndarray:

@@ -14,7 +14,10 @@ from towerfeed.datasets.text.chat_messages import Message
 Span = tuple[int, int]
 
 _PRIVATE = range(0xF0000, 0x10FFFE)  # No filter trims these characters, or changes their case.
-_REMEDY = "Set tokenizer.chat_template to one that writes each reply once, after a fixed header."
+_REMEDY = (
+    "In tokenizer.chat_template, write each reply and its end token between {% generation %} and "
+    "{% endgeneration %}."
+)
 _PARTS = (
     "If the template takes only text as `content`, read from_json(paths, keys=[key]), and join "
     "each message's parts in a map that gives the conversation's json.dumps."
@@ -48,7 +51,7 @@ class Template:
         asked, answered, twice = (self.render(lead + turns[:count]) for count in (1, 2, 4))
         before, found, after = answered.partition(marks[1])
         if not found:
-            raise ValueError(f"finds that the chat template leaves replies out. {_REMEDY}")
+            raise ValueError("finds that the chat template leaves replies out. Set another one.")
         between = twice.partition(marks[1])[2].partition(marks[2])[0]
         last, inner = self._first_token(after), self._first_token(between)
         eos, header = self._tokenizer.eos_token, before.rpartition(marks[0])[2]
@@ -58,7 +61,8 @@ class Template:
         if last and between.startswith(last):
             inner = last
         elif inner.strip() != eos and inner != self._first_token(asked.rpartition(marks[0])[2]):
-            inner = ""
+            word = self._first_token(self._special.split(after)[0])  # an end that is not special
+            inner = word if last and between.startswith(word) else ""
         self.ends = sorted({last, inner}, key=len, reverse=True)
         # What it writes between the prompt and a plain reply, such as an empty thought.
         opens = prompt != asked and before.startswith(prompt)
@@ -100,7 +104,7 @@ class Template:
         said = [messages[at].get("content") for at in turns]
         if not all(isinstance(each, str) for each in said):
             return None
-        rest = self.render(_marked(messages, turns, mark)).split(mark)
+        rest = self._marked(messages, turns, mark).split(mark)
         if len(rest) != len(turns) + 1:
             return None
         for trim in (str, str.strip):
@@ -114,7 +118,7 @@ class Template:
 
     def _rewritten(self, messages: list[Message], at: int, text: str, mark: str) -> Iterator[Span]:
         """One reply, whatever was made of it. Nothing if the template leaves it out."""
-        marked = self.render(_marked(messages, [at], mark))
+        marked = self._marked(messages, [at], mark)
         if marked == text:
             return
         before, *others = marked.split(mark)
@@ -142,14 +146,18 @@ class Template:
                 return end
         raise ValueError(
             f"finds {after[:40]!r} after a reply, where the chat template's end token "
-            f"{self.ends[0]!r} should be. Join replies that follow each other, in a map."
+            f"{self.ends[0]!r} should be. {_REMEDY}"
         )
 
-
-def _marked(messages: list[Message], turns: list[int], mark: str) -> list[Message]:
-    """Thoughts and calls of tools are part of a reply. A speaker's name is part of its header."""
-    marked = list(messages)
-    for at in turns:
-        kept = {name: value for name, value in messages[at].items() if name in ("role", "name")}
-        marked[at] = kept | {"content": mark}
-    return marked
+    def _marked(self, messages: list[Message], turns: list[int], mark: str) -> str:
+        """Thoughts and calls of tools are part of a reply. A speaker's name is in its header."""
+        marked = list(messages)
+        for at in turns:
+            kept = {name: value for name, value in messages[at].items() if name in ("role", "name")}
+            marked[at] = kept | {"content": mark}
+        try:
+            return self.render(marked)
+        except ValueError:  # as when a tool's result no longer follows a call
+            raise ValueError(
+                f"cannot tell where the chat template puts replies. {_REMEDY}"
+            ) from None

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.datasets.text.kinds import can_be_cut, suits_fastokens
-from towerfeed.datasets.text.tokenizer import Definition
+from towerfeed.datasets.text.tokenizer import Definition, Serialized
 from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import RAGGED, Ragged, offsets_of
@@ -19,6 +19,7 @@ from towerfeed.inputs.rows.failures import Misfit
 MAX_UNCUT = 2**26
 _PART, _CALL, _FAST_CALL = 2**16, 2**18, 2**22
 _EXCERPT, _SAMPLED_ONE_IN = 2**10, 256
+_LONG_S = "'\u017f"
 _CUT, _UNUSUAL = re.compile(r" (?<=[^\W\d_] )(?=[A-Za-z])"), re.compile(r"[^\n -~]")
 
 
@@ -31,7 +32,7 @@ class Engine:
 
     def __init__(self, definition: Definition, fast: bool) -> None:
         self._definition, self._cuts = definition, can_be_cut(definition)
-        self._untried, self._lock = fast and suits_fastokens(definition), Lock()
+        self._untried, self._lock = fast, Lock()
         self._arguments = definition, fast
         self._fast: Fastokens | None = None
 
@@ -65,18 +66,22 @@ class Engine:
         starts = np.flatnonzero(np.diff(calls, prepend=-1)).tolist()
         for first, stop in itertools.pairwise([*starts, len(texts)]):
             check_cancelled()
-            own = texts[first:stop]
-            ids = self._fast(own) if self._fast else None
-            found.append(self._defined(own, special, first) if ids is None else ids)
+            found.append(self._call(texts[first:stop], special, first))
         return found[0] if len(found) == 1 else RAGGED.join(found)
 
-    def _defined(self, texts: list[str], special: bool, first: int) -> Ragged:
-        try:
-            return ragged(self._definition.encode(texts, special))
-        except Exception as error:  # tokenizers has no class for its errors.
-            if len(texts) == 1:
-                raise Misfit(first, f"has text that the tokenizer refuses: {error}") from None
-        return RAGGED.join([self._defined([t], special, first + n) for n, t in enumerate(texts)])
+    def _call(self, texts: list[str], special: bool, first: int) -> Ragged:
+        """Halves `texts` until it has found those that an engine refuses."""
+        if self._fast and (ids := self._fast(texts)) is not None:
+            return ids
+        if not self._fast or len(texts) == 1:
+            try:
+                return ragged(self._definition.encode(texts, special))
+            except Exception as error:  # tokenizers has no class for its errors.
+                if len(texts) == 1:
+                    raise Misfit(first, f"has text that the tokenizer refuses: {error}") from None
+        half = len(texts) // 2
+        halves = (texts[:half], special, first), (texts[half:], special, first + half)
+        return RAGGED.join(list(itertools.starmap(self._call, halves)))
 
 
 def _parts(text: str) -> Iterator[str]:
@@ -93,7 +98,9 @@ def ragged(rows: list[list[int]]) -> Ragged:
     return Ragged.from_lengths(lengths, values)
 
 
-def wrapped(rows: Ragged, before: list[int], after: list[int], where: np.ndarray | bool = True) -> Ragged:
+def wrapped(
+    rows: Ragged, before: list[int], after: list[int], where: np.ndarray | bool = True
+) -> Ragged:
     """`rows`, with ids put around all of them, or around those that `where` marks."""
     if not before and not after:
         return rows
@@ -109,16 +116,19 @@ def wrapped(rows: Ragged, before: list[int], after: list[int], where: np.ndarray
 class Fastokens:
     """Calling it gives the ids with nothing around them, and checks a sample of them."""
 
-    def __init__(self, definition: Any, tokenizer: Any) -> None:
+    def __init__(self, definition: Serialized, tokenizer: Any) -> None:
         self._definition, self._tokenizer = definition, tokenizer
 
     def unchecked(self, texts: list[str]) -> Ragged:
+        """Raises ValueError if it refuses any, as for a byte that the vocabulary lacks."""
+        if any(_LONG_S in text for text in texts):
+            raise ValueError("Only tokenizers takes a long s for an s, where case is ignored.")
         split = self._definition.split_special
         values, offsets = self._tokenizer.encode_batch_flat(texts, False, split)
         return Ragged(np.frombuffer(values, "<i4"), np.frombuffer(offsets, "<i8"))
 
     def __call__(self, texts: list[str]) -> Ragged | None:
-        """None if it refuses them, as its regular expressions may refuse a very long match."""
+        """None if it refuses any of them."""
         rows, excerpts = _sample(texts)
         try:
             found = self.unchecked(texts + excerpts)
@@ -151,13 +161,14 @@ def _sample(texts: list[str]) -> tuple[list[int], list[str]]:
     return rows, excerpts
 
 
-def load_fastokens(definition: Any) -> Fastokens | None:
-    """None if it is not installed, or refuses the tokenizer."""
+def load_fastokens(definition: Definition) -> Fastokens | None:
+    """None if it does not suit the tokenizer, refuses it, or is not installed."""
+    if not (isinstance(definition, Serialized) and suits_fastokens(definition)):
+        return None
     try:
         import fastokens
 
-        tokenizer = fastokens.Tokenizer.from_json_str(definition.text)
+        tokenizer = fastokens.Tokenizer.from_json_str(definition.bare_text())
     except (ImportError, ValueError):
         return None
-    tokenizer.no_truncation()
     return Fastokens(definition, tokenizer)

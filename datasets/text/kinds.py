@@ -16,15 +16,14 @@ _WORD_SPLITTERS = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
 _LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Precompiled"}
 
 
-def suits_fastokens(definition: Definition) -> bool:
+def suits_fastokens(definition: Serialized) -> bool:
     """Byte-level BPE, as GPT-2, RoBERTa, SmolLM2, Llama 3 and Qwen 2 have."""
-    if not isinstance(definition, Serialized) or definition.around is None:
-        return False
     parts = definition.parts
     model = {name: value for name, value in parts["model"].items() if value}
     splitters = _steps(parts["pre_tokenizer"], "pretokenizers")
     return (
         model.pop("type") == "BPE"
+        and definition.around is not None
         and model.keys() <= {"ignore_merges"}
         and _steps(parts["normalizer"], "normalizers") in ([], [{"type": "NFC"}])
         and _is_byte_level(splitters)

@@ -81,7 +81,9 @@ def definition_of(tokenizer: Any) -> Definition:
         classes = [kind for kind in type(tokenizer).__mro__ if kind.__module__ not in _PLAIN]
         if not tokenizer.is_fast or any(_CALLS & vars(kind).keys() for kind in classes):
             return Called(tokenizer)
-        return Serialized(tokenizer.backend_tokenizer, tokenizer.split_special_tokens, _end_of(tokenizer))
+        return Serialized(
+            tokenizer.backend_tokenizer, tokenizer.split_special_tokens, _end_of(tokenizer)
+        )
     return Serialized(tokenizer, tokenizer.encode_special_tokens, None)
 
 
@@ -190,6 +192,12 @@ class Serialized(Definition):
         found = self.backend.encode_batch_fast(texts, add_special_tokens=special)
         return [each.ids for each in found]
 
+    def bare_text(self) -> str:
+        """The JSON of a tokenizer that adds nothing to the ids, and takes nothing away."""
+        head = self.parts | dict.fromkeys(["post_processor", "decoder", "padding", "truncation"])
+        del head["model"]  # It comes last, and is too large to write again.
+        return json.dumps(head)[:-1] + self.text[self.text.rindex(',"model":{') :]
+
     @functools.cached_property
     def _bare(self) -> Any:
         """A post-processor may trim the spaces off offsets."""
@@ -227,7 +235,8 @@ class Called(Definition):
         return [call(text)["input_ids"] for text in texts]
 
     def with_offsets(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True)
+        options = {"add_special_tokens": False, "return_offsets_mapping": True, "verbose": False}
+        found = self._tokenizer(text, **options)
         return found["input_ids"], found["offset_mapping"]
 
     @functools.cached_property

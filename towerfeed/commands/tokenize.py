@@ -11,6 +11,7 @@ from towerfeed.inputs.files.signatures import kind_of
 from towerfeed.inputs.sources import facts
 
 _READERS = {"parquet": "from_parquet", "arrow": "from_arrow"}
+_LOOKED_AT = 16  # files, since a folder may start with its notes
 
 
 def run(flags: FlagValues, path: Paths | None) -> None:
@@ -20,8 +21,11 @@ def run(flags: FlagValues, path: Paths | None) -> None:
         raise ValueError("--chat takes no --eos: the chat template ends each turn.")
     keys = flags.key or ["messages" if flags.chat else "text"]
     read = flags.keys or list(dict.fromkeys([*keys, *(flags.keep or ())]))
-    reader = _READERS.get(kind_of(expand(path)[0]) or "", "from_json")
-    columns = {} if read == ["all"] else {"keys": read}
+    kinds = map(kind_of, expand(path)[:_LOOKED_AT])
+    reader = next((_READERS[kind] for kind in kinds if kind in _READERS), "from_json")
+    # Only from_json takes the name of a list of messages for a key.
+    every = read == ["all"] or (flags.chat and not flags.keys and reader != "from_json")
+    columns = {} if every else {"keys": read}
     options = {name: flags[name].value for name in ("keep", "max_length", "too_long", "folder")}
     options = {"key": keys if len(keys) > 1 else keys[0], "eos": _eos(flags.eos)} | options
     options = {name: value for name, value in options.items() if value is not None}
