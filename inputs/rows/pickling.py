@@ -2,6 +2,7 @@
 
 import contextlib
 import dis
+import functools
 import hashlib
 import io
 import json
@@ -22,6 +23,7 @@ import numpy as np
 T = TypeVar("T")
 
 _LARGE = 2**20
+_MEMOISED: type = type(functools.cache(len))
 
 Globals = dict[str, str]  # names in the main script, each with `_digest` of its value
 
@@ -51,10 +53,21 @@ class _ByName(pickle.Pickler):
         return (Portable, (value.fn, value.name)) if type(value) is Portable else NotImplemented
 
 
+def _importable(function: Any) -> bool:
+    return function.__module__ != "__main__" and "<locals>" not in function.__qualname__
+
+
+def _memoised(fn: Callable[..., T], options: dict[str, Any]) -> Callable[..., T]:
+    """`functools.cache` would pickle by name. Each process fills a cache of its own."""
+    return functools.lru_cache(**options)(fn)
+
+
 class _ByValue(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Portable:
             return Portable, (value.fn, value.name)
+        if type(value) is _MEMOISED and not _importable(value):
+            return _memoised, (value.__wrapped__, value.cache_parameters())
         if type(value) is np.memmap and isinstance(value.base, mmap.mmap) and value.filename:
             mode, order = "r+" if value.mode == "w+" else value.mode, "CF"[np.isfortran(value)]
             if mode != "c":  # Then the file has all that the array has, and may be of any size.

@@ -43,8 +43,14 @@ if __name__ == "__main__":
 """
 
 UNGUARDED = """
+import functools
+
+@functools.cache
+def factor(depth):
+    return factor(depth - 1) if depth else 2
+
 def doubled(row, rng):
-    return {"x": row["x"] * 2}
+    return {"x": row["x"] * factor(3)}
 
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (12, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
