@@ -156,8 +156,8 @@ class JsonFiles(TableFiles):
         self._warn_of([] if every else list(self._notes))
         self._steps, self._unpacker = columns.steps(selection.names.values()), Unpacker()
         super().__init__(files, found, plan)
-        kinds = sorted((name, leaves[name].kind) for name in self._steps)
-        self.fingerprint = fingerprint_of(self.fingerprint, kinds)
+        self.options = sorted((name, leaves[name].kind) for name in self._steps)
+        self.fingerprint = fingerprint_of(self.fingerprint, self.options)
 
     def _warn_of(self, names: list[str]) -> None:
         """Once for each column, so that those which nobody reads cost no warning."""
