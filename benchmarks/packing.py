@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import pathlib
 import re
 import shutil
 import time
@@ -72,10 +73,18 @@ def _rates(settings: Settings, folder: str) -> Iterator[Figure]:
             yield Figure(f"{case}: cache / token files", rates["cache"] / rates["files"], 0.5)
 
 
-def _bytes_read() -> int:
-    """By system calls. A cache's tokens are read so, and then mapped from the same pages."""
+def _bytes_read() -> np.ndarray:
+    """Through system calls, and from the disk. Only the second sees what is mapped."""
     with open("/proc/self/io") as file:
-        return int(re.findall(r"rchar: (\d+)", file.read())[0])
+        return np.array(re.findall(r"^(?:rchar|read_bytes): (\d+)", file.read(), re.M), np.int64)
+
+
+def _evict(folder: str) -> None:
+    """Takes a folder's files out of the system's cache."""
+    for path in filter(pathlib.Path.is_file, pathlib.Path(folder).rglob("*")):
+        with open(path, "rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _reading(settings: Settings, folder: str) -> Iterator[Figure]:
@@ -86,9 +95,12 @@ def _reading(settings: Settings, folder: str) -> Iterator[Figure]:
         ("a cache", _cached(path), 2 * size, 1.5),
         ("records", towerfeed.from_records(f"{folder}/records"), size, 2.5),
     ):
-        feed, before = _feed(documents), _bytes_read()
+        _epoch(_feed(towerfeed.from_token_file(path)))  # What has to be imported is read now.
+        feed = _feed(documents)
+        _evict(folder)
+        before = _bytes_read()
         _epoch(feed)
-        times = (_bytes_read() - before) / stored
+        times = (_bytes_read() - before).max() / stored
         yield Figure(f"An epoch of long documents in {name}: read / stored", times, at_most=most)
 
 

@@ -149,7 +149,8 @@ def test_tables(capsys):
 def test_sequences(capsys):
     np.concatenate([np.arange(n % 40, -1, -1) for n in range(500)]).astype("u2").tofile("web.bin")
     batch = first(run("docs/guides/sequences.md")["padded"])
-    assert capsys.readouterr().out == "(8, 2048) (8, 2048)\n"
+    shapes, named = capsys.readouterr().out.split("\n", 1)
+    assert shapes == "(8, 2048) (8, 2048)" and named.split()[0].endswith("web.bin")
     np.testing.assert_array_equal(batch["tags"], np.where(batch["tokens_mask"], 7, -100))
 
 

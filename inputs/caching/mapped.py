@@ -1,7 +1,9 @@
 """A cache's pieces, mapped into memory, from which spans are copied straight into a batch."""
 
+import collections
+import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 
@@ -62,24 +64,24 @@ class MappedPieces:
             self._space = _Space(self._sizes)  # The old one goes when no batch needs it.
         space = self._space
         units = units[~self._checked[units] | (space.records[self._pieces[units]] < 0)]
-        numbers, cuts = np.unique(self._pieces[units], return_index=True)
+        by_piece = collections.defaultdict[int, list[int]](list)
+        for unit, number in zip(units.tolist(), self._pieces[units].tolist(), strict=True):
+            by_piece[number].append(unit)
 
-        def prepare(task: tuple[int, Sequence[int]]) -> None:
-            in_piece(task[0], lambda piece: self._check_and_map(space, piece, *task))
+        def prepare(number: int) -> None:
+            in_piece(number, functools.partial(self._check, space, number, by_piece[number]))
 
-        tasks = zip(numbers.tolist(), np.split(units, cuts[1:]), strict=False)
-        concurrently(prepare, list(tasks), threads)
+        concurrently(prepare, list(by_piece), threads)
         return space
 
-    def _check_and_map(
-        self, space: _Space, piece: PieceFile, number: int, units: Sequence[int]
-    ) -> None:
-        """Reading also brings a unit into the system's cache, where the mapping then finds it."""
-        for unit in units:
-            if not self._checked[unit]:
-                piece.check(*(self._units[unit : unit + 2] - self._starts[number]).tolist())
-                self._checked[unit] = True
+    def _check(self, space: _Space, number: int, units: list[int], piece: PieceFile) -> None:
         if space.records[number] < 0:
+            records = piece.offset_of("records")
             with reading():
                 space.pieces[number] = place = space.add(piece.file)
-            space.records[number] = (place + piece.offset_of("records")) // 8
+            space.records[number] = (place + records) // 8
+        mapped, first = space.bytes[space.pieces[number] :], self._starts[number]
+        for unit in units:
+            if not self._checked[unit]:
+                piece.check(mapped, self._units[unit] - first, self._units[unit + 1] - first)
+                self._checked[unit] = True

@@ -14,6 +14,7 @@ from towerfeed.inputs.columns.batches import count_rows, kind_of
 from towerfeed.inputs.columns.gather import gather_runs, ranges
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
+from towerfeed.inputs.files import mapping
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES
 from towerfeed.inputs.sources.source import Keys
@@ -133,10 +134,16 @@ class PieceFile(Tables):
             batch = codec.decode_fixed(raw.reshape(len(rows), -1))
         return {name: batch[name] for name in names}
 
-    def check(self, first: int, stop: int) -> None:
-        """Reads and checks the records of these rows."""
-        start, end = self._table("records")[[first, stop], None]
-        self._bytes(start, end - start)
+    def check(self, mapped: np.ndarray, first: int, stop: int) -> None:
+        """Reads and checks the records of these rows, in a mapping of the file."""
+        records, cuts = self._table("records"), self._table("extents")
+        low, high = cuts.searchsorted(records[first], "right") - 1, cuts.searchsorted(records[stop])
+        data, bounds = mapped.data, cuts[low : high + 1].tolist()
+        if not mapping.load(mapped[bounds[0] : bounds[-1]]):
+            raise Damaged("is cut short or cannot be read")
+        found = [digest(data[a:b]) for a, b in itertools.pairwise(bounds)]
+        if found != self._table("hashes")[low:high].tolist():
+            raise Damaged("is damaged")
 
     def offset_of(self, name: str) -> int:
         """Where a table lies in the file. It is checked first."""

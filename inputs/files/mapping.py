@@ -1,6 +1,7 @@
 """Local files side by side in memory, as one read-only array."""
 
 import ctypes
+import errno
 import mmap
 import os
 from collections.abc import Iterable, Sequence
@@ -12,12 +13,14 @@ from towerfeed.inputs.files.files import File
 
 MAX_FILES = 2**15  # Linux allows a process 65,530 mappings.
 ALIGNMENT = 2**16  # a multiple of every system's page size
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MADV_POPULATE_READ = 0x10, 22
 
 # Python's own mmap can neither choose an address nor let go of the file's descriptor.
 _mmap = ctypes.CDLL(None, use_errno=True).mmap
 _mmap.restype = ctypes.c_ssize_t
 _mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_int64]
+_madvise = ctypes.CDLL(None, use_errno=True).madvise  # Python's own keeps the GIL.
+_madvise.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int]
 
 
 def _places(sizes: Iterable[int]) -> np.ndarray:
@@ -48,13 +51,24 @@ class Space:
         file.check()
         with self._lock, open(file.path, "rb", buffering=0) as stream:
             start, flags = self._end, mmap.MAP_SHARED | _MAP_FIXED
-            at, end = self.bytes.ctypes.data + start, start + int(places([file])[1])
+            at, end = self.bytes.ctypes.data + start, start + file.size + -file.size % ALIGNMENT
             if end > len(self.bytes):
                 raise ValueError(f"There is no room left to map {file.path}.")
             if file.size and _mmap(at, file.size, mmap.PROT_READ, flags, stream.fileno(), 0) == -1:
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), file.path)
             self._end, self.count = end, self.count + 1
         return start
+
+
+def load(mapped: np.ndarray) -> bool:
+    """Reads some mapped bytes from disk, in one go. False if their file has been cut, or fails.
+
+    Before Linux 5.14 this only starts the reading.
+    """
+    skew = (address := mapped.ctypes.data) % mmap.PAGESIZE
+    span = address - skew, len(mapped) + skew
+    _madvise(*span, mmap.MADV_WILLNEED)
+    return not _madvise(*span, _MADV_POPULATE_READ) or ctypes.get_errno() != errno.EFAULT
 
 
 def side_by_side(files: Sequence[File]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Where each row of a step came from, and what was drawn for it."""
 
+import collections
 from typing import Any
 
 import numpy as np
@@ -61,12 +62,17 @@ def _document(source: Source, row: int, span: tuple[int, int]) -> dict[str, Any]
     return {"index": index, "origin": origin, "row": in_file if origin else None, "span": span}
 
 
-def _documents(source: Source, row: int) -> list[dict[str, Any]] | None:
-    """Those of a packed row, one for each segment."""
-    packed, row = _deepest(source, row)
-    if not isinstance(packed, Packed):
-        return None
-    return [_document(*segment) for segment in packed.documents(row)]
+def _documents(source: Source, stored: dict[int, int]) -> dict[int, list[dict[str, Any]]]:
+    """For each place whose row is packed, one for each segment."""
+    by_source, found = collections.defaultdict(list), collections.defaultdict(list)
+    for place, row in stored.items():
+        deepest, row = _deepest(source, row)
+        by_source[deepest].append((place, row))
+    for packed, pairs in by_source.items():
+        if isinstance(packed, Packed):
+            for at, row, start, stop in packed.segments(np.array(pairs)[:, 1]).tolist():
+                found[pairs[at][0]].append(_document(packed.made_from[0], row, (start, stop)))
+    return found
 
 
 def explain(schedule: Schedule) -> list[dict[str, Any]]:
@@ -80,16 +86,17 @@ def explain(schedule: Schedule) -> list[dict[str, Any]]:
     positions, stored = schedule.positions(0, 1, places), _stored_rows(schedule, places)
     with BatchBuilder(schedule) as builder:
         index = builder.compute(positions, notes=notes)["index"].tolist()
-        documents = {place: _documents(source, row) for place, row in stored.items()}
+        documents = _documents(source, stored)
     files, parts = {p: source.origin(row) for p, row in stored.items()}, _parts(source, stored)
     rows = [
         {"index": index[place], "origin": files.get(place), "draws": notes.get(position, {})}
         for place, position in enumerate(positions.tolist())
     ]
-    packed = any(documents.values()) or isinstance(_deepest(source, 0)[0], Packed)
+    packed = bool(documents) or isinstance(_deepest(source, 0)[0], Packed)
     named = any(part.name or packed for part in source.mixture_parts)
     for place, row in enumerate(rows):
-        row |= (part := {"part": parts.get(place)} if named else {})
+        part = {"part": parts.get(place)} if named else {}
+        row |= part
         if packed:
             row["documents"] = [document | part for document in documents.get(place) or ()]
     return rows

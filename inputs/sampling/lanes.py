@@ -1,12 +1,13 @@
 """Lanes: each epoch's units, shuffled or as stored, are cut into runs that workers read apart."""
 
+import bisect
 from collections.abc import Iterator
 
 import numpy as np
 
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.ragged import offsets_of
-from towerfeed.inputs.native.permutation import permute
+from towerfeed.inputs.native.permutation import permute, permute_each
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream, Window
 from towerfeed.inputs.sampling.windows import (
     RecentCache,
@@ -16,6 +17,7 @@ from towerfeed.inputs.sampling.windows import (
     runs_between,
     typical_window_rows,
     window_cuts,
+    window_rows,
 )
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
@@ -92,11 +94,15 @@ def stored_rows(positions: np.ndarray, length: int, lanes: int) -> np.ndarray:
     return run + offsets // lanes
 
 
-def _as_one(pieces: list[Piece]) -> Iterator[Piece]:
-    """Pieces of one table. Computing its rows costs some Python for each piece."""
-    slots, rows = np.hstack([(piece.slots, piece.rows) for piece in pieces])
-    order = np.argsort(slots, kind="stable")
-    yield Piece(slots[order], rows := rows[order], pieces[0].source, rows)
+def _rows_in(windows: list[Window], counts: list[int], places: np.ndarray) -> np.ndarray:
+    """The rows at `places`, of which each shuffled window in turn has its count."""
+    own = np.repeat(np.arange(len(windows)), counts)
+    starts, stops = np.array([(window.start, window.stop) for window in windows]).T
+    keys, sizes = np.array([window.key for window in windows], np.uint64), stops - starts
+    places = permute_each(places - starts[own], sizes[own], keys[own]) + offsets_of(sizes)[own]
+    firsts = np.concatenate([window.firsts for window in windows])
+    lengths = np.concatenate([window.lengths for window in windows])
+    return window_rows(windows[0]._replace(firsts=firsts, lengths=lengths), places)
 
 
 class LaneStream(Stream):
@@ -110,7 +116,8 @@ class LaneStream(Stream):
         one_window = self._lanes == 1 and access.window_limits(size)[0] >= len(source)
         table = source.in_memory() if access.windows_are_held(one_window) else None
         self._parts = source, table, order, _Epochs(units, order)
-        self._mapped = access.mapped and table is not None
+        self._mapped = table if access.mapped and order.shuffle else None
+        self._latest: dict[int, Window] = {}
         self._sequences: dict[int, _Lane] = {}
         if table is None:
             window = typical_window_rows(access, size) * self._lanes
@@ -123,12 +130,33 @@ class LaneStream(Stream):
                 f"groups: {_ENOUGH_UNITS} or more a lane.",
             )
 
-    def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
-        pieces = self._by_lane(positions, slots)
-        return _as_one(list(pieces)) if self._mapped else pieces
+    def _lane(self, lane: int) -> _Lane:
+        if lane not in self._sequences:
+            self._sequences.setdefault(lane, _Lane(*self._parts, lane))
+        return self._sequences[lane]
 
-    def _by_lane(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
+    def pieces(self, positions: np.ndarray, slots: np.ndarray) -> Iterator[Piece]:
+        if self._mapped is not None:
+            rows = self._rows(positions)
+            yield Piece(slots, rows, self._mapped, rows)
+            return
         for lane, own in by_lane(positions, self._lanes):
-            if lane not in self._sequences:
-                self._sequences.setdefault(lane, _Lane(*self._parts, lane))
-            yield from self._sequences[lane].pieces(positions[own] // self._lanes, slots[own])
+            yield from self._lane(lane).pieces(positions[own] // self._lanes, slots[own])
+
+    def _rows(self, positions: np.ndarray) -> np.ndarray:
+        """Those of all lanes at once, since each piece of a mapped source costs much Python."""
+        lanes, windows, counts = positions % self._lanes, list[Window](), list[int]()
+        order = np.argsort(lanes.astype(np.min_scalar_type(self._lanes)), kind="stable")
+        places, done = positions[order] // self._lanes, 0
+        listed, ends = places.tolist(), np.bincount(lanes).cumsum()
+        for lane in np.flatnonzero(np.diff(ends, prepend=0)).tolist():
+            while done < (end := ends.item(lane)):
+                window = self._latest.get(lane)
+                if window is None or not window.start <= listed[done] < window.stop:
+                    window = self._latest[lane] = self._lane(lane).window(listed[done])
+                windows.append(window)
+                counts.append(bisect.bisect_left(listed, window.stop, done, end) - done)
+                done += counts[-1]
+        rows = np.empty_like(places)
+        rows[order] = _rows_in(windows, counts, places)
+        return rows

@@ -184,7 +184,7 @@ def after_concat(parts: Sequence[Access], schema: Schema, in_place: bool) -> Acc
     if in_place or not has_fixed_size(schema):
         size = sum(part.length * part.row_bytes for part in parts) // max(1, int(starts[-1]))
     threads, sequential = min(p.threads for p in parts), any(p.sequential for p in parts)
-    mapped = all(part.resident for part in parts)
+    mapped = how is How.UNITS and all(part.resident for part in parts)
     return Access(how, size, units, threads, sequential=sequential, mapped=mapped)
 
 

@@ -167,11 +167,11 @@ class Extended(Derived):
     def spans(
         self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
     ) -> SpansByKey:
-        stored = self._base if self._constants.keys().isdisjoint(keys) else super()
-        return stored.spans(keys, rows, starts, stops)
+        forward = self._constants.keys().isdisjoint(keys)
+        return (self._base.spans if forward else super().spans)(keys, rows, starts, stops)
 
     def maps(self, keys: Sequence[str]) -> bool:
-        return (self._base if self._constants.keys().isdisjoint(keys) else super()).maps(keys)
+        return self._constants.keys().isdisjoint(keys) and self._base.maps(keys)
 
     def fact(self, fact: Fact) -> np.ndarray:
         forward = self._constants.keys().isdisjoint(fact.keys)

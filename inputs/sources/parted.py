@@ -35,8 +35,11 @@ class PartedSource(Source):
         return np.unique(self.part_starts)
 
     def row_in_origin(self, row: int) -> int | None:
-        starts = self.shard_starts
-        return int(row - starts[starts.searchsorted(row, "right") - 1])
+        return int(row - self._file_starts[self._file_starts.searchsorted(row, "right") - 1])
+
+    @functools.cached_property
+    def _file_starts(self) -> np.ndarray:
+        return self.shard_starts
 
     def part_of(self, row: int) -> tuple[int, int]:
         """A row's part, and its number there."""

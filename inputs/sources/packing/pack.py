@@ -69,15 +69,17 @@ class Packed(Source):
         with self._base.open(self._keys) as read:
             yield read_rows
 
-    def documents(self, row: int) -> list[tuple[Source, int, tuple[int, int]]]:
-        """For each segment of a row: a source, a document's row in it, and the span of that."""
-        placed = self._layout.placements(np.array([row]))
+    def segments(self, rows: np.ndarray) -> np.ndarray:
+        """For each segment, in order: which of `rows` has it, its document, a start and a stop."""
+        placed, key = self._layout.placements(rows), self._keys[0]
         starts, stops = (-placed.starts).clip(0), self._layout.length - placed.starts
-        # Room is a document's length, but for the row's last, which padding may follow.
-        lengths, last = placed.room.copy(), (placed.documents[-1:], starts[-1:], stops[-1:])
-        lengths[-1:] = _lengths(self._base.spans(self._keys[:1], *last)[self._keys[0]], 1)
-        found = np.stack([placed.documents, starts, np.minimum(stops, lengths)], 1).tolist()
-        return [(self._base, own, (start, stop)) for own, start, stop in found if start < stop]
+        # A document fills its room, unless that ends with the row, where padding may follow.
+        lengths, last = placed.room.copy(), np.flatnonzero(placed.room == stops)
+        if len(last):
+            found = self._base.spans([key], placed.documents[last], starts[last], stops[last])
+            lengths[last] = _lengths(found[key], len(last))
+        stops = np.minimum(stops, lengths)
+        return np.stack([placed.rows, placed.documents, starts, stops], 1)[starts < stops]
 
     def _packed(self, rows: np.ndarray, spans: Callable[..., SpansByKey]) -> dict[str, Take]:
         placed, length, count = self._layout.placements(rows), self._layout.length, len(rows)

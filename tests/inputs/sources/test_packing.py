@@ -92,7 +92,7 @@ def test_the_two_small_examples():
 @given(st.lists(st.integers(0, 150), min_size=1, max_size=60).filter(any), st.integers(150, 300))
 def test_whole_cuts_nothing_fills_as_best_fit_does_and_packs_columns_alike(lengths, length):
     docs = documents(lengths)
-    columns = {"tokens": docs, "labels": [-d for d in docs], "words": [d.astype("S") for d in docs]}
+    columns = {"tokens": docs, "minus": [-d for d in docs], "words": [d.astype("S") for d in docs]}
     columns = {name: towerfeed.Ragged.from_rows(rows) for name, rows in columns.items()}
     rows = everything(pack(towerfeed.from_arrays(columns | {"id": lengths}), length, True, True))
     assert len(rows["tokens"]) == best_fit_rows(lengths, length) and "id" not in rows
@@ -102,7 +102,7 @@ def test_whole_cuts_nothing_fills_as_best_fit_does_and_packs_columns_alike(lengt
         for n in range(1, ids.max() + 1)
     ]
     assert sorted(found) == [doc.tolist() for doc in docs if len(doc)]
-    np.testing.assert_array_equal(rows["labels"], -rows["tokens"])
+    np.testing.assert_array_equal(rows["minus"], -rows["tokens"])
     np.testing.assert_array_equal(
         rows["words"], np.where(rows["tokens"], rows["tokens"].astype("S"), b"")
     )
