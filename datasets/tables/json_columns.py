@@ -232,7 +232,8 @@ class BatchParser:
         for name, leaf in leaves.items():
             self._form = _with(self._form, steps[name], leaf.kind)
         self._type = _type_of(self._form)
-        self._plain = all(leaf.kind in TYPES for leaf in leaves.values())
+        # U+FFFD in a name may stand for half a surrogate pair, which Arrow would skip as unknown.
+        self._plain = all(leaf.kind in TYPES and "\ufffd" not in n for n, leaf in leaves.items())
 
     def parse(self, run: Run, name: str) -> Any:
         if self._plain and (batch := arrow_rows(run, self._type, "ignore")) is not None:

@@ -98,7 +98,8 @@ class RowParser:
 def arrow_rows(run: Run, fields: Any, others: str) -> Any:
     """A record batch of a struct type's `fields`, or None. `others` is "ignore" or "error"."""
     reading = arrow_json.ReadOptions(use_threads=False, block_size=len(run.text) + 1)
-    parsing = arrow_json.ParseOptions(pa.schema(fields), unexpected_field_behavior=others)
+    schema = pa.schema(list(fields))  # Given the struct itself, it cuts names short at a zero.
+    parsing = arrow_json.ParseOptions(schema, unexpected_field_behavior=others)
     try:
         table = arrow_json.read_json(pa.BufferReader(run.text), reading, parsing)
         table.validate(full=True)  # Some versions pass bad UTF-8, or miscount a list of nulls.

@@ -169,6 +169,11 @@ def test_a_null_warns_when_it_is_read_and_the_advice_works(tmp_path, values, exp
         assert rows(from_json(path, **options))["v"] == advised
 
 
+def test_keys_that_arrow_would_lose_are_read(opened, any_runs):
+    assert rows(opened([{"o": {"a\0": 2}}] * 2)) == {"o/a\0": [2, 2]}
+    assert rows(opened(b'{"\\udc00": 0.5}\n' * 2, warns="surrogate")) == {"\ufffd": [0.5, 0.5]}
+
+
 def test_keys_that_batches_have_themselves_are_renamed(opened):
     found = rows(opened([{"index": 1, "stored_index": 2, "mask": 3}]))
     assert found == {"stored_stored_index": [1], "stored_index": [2], "stored_mask": [3]}
