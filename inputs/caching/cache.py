@@ -62,12 +62,21 @@ def cache(
 
 
 def _complete(job: Job, executor: Executor | None) -> Tables:
-    layout = job.layout
-    for _ in range(_ATTEMPTS):
+    layout, files = job.layout, _file_keys(job.source)
+    for attempt in range(_ATTEMPTS):
         layout.describe(job.source.name, len(job.source), job.count)
         with claims.wait_for(layout.claim(layout.summary), f"finishing {layout.path}"):
-            if summary := read_summary(layout) or _summarise(job):
+            layout.clear_work(finished := not job.missing())
+            if summary := read_summary(layout):
                 return summary
+            with contextlib.suppress(OSError):  # Writing then says what is wrong with the folder.
+                storage.discard(layout.summary)  # It would vouch for pieces that are made anew.
+            if attempt:
+                _refuse_changes(job, files)
+            if finished:
+                write_summary(layout, job.form, job.count)
+                if summary := read_summary(layout):
+                    return summary
         if job.missing():
             run(job, executor)
     raise DataError(
@@ -76,12 +85,20 @@ def _complete(job: Job, executor: Executor | None) -> Tables:
     )
 
 
-def _summarise(job: Job) -> Tables | None:
-    """An old summary goes in any case, as it would vouch for pieces that are made anew."""
-    layout, finished = job.layout, not job.missing()
-    with contextlib.suppress(OSError):  # Writing then says what is wrong with the folder.
-        storage.discard(layout.summary)
-    layout.clear_work(finished)
-    if finished:
-        write_summary(layout, job.form, job.count)
-    return read_summary(layout) if finished else None
+def _file_keys(source: Source) -> set[tuple[str, str]]:
+    """The name and key of each source behind this one that reads files."""
+    if not source.made_from and source.access.stable and not source.access.resident:
+        with contextlib.suppress(UnknownContent):
+            return {(source.name, source.content_key())}
+    return set().union(*map(_file_keys, source.made_from))
+
+
+def _refuse_changes(job: Job, files: set[tuple[str, str]]) -> None:
+    """Not every reader sees that its files change. Pieces go, as the old files may come back."""
+    if changed := files - _file_keys(job.source):
+        for number in job.layout.pieces():
+            storage.discard(job.layout.piece(number))
+        raise DataError(
+            f"Files of {min(changed)[0]} changed while it was being cached, so the result might "
+            "mix old and new rows. Run the program again once they no longer change."
+        )

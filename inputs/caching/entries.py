@@ -19,7 +19,7 @@ _KEY = re.compile("[0-9a-f]{32}")
 _INDEX = re.compile(r"[0-9a-f]{32}\.(\w+).*")
 _PIECE = re.compile(r"\d{8}\.piece")
 _FIXED = "|".join(map(re.escape, [layout.SUMMARY, layout.DESCRIPTION]))
-_MADE = rf"\d{{8}}\.(piece|input)|[0-9a-f]+\.arrays|{_FIXED}"
+_MADE = rf"\d{{8}}\.(piece|input)|[0-9a-f]+\.(arrays|ticket)|{_FIXED}"
 _WORK = re.compile(rf"({_MADE})(\.claim|\.[0-9a-f]{{16}}\.partial)?")
 _DESCRIPTION_BYTES = 2**16
 

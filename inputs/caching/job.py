@@ -61,6 +61,12 @@ class Job:
     def missing(self) -> set[int]:
         return set(range(self.count)) - self.layout.pieces()
 
+    def describe(self, piece: int) -> str:
+        """What messages call a piece's rows."""
+        ends = self.starts[piece : piece + 2] - [0, 1]
+        first, last = (self.source.describe_at(ends, at) for at in range(2))
+        return first if ends[0] == ends[1] else f"a row between {first} and {last}"
+
     def batches(self, piece: int) -> Iterator[np.ndarray]:
         """A piece's rows, in the runs that are read and converted at a time."""
         first, stop = self.starts[piece : piece + 2].tolist()

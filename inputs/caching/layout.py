@@ -1,5 +1,6 @@
 """Where the files of one cached source lie. docs/reference/cache.md gives their form."""
 
+import collections
 import contextlib
 import dataclasses
 import json
@@ -12,6 +13,7 @@ from towerfeed.inputs.files import claims, index_cache, storage
 
 FORMAT_VERSION = 1  # It is part of every key, so releases that differ in it keep entries apart.
 DESCRIPTION, SUMMARY, PIECES, WORK = "towerfeed-cache.json", "summary", "pieces", "work"
+_PARTIAL = re.compile(r"(\d{8})\.(piece|input)\.\w+\.partial")
 
 Write = Callable[[bytes | memoryview], object]
 
@@ -58,8 +60,24 @@ class Layout:
 
     def claimed(self) -> int:
         """How many pieces live processes are working on."""
-        numbers = _numbers(f"{self.path}/{WORK}", r"piece\.claim")
-        return sum(claims.is_held(self.claim(self.piece(number))) for number in numbers)
+        return sum(map(self._is_claimed, _numbers(f"{self.path}/{WORK}", r"piece\.claim")))
+
+    def _is_claimed(self, number: int) -> bool:
+        return claims.is_held(self.claim(self.piece(number)))
+
+    def abandoned(self) -> collections.Counter[int]:
+        """For each piece, how many workers have left it half written, but for one still at it."""
+        found = filter(None, map(_PARTIAL.fullmatch, storage.names(f"{self.path}/{WORK}")))
+        begun = collections.Counter((int(each[1]), each[2]) for each in found)
+        left = collections.Counter[int]()
+        for (number, kind), count in begun.items():
+            left[number] += count - (kind == "input" or self._is_claimed(number))
+        return +left
+
+    def new_ticket(self) -> str:
+        """An empty file that stands for one of an executor's tasks."""
+        with self.publish(path := f"{self.path}/{WORK}/{secrets.token_hex(8)}.ticket"):
+            return path
 
     def mark_used(self) -> None:
         with contextlib.suppress(OSError):
@@ -114,12 +132,18 @@ class Layout:
             ) from error
 
     def clear_work(self, finished: bool) -> None:
-        """Removes what killed processes were writing, and at the end all that was unpacked."""
-        for name in storage.names(folder := f"{self.path}/{WORK}"):
-            with contextlib.suppress(OSError):
-                if name.endswith(".claim"):
-                    claims.is_held(f"{folder}/{name}")
-                elif finished or (
-                    name[8:15] == ".piece." and not claims.is_held(self.claim(name[:14]))
-                ):
-                    storage.discard(f"{folder}/{name}")
+        """Removes what killed processes left, and at the end all that was unpacked or shared."""
+        with contextlib.suppress(OSError):
+            names = storage.names(folder := f"{self.path}/{WORK}")
+            held = [n for n in names if n.endswith(".claim") and claims.is_held(f"{folder}/{n}")]
+            for name in names:
+                if (finished and not name.endswith(".claim")) or self._is_abandoned(name, held):
+                    with contextlib.suppress(OSError):
+                        os.remove(f"{folder}/{name}")
+
+    def _is_abandoned(self, name: str, held: list[str]) -> bool:
+        """One claim, on its first piece, stands for all that is unpacked from a file."""
+        found = _PARTIAL.fullmatch(name)
+        if found and found[2] == "input":
+            return not any(claim.endswith(".input.claim") for claim in held)
+        return bool(found) and not claims.is_held(self.claim(name[:14]))

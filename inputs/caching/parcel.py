@@ -6,7 +6,7 @@ import pickle
 from typing import Any
 
 from towerfeed.inputs.base.errors import UnknownContent
-from towerfeed.inputs.base.threads import Lock
+from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.caching.job import Job
 from towerfeed.inputs.caching.tables import Damaged, Tables, TableWriter, digest
 from towerfeed.inputs.caching.worker import work
@@ -35,12 +35,12 @@ class Parcel:
         except ValueError as error:
             self._refusal = str(error).replace(", or pass processes=0", "")
 
-    def __call__(self, *limits: float) -> None:
+    def __call__(self, *limits: Any) -> None:
         work(self._job, *limits)
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.prepare()
-        return _Received, (self._sent, self._arrays, self._job.layout.path)
+        return _Received, (self._sent, self._arrays)
 
     def prepare(self) -> None:
         """Stores the arrays. Raises Unsendable, or OSError if the disk is full."""
@@ -58,6 +58,7 @@ class Parcel:
                 writer = TableWriter(write)
                 for number, buffer in enumerate(buffers):
                     writer.add(str(number), "|u1", [buffer.raw()])
+                    check_cancelled()
                 writer.finish({"count": len(buffers)})
         return path
 
@@ -68,7 +69,7 @@ class _Received:
     def __init__(self, *contents: Any) -> None:
         self._contents = contents
 
-    def __call__(self, *limits: float) -> None:
+    def __call__(self, *limits: Any) -> None:
         with _loading:
             job = _opened(*self._contents)
         work(job, *limits)
@@ -77,12 +78,13 @@ class _Received:
 
 
 @functools.lru_cache(1)  # An executor's next task finds what the function has loaded.
-def _opened(sent: bytes, arrays: str, folder: str) -> Job:
-    if not os.path.isdir(folder):
-        raise Unsendable(f"A worker cannot see {folder}. Pass a `folder` that all machines share.")
+def _opened(sent: bytes, arrays: str) -> Job:
     try:
         job = pickle.loads(sent, buffers=_buffers(arrays) if arrays else ())
-        same = job.key() == os.path.basename(folder)
+        same = job.key() == (key := os.path.basename(job.layout.path))
+        if not same:  # The caller's sample may have made a function load its model, or take notes.
+            job.source.read(job.source.sample_rows())
+            same = job.key() == key
     except (AttributeError, ImportError, UnknownContent) as error:
         raise Unsendable(
             f"A worker cannot load the source to be cached ({error}). Give it the same modules."

@@ -2,37 +2,45 @@
 
 import contextlib
 import multiprocessing
-import secrets
+import os
 import time
 from collections.abc import Generator
 from concurrent import futures
+from typing import Any
 
 import tqdm
 
 from towerfeed.inputs.base.cores import cores
+from towerfeed.inputs.base.errors import GeneratorError
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.base.threads import Threads, check_cancelled
 from towerfeed.inputs.caching.job import Job
 from towerfeed.inputs.caching.parcel import Parcel, Unsendable
 from towerfeed.inputs.caching.worker import work
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.rows.processes import Hold, ProcessPool
 
-Tasks = set[futures.Future[None]]
+Tasks = set[futures.Future[Any]]
 
 # Processes start after the first, if the work that is left looks longer than the second.
-PATIENCE_SECONDS, WORTH_PROCESSES_SECONDS = 0.2, 1.0
+PATIENCE_SECONDS, WORTH_PROCESSES_SECONDS = 0.1, 1.0
 _MOST_THREADS = 4  # Encoding records holds the GIL.
 _TASK_SECONDS, _TASK_IDLE_SECONDS = 10.0, 1.0  # Then an executor has its worker back.
 _FIRST_TASKS = 8
+_MOST_DEATHS = 3  # of an executor's workers, on one piece
 _POLL_SECONDS, _QUIET_SECONDS = 0.1, 10.0
 
 
 def run(job: Job, executor: futures.Executor | None) -> None:
     """Returns once every piece has been published, by whoever."""
-    if executor is None:
-        _run_here(job)
-    else:
-        _run_on(executor, job)
+    try:
+        if executor is None:
+            _run_here(job)
+        else:
+            _run_on(executor, job)
+    except BaseException:
+        job.layout.clear_work(finished=False)
+        raise
 
 
 def _watch(job: Job, tasks: Tasks) -> Generator[int, None, None]:
@@ -51,7 +59,10 @@ def _watch(job: Job, tasks: Tasks) -> Generator[int, None, None]:
             pause = min(max(_POLL_SECONDS, 50 * (time.monotonic() - now)), _QUIET_SECONDS / 2)
             tasks -= ended
             for task in ended if left else ():
-                task.result()
+                if error := task.exception():
+                    for piece, _ in job.layout.abandoned().most_common(_MOST_DEATHS):
+                        error.add_note(f"A worker died on {job.describe(piece)}.")
+                    raise error
             bar.update(before - left)
             changed = now if left != before else changed
             if now - changed > _QUIET_SECONDS and not said_so:
@@ -62,7 +73,7 @@ def _watch(job: Job, tasks: Tasks) -> Generator[int, None, None]:
 
 def _run_here(job: Job) -> None:
     """Threads begin at once, so that a small job never waits for a process."""
-    total, done, refusals = len(job.missing()), list[int](), list[Unsendable]()
+    total, refusals = len(job.missing()), list[Unsendable]()
     count = max(1, min(cores(), total))
     first = min(count, _MOST_THREADS) if job.conversion.frees_gil else 1
     parcel = Parcel(job) if count > first else None
@@ -78,46 +89,68 @@ def _run_here(job: Job) -> None:
         work(job)
 
     with Hold([pool]), Threads(count, "cache") as threads:
-        tasks = {threads.submit(lambda: work(job, report=done.append)) for _ in range(first)}
-        if parcel and _lasts(tasks, done, total):
-            tasks |= {threads.submit(in_process, parcel) for _ in range(count - first)}
-        warned = False
+        tasks = {threads.submit(work, job) for _ in range(first)}
+        start, warned = time.monotonic(), False
         with contextlib.closing(_watch(job, tasks)) as progress:
-            for _ in progress:
+            for left in progress:
                 if refusals and not warned:
                     warned = True
                     warn(f"cache works on threads, which share the GIL. {refusals[0]}")
                 if not tasks:  # If pieces are missing, they have been removed since.
                     break
+                if parcel and _worth_processes(time.monotonic() - start, total, left - first):
+                    tasks |= {threads.submit(in_process, parcel) for _ in range(count - first)}
+                    parcel = None
 
 
-def _lasts(tasks: Tasks, done: list[int], total: int) -> bool:
-    """Waits until `tasks` end, or the pieces that are `done` show processes to be worth it."""
-    start = time.monotonic()
-    while not futures.wait(tasks, PATIENCE_SECONDS, futures.FIRST_COMPLETED).done:
-        spent = time.monotonic() - start
-        if spent * total / max(1e-9, len(done)) - spent > WORTH_PROCESSES_SECONDS:
-            return True
-        if spent > 2 * WORTH_PROCESSES_SECONDS:
-            return len(done) + len(tasks) < total
-    return False
+def _worth_processes(seconds: float, total: int, waiting: int) -> bool:
+    """After `seconds`, `waiting` of `total` pieces have not been begun."""
+    ahead = seconds * waiting / max(1, total - waiting)
+    return seconds >= PATIENCE_SECONDS and ahead > WORTH_PROCESSES_SECONDS
 
 
 def _run_on(executor: futures.Executor, job: Job) -> None:
-    """An executor does not say how large it is, so tasks stay twice as many as are seen working."""
-    parcel, tasks = Parcel(job), Tasks()
-    progress = _watch(job, tasks)
+    """An executor does not say how large it is, so tasks stay twice as many as are seen working.
+
+    One that starts a dead worker's task again may do so for ever, so deaths are counted here.
+    """
+    parcel, layout, tasks, deaths = Parcel(job), job.layout, Tasks(), 0
+    tickets: dict[futures.Future[int], str] = {}
+    progress, ticket = _watch(job, tasks), ""
     try:
         for left in progress:
-            busy = job.layout.claimed()
+            for task in tickets.keys() - tasks if left else ():
+                storage.discard(tickets.pop(task))
+                deaths += task.result()
+            for piece, count in layout.abandoned().most_common(1) if deaths else ():
+                if min(count, deaths) >= _MOST_DEATHS:
+                    raise GeneratorError(
+                        f"{count} workers died on {job.describe(piece)}. The function may crash "
+                        "there, or run out of memory. Mend it, or leave that row out with filter."
+                    )
+            busy = layout.claimed()
             for _ in range(min(left - busy, 2 * busy + _FIRST_TASKS - len(tasks))):
-                tasks.add(executor.submit(_task, parcel, secrets.token_hex(8)))
+                task = executor.submit(_task, parcel, ticket := layout.new_ticket())
+                tasks.add(task)
+                tickets[task] = ticket
     finally:
         progress.close()
+        for path in filter(None, [ticket, *tickets.values()]):
+            storage.discard(path)
         for task in tasks:
             task.cancel()
 
 
-def _task(parcel: Parcel, _: str) -> None:
-    """Dask would take calls with equal arguments for one, so each has a token."""
-    parcel(_TASK_SECONDS, _TASK_IDLE_SECONDS)
+def _task(parcel: Parcel, ticket: str) -> int:
+    """Works while the caller keeps the file `ticket`. Gives how often it was started before."""
+    try:
+        with open(ticket, "r+b") as file:
+            earlier = len(file.read())
+            file.write(b".")
+    except FileNotFoundError:
+        raise Unsendable(
+            f"A worker cannot see {os.path.dirname(ticket)}. Pass a `folder` that all machines "
+            "share, and remove nothing from it during a run."
+        ) from None
+    parcel(_TASK_SECONDS, _TASK_IDLE_SECONDS, ticket)
+    return earlier

@@ -8,9 +8,10 @@ import contextlib
 import math
 import os
 import secrets
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from concurrent.futures import Future
 
 from towerfeed.inputs.base.threads import Threads, check_cancelled
@@ -22,23 +23,21 @@ from towerfeed.inputs.sources.source import Read
 
 AHEAD = 8  # unpacked pieces that nobody has taken yet
 _POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.005, 1.0
+_SWITCH_SECONDS = 0.0002
 
 
 def work(
-    job: Job,
-    seconds: float = math.inf,
-    idle_seconds: float = math.inf,
-    *,
-    report: Callable[[int], object] = int,
+    job: Job, seconds: float = math.inf, idle_seconds: float = math.inf, ticket: str = ""
 ) -> None:
     """Computes pieces until all are there, or for about `seconds`, or until it has been idle.
 
-    It calls `report` with each piece that it has computed.
+    With a `ticket`, it also stops once that file is gone.
     """
-    with job.source.open(job.conversion.keys) as read, Threads(1, "unpack") as thread:
-        worker, start = _Worker(job, read, thread, report), time.monotonic()
+    keys = job.conversion.keys
+    with _quick_switches(), job.source.open(keys) as read, Threads(1, "unpack") as thread:
+        worker, start = _Worker(job, read, thread), time.monotonic()
         busy = start
-        while worker.missing:
+        while worker.missing and (not ticket or os.path.exists(ticket)):
             check_cancelled()
             if worker.step():
                 busy = time.monotonic()
@@ -50,14 +49,25 @@ def work(
                 time.sleep(min(_POLL_SECONDS + idle / 10, _LONGEST_POLL_SECONDS))
 
 
+@contextlib.contextmanager
+def _quick_switches() -> Iterator[None]:
+    """Lets this process's other threads unpack, list pieces and start processes at their own pace.
+
+    Beside a function that holds the GIL, each of their system calls would take 5 ms.
+    """
+    with contextlib.ExitStack() as stack:
+        if (usual := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:
+            stack.callback(sys.setswitchinterval, usual)
+            sys.setswitchinterval(_SWITCH_SECONDS)
+        yield
+
+
 class _Worker:
     """It unpacks on a thread, so that a long piece of its own keeps no other worker waiting."""
 
-    def __init__(
-        self, job: Job, read: Read, thread: Threads, report: Callable[[int], object]
-    ) -> None:
+    def __init__(self, job: Job, read: Read, thread: Threads) -> None:
         self._job, self._layout, self._read, self._thread = job, job.layout, read, thread
-        self._runs, self._report = unpacked_runs(job), report
+        self._runs = unpacked_runs(job)
         self._indirect = {piece for run in self._runs for piece in run}
         self._queue, self._next_listing = collections.deque[int](), 0.0
         self._ready, self._changed = list[int](), threading.Condition()
@@ -97,7 +107,6 @@ class _Worker:
                     return False
                 if mine := not storage.exists(path):
                     self._compute(piece)
-                    self._report(piece)
         if storage.exists(path):
             self.missing.discard(piece)
         if piece in self._indirect:

@@ -117,6 +117,27 @@ def test_index_origin_and_classes_are_kept_and_dropped_rows_leave_gaps(tmp_path)
     assert cached.origin(3).endswith("c/6.png") and cached.classes == ["a", "b", "c"]
 
 
+def test_a_photo_that_changes_during_a_run_leaves_no_mixed_result(tmp_path, monkeypatch):
+    def run():
+        photos = towerfeed.from_images(tmp_path / "photos").map(lambda row: row)
+        return everything(photos.cache(tmp_path / "c"))["image"].tolist()
+
+    def swap_then_compute(job, piece, read):
+        if piece == 1:
+            last.rename(tmp_path / "aside")
+            last.write_bytes(files[0])
+        compute(job, piece, read)
+
+    files, compute = [builders.png(each) for each in builders.rows(3, (5, 4, 3))[0]], Job.compute
+    for n, file in enumerate(files):
+        builders.save(last := tmp_path / f"photos/a/{n}.png", file)
+    with monkeypatch.context() as patch, pytest.raises(DataError, match="photos changed while"):
+        patch.setattr(Job, "compute", swap_then_compute)
+        run()
+    (tmp_path / "aside").rename(last)
+    assert run() == files
+
+
 def test_a_mixture_is_cached_part_by_part_and_keeps_its_ratios(tmp_path):
     parts = [towerfeed.Part(numbers(30), 1), towerfeed.Part(numbers(50), 3, constants={"k": 1})]
     parts[0] = towerfeed.Part(numbers(30), 1, constants={"k": 0})

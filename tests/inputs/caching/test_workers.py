@@ -3,6 +3,7 @@
 import collections
 import errno
 import gzip
+import itertools
 import json
 import multiprocessing
 import os
@@ -28,9 +29,10 @@ from towerfeed.inputs.caching import running, unpacking, worker
 from towerfeed.inputs.caching.job import Job
 from towerfeed.inputs.files import claims, stores
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.sources import content
 
 SPAWN = multiprocessing.get_context("spawn")
-LIMIT = 0
+LIMIT, MODEL = 0, None
 
 
 @pytest.fixture(autouse=True)
@@ -186,6 +188,7 @@ def test_an_unseekable_file_is_read_once_and_only_a_few_pieces_ahead(tmp_path, m
         waiting.append(len(list(tmp_path.glob("cache/*/work/*.input"))))
         return {"x": row["x"]}
 
+    monkeypatch.setattr(content, "_WHOLE_BYTES", 0)  # Keys take samples, as of a large file.
     rng, waiting, sizes, read = np.random.default_rng(0), [], [], File.read
     records = [example({"x": x, "pad": rng.bytes(20_000)}) for x in range(300)]
     (path := tmp_path / "a.tfrecord.gz").write_bytes(gzip.compress(framed(records), 1))
@@ -280,6 +283,89 @@ def test_a_worker_that_would_get_other_results_is_refused(tmp_path, monkeypatch,
             tmp_path, executor=processes
         )
     assert not stored(tmp_path)
+
+
+def loads_a_model(row):
+    global MODEL
+    MODEL = MODEL or {"factor": 3}
+    return {"y": row["x"] * MODEL["factor"]}
+
+
+def test_a_function_may_load_its_model_at_its_first_call(tmp_path, processes):
+    mapped = towerfeed.from_arrays({"x": np.arange(4)}).map(loads_a_model)
+    assert everything(mapped.cache(tmp_path, executor=processes))["y"].tolist() == [0, 3, 6, 9]
+
+
+def test_a_process_that_dies_is_named_with_its_rows_and_leaves_nothing(tmp_path, two_cores):
+    def function(row):
+        if os.getpid() != caller:
+            Path(tmp_path, "row").write_text(str(row["x"]))
+            os._exit(3)
+        if threading.current_thread() is not threading.main_thread():
+            job.wait_until((tmp_path / "over").exists)
+        return row
+
+    caller = os.getpid()
+    with pytest.raises(GeneratorError, match="exit code 3") as caught:
+        towerfeed.from_arrays({"x": np.arange(9)}).map(function).cache(tmp_path)
+    row = int((tmp_path / "row").read_text())
+    assert caught.value.__notes__ == [f"A worker died on row {row} of arrays."]
+    assert not list(tmp_path.glob(f"*/work/{row:08}*"))
+    (tmp_path / "over").touch()
+    job.wait_until(lambda: not list(tmp_path.glob("*/work/*")))
+
+
+def test_an_executor_that_retries_for_ever_is_stopped_by_a_row_that_kills(tmp_path):
+    class Retrying(ThreadPoolExecutor):
+        def submit(self, function, *arguments):
+            def retried():
+                try:
+                    return function(*arguments)
+                except SystemExit:  # What a killed worker leaves, and a rerun that finds no work.
+                    Path(layout.path, f"work/00000040.piece.{next(deaths):016}.partial").touch()
+                    return function(lambda *_: None, *arguments[1:])
+
+            return super().submit(retried)
+
+    def function(row):
+        if row["x"] == 81 and threading.current_thread() is not threading.main_thread():
+            raise SystemExit
+        return row
+
+    mapped = towerfeed.from_arrays({"x": np.arange(128)}).map(function)
+    layout, deaths = Job(mapped, str(tmp_path)).layout, itertools.count()
+    said = "workers died on a row between row 80 of arrays and row 81"
+    with Retrying(1) as pool, pytest.raises(GeneratorError, match=said):
+        mapped.cache(tmp_path, executor=pool)
+
+
+def test_an_executors_tasks_stop_when_the_call_does(tmp_path, monkeypatch):
+    def function(row):
+        if threading.current_thread() is not threading.main_thread():
+            begun.set()
+            over.wait()
+        return row
+
+    def interrupt():
+        if begun.is_set():
+            raise KeyboardInterrupt
+
+    begun, over = threading.Event(), threading.Event()
+    monkeypatch.setattr(running, "check_cancelled", interrupt)
+    mapped = towerfeed.from_arrays({"x": np.arange(50)}).map(function, version=1)
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(KeyboardInterrupt):
+            mapped.cache(tmp_path, executor=pool)
+        over.set()
+    assert len(stored(tmp_path)) == 1 and not list(tmp_path.glob("*/work/*"))
+
+
+def test_other_threads_get_the_gil_sooner_only_during_the_work(tmp_path):
+    usual = sys.getswitchinterval()
+    source = towerfeed.from_arrays({"x": np.arange(1)})
+    with ThreadPoolExecutor(1) as pool:
+        cached = source.map(lambda _: {"y": sys.getswitchinterval()}).cache(tmp_path, executor=pool)
+    assert cached.read([0])["y"] < usual / 10 and sys.getswitchinterval() == pytest.approx(usual)
 
 
 def test_what_does_not_pickle_runs_on_threads(tmp_path, two_cores, processes):
