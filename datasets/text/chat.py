@@ -89,7 +89,7 @@ class _Chats:
         if not any(self._template.ends):
             warn("The chat template puts no end token after a reply, so none is labelled.")
         sanitizes = bool(getattr(tokenizer, "sanitize_control_tokens", False))
-        own_code = "apply_chat_template" in vars(type(tokenizer))
+        own_code = not tokenizer.apply_chat_template.__module__.endswith("tokenization_utils_base")
         self._doubted = sanitizes or own_code or not isinstance(self._definition, Serialized)
         self._copy: Any = None
         self._lock, template = Lock(), tokenizer.get_chat_template()

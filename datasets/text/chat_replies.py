@@ -75,15 +75,16 @@ class Template:
         return text[: found.end()] if found else ""
 
     def render(self, messages: list[Message], **options: bool) -> str:
-        structured = [m["content"] for m in messages if isinstance(m.get("content"), (list, dict))]
+        lists = [m["content"] for m in messages if isinstance(m.get("content"), list)]
+        parts = [own for own in lists if own and isinstance(own[0], dict)]
         try:
             text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
         except ImportError:
             raise
         except Exception as error:  # A template may raise anything.
-            remedy = _PARTS if structured else "Mend such conversations, or filter them out."
+            remedy = _PARTS if lists else "Mend such conversations, or filter them out."
             raise ValueError(f"finds that the chat template raises {error!r}. {remedy}") from error
-        if any(content and str(content) in text for content in structured):
+        if any(str(own) in text for own in parts):
             raise ValueError(f"finds that the chat template prints a list of parts. {_PARTS}")
         return text
 

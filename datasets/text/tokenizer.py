@@ -140,14 +140,16 @@ class Serialized(Definition):
                 "Call it in source.map(..., version=1).cache()."
             ) from error
         self.split_special, self.end = bool(split_special), end
-        self.parts = parts = json.loads(self.text)
+        # Merges come last. Parsed, they are lists enough to set off a full garbage collection.
+        head, has_merges, merges = self.text.partition(',"merges":[')
+        self.parts = parts = json.loads(head + "}}" if has_merges else head)
         model, added = parts["model"], parts["added_tokens"]
         if model.get("dropout") or model.get("alpha"):
             raise ValueError(
                 "This tokenizer draws its tokens at random, so they cannot be cached. Turn its "
                 "dropout or sampling off, or call it in a transforms.MapRows step."
             )
-        vocabulary, merges = model.pop("vocab"), model.pop("merges", None)
+        vocabulary = model.pop("vocab")
         if isinstance(vocabulary, dict):
             tokens, numbers = list(vocabulary), np.array(list(vocabulary.values()), np.int64)
             largest = int(numbers.max(initial=0))
@@ -156,7 +158,7 @@ class Serialized(Definition):
             numbers = np.array([pair[1] for pair in vocabulary], np.float64)
         self.size = max([largest, *(token["id"] for token in added)]) + 1
         settings = [_set(each) for each in (model, added, *map(parts.get, _STEPS))]
-        words = xxhash.xxh3_128_hexdigest(marshal.dumps([tokens, merges], 2))
+        words = xxhash.xxh3_128_hexdigest(marshal.dumps([tokens, merges or None], 2))
         known = words, json.dumps(settings, sort_keys=True), self.split_special
         # A trip through JSON may change a score's last digit.
         rounded = numbers.astype(np.float32) if numbers.dtype.kind == "f" else numbers
@@ -167,7 +169,8 @@ class Serialized(Definition):
         self._backend, self._lock = backend if as_is else None, Lock()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_backend": None}
+        """Backends are loaded anew, as their own pickles are not exact."""
+        return {name: v for name, v in vars(self).items() if name != "_bare"} | {"_backend": None}
 
     @property
     def backend(self) -> Any:

@@ -98,6 +98,14 @@ def test_each_change_to_a_tokenizer_gives_other_ids_and_refuses_a_state():
             Feed(source, 2, seed=1).restore(state)
 
 
+def test_the_order_of_merges_is_part_of_a_tokenizer():
+    first, second = made.byte_level(), json.loads(made.byte_level().to_str())
+    second["model"]["merges"][:2] = second["model"]["merges"][1::-1]
+    both = first, Tokenizer.from_str(json.dumps(second))
+    found = [lists(tokenize(texts(), each, eos=False)) for each in both]
+    assert found == list(map(own_ids, both)) and found[0] != found[1]
+
+
 def test_what_a_state_holds_of_a_tokenizer_is_recorded():
     source = tokenize(texts(TEXTS[:3]), made.word_piece())
     assert source.fingerprint == "9717b8cac725f522e695e2ac5bd907ce"
