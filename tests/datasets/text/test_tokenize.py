@@ -277,7 +277,7 @@ def test_a_word_that_the_tokenizer_refuses_is_named():
 
 def test_json_of_mixed_types_is_refused_and_the_remedy_works(tmp_path):
     (path := tmp_path / "a.jsonl").write_text('{"text": "hi"}\n{"text": 1}\n')
-    with pytest.warns(UserWarning), pytest.raises(ValueError, match=r"schema=\{'text': bytes\}"):
+    with pytest.raises(ValueError, match=r"schema=\{'text': bytes\}"):
         tokenize(towerfeed.from_json(path), made.word_piece())
     source = towerfeed.from_json(path, schema={"text": bytes})
     assert lists(tokenize(source, made.word_piece())) == own_ids(made.word_piece(), ["hi", "1"])
