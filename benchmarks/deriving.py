@@ -46,15 +46,15 @@ def deriving(work: str, settings: Settings) -> Iterator[Figure]:
     arrays = towerfeed.from_arrays(images.read(np.arange(rows)))
     records = towerfeed.from_records(data.records(work, "mnist", rows))
     windows = {"shuffle_bytes": rows * records.row_bytes // 4}
-    for place, source, options, target in (
-        ("in memory", arrays, {}, 0.85),
-        ("in memory, 8 lanes", arrays, {"lanes": 8}, 0.85),
-        ("with a Recipe", arrays, {"recipe": towerfeed.Recipe(flip=True)}, None),
-        ("in windows of a quarter", records, windows, None),
+    for place, source, options in (
+        ("in memory", arrays, {}),
+        ("in memory, 8 lanes", arrays, {"lanes": 8}),
+        ("with a Recipe", arrays, {"recipe": towerfeed.Recipe(flip=True)}),
+        ("in windows of a quarter", records, windows),
     ):
         rates = _rates(source, settings, **options)
         yield Figure(f"{place}, with no function", rates["alone"] / 1000)
-        yield Figure(f"{place}: batched map / none", rates["batched map"] / rates["alone"], target)
+        yield Figure(f"{place}: batched map / none", rates["batched map"] / rates["alone"], 0.85)
         yield Figure(f"{place}: select / none", rates["select"] / rates["alone"])
     by_row = Rate(towerfeed.Feed(arrays.map(_unchanged), BATCH, seed=1).numpy(), BATCH, settings)
     yield Figure("map, row by row", np.array([by_row() for _ in range(settings.rounds)]) / 1000)

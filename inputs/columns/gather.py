@@ -7,6 +7,8 @@ from towerfeed.inputs.native.jit import CACHE_LINE, I16, I32, I64, U8, Kernel, V
 
 # Rows in flight: shuffled rows miss the cache, and one miss at a time is slow.
 _AHEAD, _NARROW_AHEAD = 6, 24
+# A batch of so many bytes outgrows the cache, so rows of many lines are stored straight past it.
+_STREAMED_BATCH, _STREAMED_ROW = 2**22, 512
 
 
 def dense_rows(take: Take) -> Take:
@@ -21,7 +23,7 @@ def dense_rows(take: Take) -> Take:
 
 
 @compiled(7)
-def _kernel(size: int, width: int, k: Kernel, *arguments: Value) -> None:
+def _kernel(size: int, width: int, streams: bool, k: Kernel, *arguments: Value) -> None:
     ahead = _AHEAD if size > CACHE_LINE else _NARROW_AHEAD
     out, slots, count, table, table_rows, stride, rows = arguments
     for i in k.range(count):
@@ -32,7 +34,12 @@ def _kernel(size: int, width: int, k: Kernel, *arguments: Value) -> None:
             k.prefetch(table + k.load(rows + later * 8) * stride, min(size, 1024))
             row = k.load(rows + entry * 8)
             k.require_below(row, table_rows)
-            k.copy(target + j * size, table + row * stride, size)
+            origin = table + row * stride
+            if not streams:
+                k.copy(target + j * size, origin, size)
+                continue
+            for at in k.steps(k.constant(size), 16):
+                k.stream(target + j * size + at, k.load(origin + at, U8, 16))
 
 
 def gather(out: np.ndarray, slots: np.ndarray, take: Take) -> None:
@@ -46,7 +53,10 @@ def gather(out: np.ndarray, slots: np.ndarray, take: Take) -> None:
     table, rows = dense_rows(take)
     size, width = table[:1].nbytes, rows.size // len(slots)
     assert size * width == out[:1].nbytes and len(rows) == len(slots)
-    _kernel(size, width)(out, slots, len(slots), table, len(table), table.strides[0], rows)
+    aligned = size % 16 == out.ctypes.data % 16 == 0
+    streams = aligned and size >= _STREAMED_ROW and out.nbytes >= _STREAMED_BATCH
+    kernel = _kernel(size, width, streams)
+    kernel(out, slots, len(slots), table, len(table), table.strides[0], rows)
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
