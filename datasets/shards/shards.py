@@ -16,6 +16,7 @@ from towerfeed.inputs.files import index_cache, paths
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.rows.failures import Misfit
+from towerfeed.inputs.sources import fact_passes
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES, Access, How
 from towerfeed.inputs.sources.content import files_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
@@ -88,7 +89,7 @@ class Shards(PartedSource):
     whether a large row can be read without its neighbours.
 
     Attributes:
-        options: As JSON, what changes the rows and is in neither `selection` nor `fingerprint`.
+        options: As JSON, all else that decides a file's rows, beside `selection` and the schema.
         sequential: See `Access`.
     """
 
@@ -115,7 +116,6 @@ class Shards(PartedSource):
         contents = [[i.sample, i.facts["rows"], i.facts.get("hash")] for i in indexes]
         contents = [content for content in contents if content[1]]
         self.fingerprint = fingerprint_of(schema_parts(self.schema), selection.parts(), contents)
-        self._of_files = self.fingerprint  # A subclass may add to the fingerprint.
 
     def decoder(self, names: list[str]) -> Decode:
         """A function for one thread, which gives the named columns. It may raise Misfit."""
@@ -156,14 +156,13 @@ class Shards(PartedSource):
         def build(file: File) -> Index:
             first, stop = self.part_starts[numbers[file] :][:2]
             inner = runs[runs.searchsorted(first) : runs.searchsorted(stop)]
-            values = self._compute_fact(fact, np.union1d(inner, [first, stop]), 1)
+            values = fact_passes.of_runs(self, fact, np.union1d(inner, [first, stop]), 1)
             return Index({}, {fact.name: values})
 
         columns = [[key, str(self.schema[key])] for key in fact.keys]
         choices: list[object] = [columns, self._selection.parts()]
-        if fact.costly:
-            amended = self.fingerprint != self._of_files and self.fingerprint
-            choices.append([type(self).__name__, self.options, amended])
+        if fact.name != "lengths":  # Their indexes may lie beside the data, under a fixed name.
+            choices.append([type(self).__name__, self.options])
         kind = f"{fact.name}{fact.version}-{fingerprint_of(*choices)[:16]}"
         found = index_cache.indexes(self.files, kind, build, quiet=fact.costly)
         return np.concatenate([index.arrays[fact.name] for index in found])

@@ -191,7 +191,7 @@ class CsvFiles(TableFiles):
         guessed = (old for new, old in names if not selection.is_overridden(new))
         self._floats = {name for name in guessed if ways[name].startswith("float")}
         super().__init__(files, found, plan)
-        self.options = options
+        self.options = options, sorted(ways.items())
         self.fingerprint = fingerprint_of(self.fingerprint, sorted(ways.items()))
 
     def whole_runs(self, shard: int) -> np.ndarray:

@@ -284,6 +284,7 @@ class ParquetFiles(TableFiles):
             del index.arrays["items"], index.arrays["sizes"], index.arrays["nulls"]
         super().__init__(files, found, plan)
         if not usual:
+            self.options = int96_unit
             self.fingerprint = fingerprint_of(self.fingerprint, int96_unit)
 
     def arrow_schema(self, shard: int) -> Any:

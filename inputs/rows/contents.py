@@ -45,6 +45,7 @@ _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     # These are a way to the outside, like `open`, and hold no part of the result.
     logging.Logger: (),
     logging.RootLogger: (),
+    logging.LoggerAdapter: (),
     type(os.environ): (),
 }
 # Where a tokenizer came from, and what calls leave behind.

@@ -11,6 +11,7 @@ from PIL import Image
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError, GeneratorError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import count_rows, kind_of
 from towerfeed.inputs.columns.ragged import Ragged
@@ -31,6 +32,17 @@ Errors = dict[int, Exception]
 
 KEEP = "keep"  # the one column of a predicate's results
 _CHECKED_ALONE = 6  # rows
+_AMONG_OTHERS = (
+    "alone than among other rows. With batched=True it gets any rows together, so it must treat "
+    "each by itself, with no randomness. Pad with transforms.PadSequences, and compute statistics "
+    "beforehand."
+)
+_SECOND_TIME = {
+    "map": "the second time, so ranks and resumed runs would differ. Draw random numbers in "
+    "transforms.MapRows. To number the rows, use with_columns({'row': np.arange(len(source))}).",
+    "filter": "the second time, so ranks and resumed runs would differ. To choose rows at random, "
+    "use towerfeed.split. To drop repeats, find the rows first and pass them to towerfeed.subset.",
+}
 
 
 class Function:
@@ -86,7 +98,7 @@ class Function:
                 if values.shape[:1] == (count,):
                     continue
             elif hasattr(values, "__array__") and _has_rows(values):  # a tensor, say
-                result[name] = converted(0, items.array_of, name, values)
+                result[name] = converted(0, _rows_array, name, values)
             found = len(values) if _has_rows(values) else None
             if found != count:
                 what = f"a single {type(values).__name__}" if found is None else f"{found} rows"
@@ -146,6 +158,11 @@ def verdicts(function: Function, batch: Batch) -> Batch:
 def _has_rows(values: Any) -> bool:
     sized = hasattr(values, "__len__") and not isinstance(values, (str, bytes))
     return sized and len(getattr(values, "shape", [0])) > 0
+
+
+def _rows_array(name: str, values: Any) -> np.ndarray:
+    """A Series or an Arrow array may hold lists or None, which are converted row by row."""
+    return items.array_of(name, values) if hasattr(values, "detach") else np.asarray(values)
 
 
 def rows_of(batch: Batch, count: int) -> Iterator[Row]:
@@ -257,22 +274,30 @@ class Calls:
 def sample_results(
     function: Function, inputs: Inputs, rows: np.ndarray, describe: Callable[[int], str]
 ) -> tuple[dict[int, Row], Errors]:
-    """{row: its result}, and the errors of the other rows. A batched function is checked."""
+    """{row: its result}, and the errors of the other rows. A few are computed again alone."""
     calls = Calls(function, lambda batch: list(map(_copied, function.rows(batch))), 0)
     done, errors = calls(inputs, rows, describe, masks=True)
     results = {int(at): row for run, found in done for at, row in zip(run, found, strict=True)}
-    if function.batched and results:
-        for at in list(results)[:: -(-len(results) // _CHECKED_ALONE)]:
-            ((_, (alone,)),), _ = calls(inputs, np.array([at]), describe)
-            if name := _difference(alone, results[at]):
-                what = "" if function.method == "filter" else f" {name!r}"
-                raise DataError(
-                    f"On {describe(at)}, {function} gave another{what} result alone than among "
-                    "other rows. With batched=True it gets any rows together, so it must treat "
-                    "each by itself, with no randomness. Pad with transforms.PadSequences, and "
-                    "compute statistics beforehand."
-                )
+    check_again(function, lambda at: calls(inputs, at, describe)[0][0][1][0], results, describe)
     return results, errors
+
+
+def check_again(
+    function: Function,
+    alone: Callable[[np.ndarray], Row],
+    results: Mapping[int, Row],
+    describe: Callable[[int], str],
+) -> None:
+    """Raises or warns unless a few rows get their `results` again from `alone([row])`."""
+    for at in list(results)[:: -(-len(results) // _CHECKED_ALONE) or 1]:
+        if name := _difference(alone(np.array([at])), results[at]):
+            what = "" if function.method == "filter" else f" {name!r}"
+            cause = _AMONG_OTHERS if function.batched else _SECOND_TIME[function.method]
+            message = f"On {describe(at)}, {function} gave another{what} result {cause}"
+            if function.batched or function.method == "filter":
+                raise DataError(message)
+            warn(message)  # Its one result may be about to be cached.
+            return
 
 
 def collected(results: Sequence[Row], schema: Schema) -> Batch:
@@ -291,6 +316,11 @@ def _difference(one: Row, other: Row) -> str | None:
         first, second = ({n: _array(n, value) for n, value in row.items()} for row in (one, other))
     except ValueError:  # `guess_columns` says what is wrong with them.
         return None
+    # An empty row has whatever type the rows beside it have.
+    first, second = (
+        {n: () if getattr(value, "shape", None) == (0,) else value for n, value in row.items()}
+        for row in (first, second)
+    )
     return next(iter(differing(first, second, close)), None)
 
 
@@ -308,6 +338,13 @@ def guess_columns(
                     f"schema={{{name!r}: towerfeed.Column((width,), dtype, sparse=True)}}."
                 )
             return dataclasses.replace(old, dtype=values[0].values.dtype)
+        if all(isinstance(value, (list, tuple)) and not value for value in values):
+            if old is None or not old.ragged:
+                raise ValueError(
+                    f"{name!r} is an empty list in every sampled row, so its type cannot be known. "
+                    f"Pass it, as in schema={{{name!r}: ((None,), 'int64')}}."
+                )
+            return old
         found = items.column_of_items(name, values)
         if old is None or old.sparse or old.is_text != found.is_text:
             return found

@@ -264,7 +264,7 @@ class _Walk:
             return [value.__func__, self._digest(value.__self__, called=True)]
         if callable(value) and (name := packages.installed_name(value)):
             return list(name)
-        is_method = kind in (types.BuiltinMethodType, types.MethodWrapperType)
+        is_method = issubclass(kind, (types.BuiltinMethodType, types.MethodWrapperType))
         if is_method and value.__self__ is not None:
             return [value.__name__, value.__self__]
         if kind is np.ufunc and "(vectorized)" not in value.__name__:

@@ -70,9 +70,7 @@ class BatchBuilder:
         return self._kept[id(owner)]
 
     def describe(self, stored: int) -> str:
-        source = self.schedule.source
-        row, origin = f"row {source.index(np.array([stored]))[0]}", source.origin(int(stored))
-        return f"{origin} ({row})" if origin else f"{row} of {source.name}"
+        return self.schedule.source.describe_at(np.array([stored]), 0)
 
     def reject(self, error: Exception) -> None:
         if not self.schedule.mask_errors:

@@ -44,9 +44,8 @@ class _GroupedStream(RearrangedStream):
 
     def __init__(self, inner: Stream, order: Order, grouping: Grouping, lanes: int) -> None:
         super().__init__(inner, grouping.measure.identity | {"batch_size": grouping.batch_size})
-        if lanes < (
-            order.lanes or 1
-        ):  # The same rows, stored otherwise, might keep to their lanes.
+        # The same rows, stored otherwise, might keep to their lanes.
+        if lanes < (order.lanes or 1):
             self.identity["grouping"] = "over all lanes"
         self._span, self._values, self._lanes = order.span, grouping.measure.values, lanes
         self._key = derive_key(order.seed, "pools") if order.shuffles else None

@@ -1,7 +1,6 @@
 """What grouping sorts by: one number for each row of a source."""
 
 import contextlib
-import functools
 import io
 import re
 from collections.abc import Callable
@@ -59,7 +58,7 @@ def by_value(source: Source, by: str | npt.ArrayLike, evaluate: bool) -> Measure
         )
     if column.is_text:
         return Measure(_from_headers(source, by), {"group_by": by})
-    values = source.fact(_fact("values", by, np.asarray, column.dtype))
+    values = source.fact(facts.values(source.schema, by))
     return Measure(_checked(source, values), {"group_by": by})
 
 
@@ -81,18 +80,6 @@ def _checked(source: Source, values: np.ndarray) -> np.ndarray:
             "an array with a number for every row, such as np.nan_to_num(values)."
         )
     return values
-
-
-def _fact(
-    name: str, key: str, compute: Callable[[np.ndarray], np.ndarray], dtype: npt.DTypeLike
-) -> facts.Fact:
-    return facts.Fact(name, "1", [key], functools.partial(_of_column, key, compute), dtype)
-
-
-def _of_column(
-    key: str, compute: Callable[[np.ndarray], np.ndarray], columns: dict[str, Take], _: object
-) -> np.ndarray:
-    return compute(columns[key].values())
 
 
 def _aspects(files: np.ndarray) -> np.ndarray:
@@ -133,7 +120,11 @@ _ENCODINGS = (
 def _from_headers(source: Source, key: str) -> np.ndarray:
     """Damage is no error here: the step that decodes the file raises, or masks its row."""
     encoding = _encoding(source, key)
-    values = source.fact(_fact(encoding.measure, key, encoding.compute, np.float32))
+
+    def compute(takes: dict[str, Take], _: object) -> np.ndarray:
+        return encoding.compute(takes[key].values())
+
+    values = source.fact(facts.Fact(encoding.measure, "1", [key], compute, np.float32))
     if len(unknown := np.flatnonzero(values == 0)):
         place = source.origin(int(unknown[0])) or source.name
         row = f"{place} (row {source.index(unknown[:1])[0]})"

@@ -77,7 +77,7 @@ class Weights(_Sampler):
             raise ValueError(
                 f"weights must hold one number for each of the {len(source)} rows, not "
                 f"{weights.dtype} {list(weights.shape)}. For a weight a class, pass "
-                "class_weights[labels]."
+                "class_weights[labels]; for a column's, source.read_columns([name])[name]."
             )
         if len(wrong := np.flatnonzero(~((weights >= 0) & np.isfinite(weights)))):
             raise ValueError(

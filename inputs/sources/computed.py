@@ -167,8 +167,11 @@ class Computed(Lazy):
         return fingerprint_of("map", base, function.version, results, dropped)
 
     def content_key(self) -> str:
+        return self.key_with(False)
+
+    def key_with(self, versioned: bool) -> str:
         function = self._calls.function
-        base = self._base.key_with(function.version is not None)
+        base = self._base.key_with(versioned or function.version is not None)
         return fingerprint_of("map", base, function.key(), self._keys, schema_key(self.schema))
 
 

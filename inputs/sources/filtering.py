@@ -31,15 +31,12 @@ class _Verdicts:
 
     def __init__(self, calls: Calls, schema: Schema, threads: Threads, bar: tqdm.tqdm) -> None:
         self._calls, self._schema, self._threads, self._bar = calls, schema, threads, bar
-        self._unchecked = threading.Semaphore(calls.function.batched)
+        self._unchecked = threading.Lock()
 
     def __call__(self, takes: Takes, describe: Callable[[int], str]) -> np.ndarray:
         take = takes[next(iter(self._schema))]
         count = len(take.values() if take.rows is None else take.rows)
         inputs, keep = inputs_of(takes, self._schema, count, Means()), np.empty(count, bool)
-        if self._unchecked.acquire(blocking=False):
-            first = np.arange(min(count, _CHECKED_ROWS))
-            functions.sample_results(self._calls.function, inputs, first, describe)
 
         def run(start: int, stop: int) -> None:
             for rows, made in self._calls(inputs, np.arange(start, stop), describe)[0]:
@@ -48,6 +45,13 @@ class _Verdicts:
                 self._bar.update(stop - start)
 
         self._threads.spread(run, count, -(-count // self._threads.count))
+        if self._unchecked.acquire(blocking=False):
+            functions.check_again(
+                self._calls.function,
+                lambda at: self._calls(inputs, at, describe)[0][0][1],
+                {at: {KEEP: keep[at : at + 1]} for at in range(min(count, _CHECKED_ROWS))},
+                describe,
+            )
         return keep
 
 

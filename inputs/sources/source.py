@@ -16,14 +16,14 @@ import numpy as np
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.errors import DataError, UnknownContent
 from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
-from towerfeed.inputs.base.threads import Lock, Threads, check_cancelled
+from towerfeed.inputs.base.threads import Lock, Threads
 from towerfeed.inputs.columns.batches import blank, count_rows, declared, mean_row_bytes
 from towerfeed.inputs.columns.interleaved import takes_of
 from towerfeed.inputs.columns.schema import Batch, Schema, Take, check_schema, describe
 from towerfeed.inputs.rows.identity import value_key
 from towerfeed.inputs.rows.processes import Hold, ProcessPool
 from towerfeed.inputs.rows.schemas import Declared
-from towerfeed.inputs.sources import blocks, facts, stored_facts
+from towerfeed.inputs.sources import blocks, fact_passes, facts
 from towerfeed.inputs.sources.access import Access, How, RowNumbers, rows_at
 from towerfeed.inputs.sources.content import arrays_key, schema_key
 from towerfeed.inputs.sources.facts import Fact
@@ -47,7 +47,6 @@ from towerfeed.inputs.sources.taking import (
 if TYPE_CHECKING:
     from towerfeed.inputs.sources.user_source import SourceLike
 
-_FACT_BYTES, _FACT_ROWS = 2**26, 2**17  # at a time from a resident source, whose `take` may copy
 _SAMPLED_ROWS, _SAMPLED_UNITS = 32, 8  # States hold a hash of a function's results on these.
 
 
@@ -343,60 +342,7 @@ class Source:
 
     def fact(self, fact: Fact) -> np.ndarray:
         """The fact's value for every row, from a pass that keeps nothing else."""
-        if len(self) and (fact.costly or self.access.singly or self.computes(fact.keys)):
-            with Hold(self.pools):
-                return self._costly_fact(fact)
-        if not self.loaded:
-            return self._compute_fact(fact, self.access.runs, self.access.threads)
-        table, step = self.in_memory(), min(max(1, _FACT_BYTES // self.row_bytes), _FACT_ROWS)
-        runs = np.append(np.arange(0, len(self), step), len(self))
-        return table._compute_fact(fact, runs, table.access.threads)
-
-    def _costly_fact(self, fact: Fact) -> np.ndarray:
-        """It is stored in pieces, under the source's content key if it has one."""
-        try:
-            content = self.key_with(fact.versioned) if fact.stored else None
-        except UnknownContent:
-            content = None
-        key = content and fingerprint_of(content, fact.name, fact.version, list(fact.keys))
-        most = min(max(1, _FACT_BYTES // self.taken_bytes), _FACT_ROWS)
-        threads = max([self.access.threads, *(pool.count for pool in self.pools)])
-
-        def compute(runs: np.ndarray, threads: int) -> np.ndarray:
-            runs = np.union1d(runs, np.arange(runs[0], runs[-1], most))
-            return self._compute_fact(fact, runs, threads)
-
-        return stored_facts.in_pieces(key, self.access, threads, compute, quiet=fact.costly)
-
-    def _compute_fact(self, fact: Fact, runs: np.ndarray, threads: int) -> np.ndarray:
-        """`fact` for the runs of rows that begin at `runs`, whose last is the end."""
-        values, count = np.empty(runs[-1] - runs[0], fact.dtype), len(runs) - 1
-        too_wide: list[tuple[np.ndarray, np.ndarray]] = []
-
-        def compute(first: int, stop: int) -> None:
-            with self.open(fact.keys) as read:
-                for run in range(first, stop):
-                    check_cancelled()
-                    rows = np.arange(runs[run], runs[run + 1])
-                    if self.access.resident:
-                        takes = self.take_columns(rows, fact.keys)
-                    else:
-                        takes = {name: Take(column, None) for name, column in read(rows).items()}
-                    describe = self.describe_at if fact.costly else self._describe_row
-                    found = fact.compute(takes, functools.partial(describe, rows))
-                    values[places := rows - runs[0]] = found
-                    if (values[places] != found).any():
-                        too_wide.append((places, found))
-
-        with Threads(threads, "read") as pool:
-            pool.spread(compute, count, max(1, -(-count // threads)))
-        for places, found in too_wide:
-            values = values.astype(found.dtype, copy=False)
-            values[places] = found
-        return values
-
-    def _describe_row(self, rows: np.ndarray, at: int) -> str:
-        return f"Row {rows[at]} of {self.name}"
+        return fact_passes.of_every_row(self, fact)
 
     def describe_at(self, rows: np.ndarray, at: int) -> str:
         """What messages call `rows[at]`: its `index`, and its file where it has one."""
@@ -440,17 +386,21 @@ class Source:
         raise UnknownContent(f"the content of {self.name} cannot be known")
 
     def key_with(self, versioned: bool) -> str:
-        """`content_key`. If that is unknown and a user has given a `version`, the fingerprint."""
+        """`content_key`, in which a user's `version` stands in for stored rows of unknown content.
+
+        All that can be known still counts, and a function is vouched for only by its own version.
+        """
         try:
             return self.content_key()
         except UnknownContent:
             if not versioned:
                 raise
+        beneath = [source.key_with(True) for source in self.made_from]
         # A fingerprint may be only a length and a schema, which two splits can share.
         digest = Digest(self.schema, len(self), self.row_bytes)
         if len(self) and not self.computes():
             digest.add(self.read(self.sample_rows()))
-        return fingerprint_of("unknown", self.stream_fingerprint, digest.result())
+        return fingerprint_of("unknown", self.stream_fingerprint, digest.result(), beneath)
 
     @functools.cached_property
     def fingerprint(self) -> str:

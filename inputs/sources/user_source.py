@@ -78,7 +78,7 @@ def as_source(source: object) -> Source:
     if not all(hasattr(source, name) for name in ("__len__", "schema", "read")):
         raise ValueError(
             f"A source needs len(), schema and read(rows), which a {type(source).__name__} lacks. "
-            "For a dict of arrays, use towerfeed.from_arrays; for anything with len() and [i], "
-            "towerfeed.from_dataset."
+            "For a dict of arrays, use towerfeed.from_arrays; for a DataFrame or an Arrow table, "
+            "towerfeed.from_arrow; for anything else with len() and [i], towerfeed.from_dataset."
         )
     return _UserSource(source)

@@ -2,8 +2,10 @@
 
 import ast
 import importlib
+import logging
 import os
 import pickle
+import re
 import struct
 import sys
 import textwrap
@@ -319,3 +321,11 @@ def test_a_transformers_tokenizer_counts_by_content_however_it_was_used(tmp_path
     different = [used, wrapped("a c b"), *(wrapped(**change) for change in changes)]
     different += [slow, transformers.ByT5Tokenizer(extra_ids=3)]
     assert len(set(map(value_key, different))) == len(different)
+
+
+def test_a_patterns_method_is_known_by_its_pattern():
+    def key(pattern):
+        replace, log = re.compile(pattern).sub, logging.LoggerAdapter(logging.getLogger(), {})
+        return function_key(lambda text: log.info(text) or replace("", text))
+
+    assert key("a") == key("a") != key("b")

@@ -8,6 +8,7 @@ import os
 import re
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from PIL import Image
 
@@ -128,7 +129,9 @@ def test_making_it_reads_only_the_starts_of_a_few_units(tmp_path):
         (tmp_path / f"{shard}.tgz").write_bytes(gzip.compress(tar(members), 1))
     seen = []
     towerfeed.from_webdataset(tmp_path).map(lambda row: seen.append(int(row["txt"])) or row)
-    assert seen == [shard * 40 + n for shard in (0, 1, 2, 3, 5, 6, 7, 9) for n in (0, 4, 9, 14)]
+    assert seen[:32] == [
+        shard * 40 + n for shard in (0, 1, 2, 3, 5, 6, 7, 9) for n in (0, 4, 9, 14)
+    ]
     assert numbers().sample_rows()[[0, 1, 2, -1]].tolist() == [0, 32, 64, 999]
 
 
@@ -239,6 +242,7 @@ def test_the_remedy_for_another_shape_or_type_works(usual, odd, batched):
         (lambda row: {"mask": 1}, {}, "neither 'index' nor 'mask'"),
         (lambda row: {"x": object()}, {}, "holds objects"),
         (lambda row: {f"x{row['n']}": 1}, {}, "gave the keys"),
+        (lambda row: {"x": []}, {}, r"empty list .* schema=\{'x': \(\(None,\), 'int64'\)\}"),
         (lambda row: row, {"keys": ["m"]}, "map asks for 'm'"),
         (lambda row: row, {"schema": {"m": "int8"}}, "schema names 'm'"),
         (lambda row: row, {"schema": {"n": "int8"}}, "that int8 cannot hold"),
@@ -261,6 +265,27 @@ def test_the_remedy_for_another_shape_or_type_works(usual, odd, batched):
 def test_what_cannot_work_is_refused_at_once(fn, options, message):
     with pytest.raises(ValueError, match=message):
         numbers().map(fn, **options)
+
+
+def test_a_function_that_gives_two_results_for_a_row_gets_a_warning():
+    counter = itertools.count()
+    for fn in (lambda _: {"x": next(counter)}, lambda _: {"x": np.random.rand()}):
+        with pytest.warns(UserWarning, match="another 'x' result the second time"):
+            numbers().map(fn)
+
+
+def test_a_column_that_is_empty_in_the_sample_keeps_its_type():
+    def rare(row):
+        return {"ids": [2**60 + 1] * int(row["n"] == UNSAMPLED)}
+
+    declared = numbers().map(rare, schema={"ids": ((None,), "int64")})
+    again = declared.map(lambda row: {"ids": row["ids"].tolist()})
+    assert as_lists(again.read([0, UNSAMPLED])) == {"ids": [[], [2**60 + 1]]}
+
+
+def test_a_batched_function_may_return_arrow_arrays_of_lists():
+    source = numbers().map(lambda b: {"x": pa.array([[n] * n for n in b["n"] % 3])}, batched=True)
+    assert as_lists(source.read([0, 1, 2])) == {"x": [[], [1], [2, 2]]}
 
 
 def test_a_batched_function_that_takes_only_one_row_is_refused():

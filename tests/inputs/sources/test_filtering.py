@@ -12,6 +12,8 @@ from tests import builders
 from tests.shard_files import all_rows, tar
 from tests.support import finish, start
 from towerfeed import DataError, Feed, GeneratorError, Part
+from towerfeed.inputs.rows import functions
+from towerfeed.inputs.sources import facts
 
 CALLS = "TOWERFEED_TEST_CALLS"
 
@@ -21,6 +23,7 @@ def calls(tmp_path, monkeypatch):
     """Gives the calls of `note` since it was last asked. A list would change a function's key."""
     monkeypatch.setenv("TOWERFEED_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv(CALLS, str(path := tmp_path / "calls"))
+    monkeypatch.setattr(functions, "check_again", lambda *_: None)  # Its calls are not counted.
     path.touch()
 
     def since():
@@ -158,7 +161,8 @@ arrays = towerfeed.from_arrays({{"json": [b"%d" % (n % 10) for n in range(500)]}
 print(len(shards.filter(good)), len(arrays.filter(good)))
 """
     ranks = [start("-c", program) for _ in range(2)]
-    assert [finish(rank)[0] for rank in ranks] == ["12 50\n"] * 2 and len(calls()) == 560
+    assert [finish(rank)[0] for rank in ranks] == ["12 50\n"] * 2
+    assert 560 < len(calls()) <= 560 + 4 * 6  # Each pass asks again about up to 6 rows.
 
 
 def test_a_filtered_mixture_keeps_its_ratios():
@@ -185,6 +189,64 @@ def test_a_filtered_mixture_keeps_its_ratios():
 def test_a_wrong_predicate_is_refused(fn, batched, error, message):
     with pytest.raises(error, match=message):
         towerfeed.from_arrays({"n": np.arange(9)}).filter(fn, batched=batched)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_predicate_that_remembers_rows_is_refused(batched):
+    seen = set()
+
+    def is_new(n):
+        return not (n in seen or seen.add(n))
+
+    with pytest.raises(DataError, match="gave another result"):
+        towerfeed.from_arrays({"n": np.arange(40) // 2}).filter(
+            lambda row: list(map(is_new, row["n"])) if batched else is_new(row["n"]),
+            batched=batched,
+        )
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda s: s, lambda s: towerfeed.concat([s]), lambda s: s.select("x")]
+)
+@pytest.mark.parametrize("known", [False, True])
+def test_a_later_version_hides_no_change_of_an_earlier_function(wrap, known):
+    """Its results are floats, which no fingerprint sees."""
+
+    class Model:
+        def weight(self):
+            return self.factor
+
+    def run(factor):
+        model, rows = Model(), [{"n": n} for n in range(10)]
+        model.factor = factor
+        if known:
+            source = towerfeed.from_arrays({"n": np.arange(10)})
+            source = source.map(lambda row: {"x": row["n"] * model.weight()})
+        else:
+            source = towerfeed.from_dataset(rows).map(lambda row: {"x": row["n"] * factor})
+        return len(wrap(source).filter(lambda row: row["x"] < 6, version=1))
+
+    assert [run(1.0), run(2.0)] == [6, 3]
+
+
+@pytest.mark.parametrize(
+    ("read", "text"),
+    [(towerfeed.from_csv, "n\n1\n2\n"), (towerfeed.from_json, '{"n": 1}\n{"n": 2}\n')],
+)
+def test_a_new_table_file_costs_only_its_own_rows(tmp_path, calls, read, text):
+    paths = [tmp_path / f"{n}.txt" for n in range(3)]
+    for path in paths:
+        path.write_text(text)
+    for count, computed in ((2, 4), (3, 2)):
+        source = read(paths[:count]).filter(lambda row: note() or row["n"] > 1)
+        assert (kept(source), len(calls())) == ([1, 3, 5][:count], computed)
+
+
+def test_stored_numbers_follow_the_readers_options(tmp_path):
+    (path := tmp_path / "t.csv").write_text("3,1\n2,2\n1,3\n")
+    for names, right in ((["a", "b"], [2, 1, 0]), (["b", "a"], [0, 1, 2])):
+        source = towerfeed.from_csv(path, header=names)
+        assert source.fact(facts.values(source.schema, "a")).argsort().tolist() == right
 
 
 def test_a_batched_predicate_may_return_a_list():
