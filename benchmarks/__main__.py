@@ -28,6 +28,7 @@ SCALE = flags.DEFINE_float("scale", 1, "Shrinks the data, to check that all runs
 PEERS = flags.DEFINE_string("peers", PEER_FOLDER, "The folder of NAME_peer.py scripts.")
 PYTHONS = flags.DEFINE_list("peer_pythons", [], "Interpreters that have peers installed.")
 PHOTOS = flags.DEFINE_string("photos", None, "A folder of real photos, one folder a class.")
+CORPUS = flags.DEFINE_string("corpus", None, "Real text, as peers/text_peer.py writes it.")
 PLOT = flags.DEFINE_string("plot", None, "Where to draw the loaders' rates.")
 
 # Each section is a function of its name, in the module given.
@@ -48,6 +49,8 @@ SECTIONS = {
         "deriving": "deriving",
         "caching": "caching",
         "json_files": "json_files",
+        "text": "text",
+        "packing": "packing many_documents",
     }.items()
     for name in names.split()
 }
@@ -62,7 +65,7 @@ def installed_peers() -> dict[str, list[str]]:
     peers = {}
     for path in sorted(glob.glob(f"{glob.escape(PEERS.value)}/*_peer.py")):
         name = os.path.basename(path).removesuffix("_peer.py")
-        if name == "photos":  # Its section runs it.
+        if name in ("photos", "text"):  # Its section runs it.
             continue
         for python in [*PYTHONS.value, sys.executable]:
             if not subprocess.run([python, path, "--help"], capture_output=True).returncode:
@@ -83,9 +86,9 @@ def main() -> None:
     warnings.filterwarnings("ignore", "num_gpus=")
     logging.getLogger("towerfeed").setLevel(logging.ERROR)
     peers = installed_peers() if "loaders" in names else {}
-    photos = PHOTOS.value and os.path.abspath(PHOTOS.value)
+    photos, corpus = (flag.value and os.path.abspath(flag.value) for flag in (PHOTOS, CORPUS))
     settings = Settings(
-        ROUNDS.value, SECONDS.value, SCALE.value, peers, photos, PEERS.value, PYTHONS.value
+        ROUNDS.value, SECONDS.value, SCALE.value, peers, photos, PEERS.value, PYTHONS.value, corpus
     )
     with tempfile.TemporaryDirectory() as work:
         os.environ["TOWERFEED_CACHE"] = os.path.join(work, "cache")

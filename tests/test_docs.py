@@ -30,7 +30,7 @@ PUBLIC = {
     for name in names
     if not prefix or (name[0] != "_" and callable(getattr(owner, name)))
 }
-PRIVATE_ARGUMENTS = {"Column": {"role", "padding", "lengths"}}  # Only the engine passes these.
+PRIVATE_ARGUMENTS = {"Column": {"role", "padding", "lengths", "width"}}  # the engine's own
 
 
 def prose(page):
