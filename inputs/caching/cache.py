@@ -69,8 +69,7 @@ def _complete(job: Job, executor: Executor | None) -> Tables:
             layout.clear_work(finished := not job.missing())
             if summary := read_summary(layout):
                 return summary
-            with contextlib.suppress(OSError):  # Writing then says what is wrong with the folder.
-                storage.discard(layout.summary)  # It would vouch for pieces that are made anew.
+            layout.discard(layout.summary)  # It would vouch for pieces that are made anew.
             if attempt:
                 _refuse_changes(job, files)
             if finished:
@@ -97,7 +96,7 @@ def _refuse_changes(job: Job, files: set[tuple[str, str]]) -> None:
     """Not every reader sees that its files change. Pieces go, as the old files may come back."""
     if changed := files - _file_keys(job.source):
         for number in job.layout.pieces():
-            storage.discard(job.layout.piece(number))
+            job.layout.discard(job.layout.piece(number))
         raise DataError(
             f"Files of {min(changed)[0]} changed while it was being cached, so the result might "
             "mix old and new rows. Run the program again once they no longer change."

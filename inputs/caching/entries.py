@@ -16,11 +16,10 @@ from towerfeed.inputs.caching import layout
 from towerfeed.inputs.files import claims, index_cache
 
 _KEY = re.compile("[0-9a-f]{32}")
-_INDEX = re.compile(r"[0-9a-f]{32}\.(\w+).*")
-_PIECE = re.compile(r"\d{8}\.piece")
-_FIXED = "|".join(map(re.escape, [layout.SUMMARY, layout.DESCRIPTION]))
-_MADE = rf"\d{{8}}\.(piece|input)|[0-9a-f]+\.(arrays|ticket)|{_FIXED}"
-_WORK = re.compile(rf"({_MADE})(\.claim|\.[0-9a-f]{{16}}\.partial)?")
+_INDEX = r"[0-9a-f]{32}\.(\w+).*"
+_PIECE, _SUMMARY, _DESCRIPTION = r"\d{8}\.piece", layout.SUMMARY, re.escape(layout.DESCRIPTION)
+_MADE = rf"\d{{8}}\.(piece|input)|[0-9a-f]+\.(arrays|ticket)|{_SUMMARY}|{_DESCRIPTION}"
+_WORK = rf"({_MADE})(\.claim|\.[0-9a-f]{{16}}\.partial)?"
 _DESCRIPTION_BYTES = 2**16
 
 
@@ -86,19 +85,14 @@ def _listing(folder: str) -> list[os.DirEntry[str]]:
         return []
 
 
-def _files(folder: str, names: re.Pattern[str]) -> dict[str, os.stat_result]:
+def _files(folder: str, pattern: str) -> dict[str, os.stat_result]:
     """Another process may rename or remove one at any moment."""
     found = {}
     for each in _listing(folder):
-        if names.fullmatch(each.name) and each.is_file(follow_symlinks=False):
+        if re.fullmatch(pattern, each.name) and each.is_file(follow_symlinks=False):
             with contextlib.suppress(FileNotFoundError):
                 found[each.path] = each.stat(follow_symlinks=False)
     return found
-
-
-def _own_files(folder: str, names: re.Pattern[str] | str) -> dict[str, os.stat_result]:
-    names = re.compile(re.escape(names)) if isinstance(names, str) else names
-    return {} if os.path.islink(folder) else _files(folder, names)
 
 
 def _description(path: str) -> dict[str, object]:
@@ -116,8 +110,9 @@ def _is_live(path: str, status: os.stat_result) -> bool:
 
 def _source(folder: os.DirEntry[str]) -> Entry | None:
     inner = [os.path.join(folder, name) for name in (layout.PIECES, layout.WORK)]
-    pieces, work = _own_files(inner[0], _PIECE), _own_files(inner[1], _WORK)
-    summary, described = (_own_files(folder.path, n) for n in (layout.SUMMARY, layout.DESCRIPTION))
+    kinds = zip(inner, (_PIECE, _WORK), strict=True)
+    pieces, work = ({} if os.path.islink(path) else _files(path, names) for path, names in kinds)
+    summary, described = _files(folder.path, _SUMMARY), _files(folder.path, _DESCRIPTION)
     begun = any(os.path.basename(path).startswith(layout.DESCRIPTION) for path in work)
     if not (described or begun):
         return None

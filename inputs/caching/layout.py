@@ -131,19 +131,25 @@ class Layout:
                 "run again, or pass a `folder` that you can write to.",
             ) from error
 
+    def discard(self, path: str) -> None:
+        with self._writing():
+            storage.discard(path)
+
     def clear_work(self, finished: bool) -> None:
-        """Removes what killed processes left, and at the end all that was unpacked or shared."""
+        """Removes what killed processes left. At the end it leaves only the summary's claim."""
         with contextlib.suppress(OSError):
             names = storage.names(folder := f"{self.path}/{WORK}")
-            held = [n for n in names if n.endswith(".claim") and claims.is_held(f"{folder}/{n}")]
-            for name in names:
-                if (finished and not name.endswith(".claim")) or self._is_abandoned(name, held):
-                    with contextlib.suppress(OSError):
-                        os.remove(f"{folder}/{name}")
-
-    def _is_abandoned(self, name: str, held: list[str]) -> bool:
-        """One claim, on its first piece, stands for all that is unpacked from a file."""
-        found = _PARTIAL.fullmatch(name)
-        if found and found[2] == "input":
-            return not any(claim.endswith(".input.claim") for claim in held)
-        return bool(found) and not claims.is_held(self.claim(name[:14]))
+            if finished:
+                spent = [name for name in names if name != f"{SUMMARY}.claim"]
+            else:
+                claimed = (name for name in names if name.endswith(".claim"))
+                held = {name for name in claimed if claims.is_held(f"{folder}/{name}")}
+                # One claim, on its first piece, stands for all that is unpacked from a file.
+                unpacking = any(name.endswith(".input.claim") for name in held)
+                spent = [
+                    found[0]
+                    for found in filter(None, map(_PARTIAL.fullmatch, names))
+                    if not (unpacking if found[2] == "input" else self._is_claimed(int(found[1])))
+                ]
+            for name in spent:
+                storage.discard(f"{folder}/{name}")

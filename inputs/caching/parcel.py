@@ -40,7 +40,7 @@ class Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         self.prepare()
-        return _Received, (self._sent, self._arrays)
+        return functools.partial, (_work_on, self._sent, self._arrays)
 
     def prepare(self) -> None:
         """Stores the arrays. Raises Unsendable, or OSError if the disk is full."""
@@ -63,18 +63,13 @@ class Parcel:
         return path
 
 
-class _Received:
-    """It is opened when it is called, since an error in unpickling would break an executor."""
-
-    def __init__(self, *contents: Any) -> None:
-        self._contents = contents
-
-    def __call__(self, *limits: Any) -> None:
-        with _loading:
-            job = _opened(*self._contents)
-        work(job, *limits)
-        if not job.missing():
-            _opened.cache_clear()
+def _work_on(sent: bytes, arrays: str, *limits: Any) -> None:
+    """A parcel is opened when it is called, as an error in unpickling would break an executor."""
+    with _loading:
+        job = _opened(sent, arrays)
+    work(job, *limits)
+    if not job.missing():
+        _opened.cache_clear()
 
 
 @functools.lru_cache(1)  # An executor's next task finds what the function has loaded.

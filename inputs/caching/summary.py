@@ -12,7 +12,6 @@ from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.caching.layout import Layout
 from towerfeed.inputs.caching.piece_file import Format
 from towerfeed.inputs.caching.tables import Damaged, Tables, TableWriter, digest
-from towerfeed.inputs.files import storage
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES
 
 
@@ -30,15 +29,15 @@ def read_summary(layout: Layout) -> Tables | None:
         try:
             if os.stat(path := layout.piece(number)).st_size != size:
                 whole = False
-                _remove(path, "has another size than it was written with")
+                _remove(layout, path, "has another size than it was written with")
         except FileNotFoundError:
             whole = False
     return summary if whole else None
 
 
-def _remove(path: str, cause: object) -> None:
+def _remove(layout: Layout, path: str, cause: object) -> None:
+    layout.discard(path)
     log.warning("%s %s, and will be computed again.", path, cause)
-    storage.discard(path)
 
 
 def write_summary(layout: Layout, form: Format, count: int) -> None:
@@ -89,5 +88,5 @@ def _piece(layout: Layout, number: int) -> Iterator[Tables]:
     try:
         yield Tables(layout.piece(number))
     except Damaged as error:
-        _remove(layout.piece(number), error)
+        _remove(layout, layout.piece(number), error)
         raise

@@ -300,6 +300,19 @@ def test_memory_does_not_follow_a_piece_that_a_function_makes_large(tmp_path):
     assert piece_files(tmp_path)[0].stat().st_size > 80 * 2**20
 
 
+def test_write_records_makes_plain_records_of_a_cache_without_computing(tmp_path):
+    def counted(row):
+        calls.append(row)
+        return tokens(row)
+
+    calls = []
+    cached = numbers().map(counted, version=1).cache(tmp_path / "cache")
+    calls.clear()
+    towerfeed.write_records(cached, tmp_path / "records")
+    rows = everything(towerfeed.from_records(tmp_path / "records"))
+    assert plain(rows["ids"]) == [list(range(x, x + x % 7)) for x in range(200)] and not calls
+
+
 def test_records_of_a_map_have_its_own_row_size_and_their_own_key(tmp_path):
     source = numbers(40).map(lambda row: {"y": np.full(2**14, row["x"], np.float32)})
     for name, most in (("a", 10), ("b", 10), ("c", 20)):

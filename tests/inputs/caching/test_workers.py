@@ -38,6 +38,7 @@ LIMIT, MODEL = 0, None
 @pytest.fixture(autouse=True)
 def _one_core(monkeypatch):
     monkeypatch.setenv("TOWERFEED_THREADS", "1")
+    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 600)
 
 
 @pytest.fixture
@@ -116,8 +117,7 @@ def test_processes_do_not_run_the_script_again(tmp_path):
     assert support.python(tmp_path / "train.py", env=environment)[0] == "run\n"
 
 
-def test_after_a_kill_only_the_piece_under_way_is_repeated(tmp_path, monkeypatch):
-    monkeypatch.setattr(claims, "EXPIRY_SECONDS", 600)
+def test_after_a_kill_only_the_piece_under_way_is_repeated(tmp_path):
     file = [packed_json(tmp_path)]
     (tmp_path / "SIGKILL-305").touch()
     mapped = job.source(str(tmp_path), *file)
@@ -181,6 +181,20 @@ def test_a_full_disk_is_a_clear_error_that_loses_nothing(tmp_path, monkeypatch):
     assert caught.value.errno == errno.ENOSPC and len(stored(tmp_path / "cache")) == 20
     mapped.cache(tmp_path / "cache")
     assert rows_logged(tmp_path) == dict.fromkeys(range(5, 640, 10), 1) | {205: 2}
+
+
+def test_a_read_only_cache_opens_or_says_that_it_cannot_be_mended(tmp_path, monkeypatch):
+    def refuse(self, path, *_, **options):
+        raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
+
+    source = towerfeed.from_arrays({"x": np.arange(3)})
+    source.cache(tmp_path)
+    for name in ("create", "remove"):
+        monkeypatch.setattr(stores.Local, name, refuse)
+    assert everything(source.cache(tmp_path))["x"].tolist() == [0, 1, 2]
+    next(tmp_path.glob("*/pieces/*")).write_bytes(b"")
+    with pytest.raises(OSError, match=r"Read-only.*pass a `folder`"):
+        source.cache(tmp_path)
 
 
 def test_an_unseekable_file_is_read_once_and_only_a_few_pieces_ahead(tmp_path, monkeypatch):
@@ -285,6 +299,15 @@ def test_a_worker_that_would_get_other_results_is_refused(tmp_path, monkeypatch,
     assert not stored(tmp_path)
 
 
+def test_a_worker_that_cannot_see_the_folder_says_so(tmp_path):
+    class Elsewhere(ThreadPoolExecutor):
+        def submit(self, function, parcel, ticket):
+            return super().submit(function, parcel, ticket.replace("shared", "local"))
+
+    with Elsewhere(1) as pool, pytest.raises(ValueError, match="all machines share"):
+        towerfeed.from_arrays({"x": np.arange(3)}).cache(tmp_path / "shared", executor=pool)
+
+
 def loads_a_model(row):
     global MODEL
     MODEL = MODEL or {"factor": 3}
@@ -306,7 +329,7 @@ def test_a_process_that_dies_is_named_with_its_rows_and_leaves_nothing(tmp_path,
         return row
 
     caller = os.getpid()
-    with pytest.raises(GeneratorError, match="exit code 3") as caught:
+    with pytest.raises(GeneratorError, match="process died") as caught:
         towerfeed.from_arrays({"x": np.arange(9)}).map(function).cache(tmp_path)
     row = int((tmp_path / "row").read_text())
     assert caught.value.__notes__ == [f"A worker died on row {row} of arrays."]
@@ -343,7 +366,7 @@ def test_an_executors_tasks_stop_when_the_call_does(tmp_path, monkeypatch):
     def function(row):
         if threading.current_thread() is not threading.main_thread():
             begun.set()
-            over.wait()
+            job.wait_until(over.is_set)
         return row
 
     def interrupt():
@@ -361,6 +384,7 @@ def test_an_executors_tasks_stop_when_the_call_does(tmp_path, monkeypatch):
 
 
 def test_other_threads_get_the_gil_sooner_only_during_the_work(tmp_path):
+    job.wait_until(lambda: sys.getswitchinterval() > 0.001)  # An earlier test's thread has ended.
     usual = sys.getswitchinterval()
     source = towerfeed.from_arrays({"x": np.arange(1)})
     with ThreadPoolExecutor(1) as pool:
