@@ -9,6 +9,8 @@ from towerfeed.inputs.native.jit import CACHE_LINE, I16, I32, I64, U8, Kernel, V
 _AHEAD, _NARROW_AHEAD = 6, 24
 # A batch of so many bytes outgrows the cache, so rows of many lines are stored straight past it.
 _STREAMED_BATCH, _STREAMED_ROW = 2**22, 512
+_STREAMED_RUN = 256  # items on average. The lines at its ends are stored item by item.
+_ITEMS = {2: I16, 4: I32, 8: I64}
 
 
 def dense_rows(take: Take) -> Take:
@@ -50,6 +52,9 @@ def gather(out: np.ndarray, slots: np.ndarray, take: Take) -> None:
     if isinstance(take.table, Deferred):
         take.table.write(out, slots)
         return
+    if take.table.shape == (1,) and out.ndim == 1:  # A constant, such as a mixture's `part`
+        out[slots] = take.table
+        return
     table, rows = dense_rows(take)
     size, width = table[:1].nbytes, rows.size // len(slots)
     assert size * width == out[:1].nbytes and len(rows) == len(slots)
@@ -66,9 +71,8 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 
 
 @compiled(9)
-def _runs_kernel(narrow: int, k: Kernel, *arguments: Value) -> None:
-    """Copies bytes, or widens unsigned items of `narrow` bytes to twice that."""
-    item, wide = {0: (U8, U8), 2: (I16, I32), 4: (I32, I64)}[narrow]
+def _runs_kernel(narrow: int, wide: int, streamed: bool, k: Kernel, *arguments: Value) -> None:
+    """Copies bytes, or else unsigned items of `narrow` bytes to ones of `wide` bytes."""
     out, room, targets, count, table, limit, size, firsts, lengths = arguments
     for i in k.range(count):
         at, first, length = (k.load(array + i * 8) for array in (targets, firsts, lengths))
@@ -80,9 +84,15 @@ def _runs_kernel(narrow: int, k: Kernel, *arguments: Value) -> None:
         if not narrow:
             k.copy(out + at * size, origin, total)
             continue
-        target = out + at * size * 2
-        for j, lanes in k.vectors(total // narrow, 32 // narrow):
-            k.store(target + j * narrow * 2, k.load(origin + j * narrow, item, lanes).to(wide))
+        target = out + at * size * (wide // narrow)
+        for j, lanes, store in k.lines(target, total // narrow, wide, streamed):
+            loaded = k.load(origin + j * narrow, _ITEMS[narrow], lanes)
+            store(target + j * wide, loaded.to(_ITEMS[wide]))
+
+
+def suits_streaming(out: np.ndarray, lengths: np.ndarray) -> bool:
+    """Whether runs of so many items are best written to `out` past the CPU's cache."""
+    return out.nbytes >= _STREAMED_BATCH and bool(lengths.sum() >= _STREAMED_RUN * len(lengths))
 
 
 def copy_runs(
@@ -91,8 +101,12 @@ def copy_runs(
     values: np.ndarray,
     firsts: np.ndarray,
     lengths: np.ndarray,
+    streamed: bool = False,
 ) -> None:
-    """Copies each `values[first : first + length]` to `out[target:]`, if it can without the GIL."""
+    """Copies each `values[first : first + length]` to `out[target:]`, if it can without the GIL.
+
+    `streamed` writes past the CPU's cache. See `suits_streaming`.
+    """
     widened = values.dtype in (np.uint16, np.uint32) and out.dtype == f"i{2 * values.itemsize}"
     plain = widened or (values.dtype == out.dtype and not out.dtype.hasobject)
     if not (plain and values.flags.c_contiguous and out.flags.c_contiguous):
@@ -102,7 +116,9 @@ def copy_runs(
     targets, firsts, lengths = (
         np.ascontiguousarray(a, np.int64) for a in (targets, firsts, lengths)
     )
-    kernel, size = _runs_kernel(widened * values.itemsize), values[:1].nbytes
+    streamed = streamed and out.itemsize in _ITEMS and not out.ctypes.data % out.itemsize
+    items = (values.itemsize, out.itemsize) if widened or streamed else (0, 0)
+    kernel, size = _runs_kernel(*items, streamed), values[:1].nbytes
     kernel(out, len(out), targets, len(targets), values, len(values), size, firsts, lengths)
 
 

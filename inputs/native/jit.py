@@ -315,6 +315,23 @@ class Kernel:
         yield from ((index * lanes, lanes) for index in self.range(count // lanes))
         yield from ((at, 1) for at in self.range(count, count & -lanes))
 
+    def lines(
+        self, target: Value, count: Value, size: int, streamed: bool
+    ) -> Iterator[tuple[Value, int, Callable[[Value, Value], None]]]:
+        """Covers `count` aligned items of `size` bytes at `target` with (start, lanes, store).
+
+        With `streamed`, whole cache lines pass the cache, and other items are stored singly.
+        """
+        lanes = CACHE_LINE // size
+        if not streamed:
+            yield from ((*each, self.store) for each in self.vectors(count, lanes))
+            return
+        head = (((self.constant(0) - target) & (CACHE_LINE - 1)) // size).at_most(count)
+        whole = (count - head) // lanes
+        yield from ((at, 1, self.store) for at in self.range(head))
+        yield from ((head + line * lanes, lanes, self.stream) for line in self.range(whole))
+        yield from ((at, 1, self.store) for at in self.range(count, head + whole * lanes))
+
     def runs(self, length: int, step: int) -> Iterator[tuple[Value, int]]:
         """Covers `length` items with (start, count) runs of `step`, then one shorter run."""
         whole, rest = divmod(length, step)

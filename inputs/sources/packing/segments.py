@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from towerfeed.inputs.columns.gather import copy_runs
+from towerfeed.inputs.columns.gather import copy_runs, suits_streaming
 from towerfeed.inputs.native.jit import I32, Kernel, Value, compiled
 from towerfeed.inputs.sources.packing.layout import Placements
 from towerfeed.inputs.sources.spans import Spans
-
-_LANES = 16
 
 NO_TARGET = -100  # in `targets`, where there is no token to predict, padding rows included
 
 
 class Segments:
-    """The part of each placed document that lies in its row. Each method fills `out[slots]`."""
+    """The part of each placed document that lies in its row. Each method fills `out[slots]`.
+
+    They stream where they can: a mixture's part has rows all over `out`, which slows other stores.
+    """
 
     def __init__(self, placed: Placements, lengths: np.ndarray, length: int, count: int) -> None:
         ends = placed.starts + lengths
@@ -41,8 +42,11 @@ class Segments:
         """Gives each segment `sizes` tokens of its document, from `by` after its own first."""
         for values, firsts, _, slots in parts:
             own = self._numbers[slots]
-            firsts, own = firsts[own >= 0], own[own >= 0]
-            copy_runs(out, places[own], values, firsts + by, sizes[own])
+            if len(self._rows) < len(self._numbers):
+                firsts, own = firsts[own >= 0], own[own >= 0]
+            copy_runs(
+                out, places[own], values, firsts + by, sizes[own], suits_streaming(out, sizes)
+            )
 
     def tokens(
         self, parts: list[Spans], padding: object, out: np.ndarray, slots: np.ndarray
@@ -57,22 +61,23 @@ class Segments:
 
     def segment_ids(self, out: np.ndarray, slots: np.ndarray) -> None:
         numbers = np.arange(1, len(self._rows) + 1) - self._rows.searchsorted(self._rows)
-        _count_kernel(0)(out, self._places(out, slots, 0), self._sizes, numbers, len(numbers))
+        self._count(out, slots, numbers, 0)
 
     def positions(self, out: np.ndarray, slots: np.ndarray) -> None:
-        zeros = np.zeros_like(self._sizes)
-        _count_kernel(1)(out, self._places(out, slots, 0), self._sizes, zeros, len(zeros))
+        self._count(out, slots, np.zeros_like(self._sizes), 1)
+
+    def _count(self, out: np.ndarray, slots: np.ndarray, firsts: np.ndarray, step: int) -> None:
+        kernel = _count_kernel(step, suits_streaming(out, self._sizes))
+        kernel(out, self._places(out, slots, 0), self._sizes, firsts, len(firsts))
 
 
 @compiled(5)
-def _count_kernel(step: int, k: Kernel, *arguments: Value) -> None:
+def _count_kernel(step: int, streamed: bool, k: Kernel, *arguments: Value) -> None:
     """Fills each run of int32 with `first`, `first + step` and so on."""
     out, places, sizes, firsts, count = arguments
     for i in k.range(count):
         place, size, first = (k.load(array + i * 8) for array in (places, sizes, firsts))
-        target, whole = out + place * 4, size // _LANES
-        lanes = k.numbers([lane * step for lane in range(_LANES)], I32)
-        for j in k.range(whole):
-            k.store(target + j * (4 * _LANES), lanes + (first + j * (_LANES * step)).to(I32))
-        for j in k.range(size, whole * _LANES):
-            k.store(target + j * 4, (first + j * step).to(I32))
+        target = out + place * 4
+        for j, lanes, store in k.lines(target, size, 4, streamed):
+            steps = k.numbers([lane * step for lane in range(lanes)], I32)
+            store(target + j * 4, steps + (first + j * step).to(I32))

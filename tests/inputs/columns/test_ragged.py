@@ -24,6 +24,20 @@ def test_indexing_equals_a_lists(lengths, data):
         ragged[count]
 
 
+@pytest.mark.parametrize("types", ["u2 i4", "u4 i8", "i4 i4", "f2 f2", "u1 u1", "c8 c8"])
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_streamed_runs_may_start_and_end_anywhere(types, shape):
+    stored, wanted = types.split()
+    rng = np.random.default_rng(0)
+    values, lengths = rng.integers(1, 60000, (200, *shape)).astype(stored), rng.permutation(90)
+    targets, firsts = np.cumsum(lengths + 1) - lengths, rng.integers(0, 100, 90)
+    out, right = np.zeros((2, 4200, *shape), wanted)
+    copy_runs(out, targets, values, firsts, lengths, streamed=True)
+    for target, first, length in zip(targets, firsts, lengths, strict=True):
+        right[target : target + length] = values[first : first + length]
+    np.testing.assert_array_equal(out, right)
+
+
 @pytest.mark.parametrize(
     ("target", "first", "length"), [(0, 2, 3), (2, 0, 3), (0, -1, 1), (0, 0, -1)]
 )

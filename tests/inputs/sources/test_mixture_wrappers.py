@@ -106,3 +106,19 @@ def test_every_view_gives_a_changed_mixtures_rows():
         assert found == expected, name
     rows = [ord(row["part"]) * 1000 + row["index"] for row in feed.explain(2)]
     assert (rows, feed.num_examples) == (expected[2], SIZES["b"] + SIZES["c"])
+
+
+def test_large_batches_of_packed_parts_hold_the_parts_own_rows():
+    """Only such batches are written past the CPU's cache."""
+    rng = np.random.default_rng(0)
+    parts = {}
+    for name, dtype in (("a", np.uint16), ("b", np.int32)):
+        documents = [rng.integers(0, 60000, n).astype(dtype) for n in rng.integers(0, 2000, 40)]
+        parts[name] = towerfeed.pack(
+            towerfeed.from_arrays({"tokens": documents}), 2047, False, True
+        )
+    batch = next(iter(towerfeed.Feed(towerfeed.mix(parts, {"a": 2, "b": 1}), 600, seed=1)))
+    for number, source in enumerate(parts.values()):
+        own = batch["part"] == number
+        for key, values in source.read(np.arange(len(source))).items():
+            np.testing.assert_array_equal(batch[key][own], values[batch["index"][own]])
