@@ -21,13 +21,16 @@ def weighted_mixture(work: str, settings: Settings) -> Iterator[Figure]:
     for name in _WEIGHTS:
         write_corpus(path := os.path.join(work, f"mixed-{name}"), settings.rows(50_000))
         parts[name] = towerfeed.pack(towerfeed.from_token_file(path), LENGTH, targets=True)
-    sources = parts | {"mixture": towerfeed.mix(parts, _WEIGHTS)}
-    feeds = {name: towerfeed.Feed(source, ROWS, seed=1) for name, source in sources.items()}
-    timed = {name: Rate(feed, ROWS * LENGTH, settings) for name, feed in feeds.items()}
-    rates = interleave(timed, settings.rounds)
-    yield from (Figure(name, rate / 1e6) for name, rate in rates.items())
-    of_parts = 1 / sum(weight / rates[name] for name, weight in _WEIGHTS.items())
-    yield Figure("mixture / its parts", rates["mixture"] / of_parts, 0.85)
-    seek = functools.partial(_first_batch, feeds["mixture"])
+    mixture = towerfeed.mix(parts, _WEIGHTS)
+    for label, rows, lanes in (("", ROWS, None), (", 512 a batch in 64 lanes", 512, 64)):
+        timed = {
+            name: Rate(towerfeed.Feed(source, rows, seed=1, lanes=lanes), rows * LENGTH, settings)
+            for name, source in (parts | {"mixture": mixture}).items()
+        }
+        rates = interleave(timed, settings.rounds)
+        yield from (Figure(name + label, rate / 1e6) for name, rate in rates.items())
+        of_parts = 1 / sum(weight / rates[name] for name, weight in _WEIGHTS.items())
+        yield Figure(f"mixture / its parts{label}", rates["mixture"] / of_parts, 0.85)
+    seek = functools.partial(_first_batch, towerfeed.Feed(mixture, ROWS, seed=1))
     times = interleave({"0": lambda: seek(0), "far": lambda: seek(10**12 // ROWS)}, settings.rounds)
     yield Figure("time to a first batch, at position 10^12 / at 0", times["far"] / times["0"])

@@ -38,10 +38,6 @@ class Run(NamedTuple):
     offset: int = 0
     line: int = 1
 
-    @property
-    def line_end(self) -> bytes:
-        return b"\r" if self.in_array else b"\n"
-
 
 class _ArraySplitter:
     """Turns the blocks that follow an array's "[" into a Run's text.
@@ -116,7 +112,7 @@ def runs(stream: Any, name: str) -> Iterator[Run]:
             held, size = [], 0
             if not (splitter.rest and run.offset == offset + 1 and run.text.isspace()):  # []
                 yield run
-            line = run.line + _count(run.text, run.line_end)
+            line = run.line + _count(run.text, b"\r" if in_array else b"\n")
             run = Run(b"", in_array, run.offset + len(run.text), line)
         if splitter.rest:
             return _check_end(splitter.rest, blocks, name, run.line)
