@@ -132,6 +132,7 @@ def test_a_second_opening_holds_no_number_for_each_document(tmp_path, monkeypatc
 
     monkeypatch.setenv("TOWERFEED_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(mapped_index, "LEAST_ROWS", 2**10)
+    monkeypatch.setenv("TOWERFEED_THREADS", "1")  # Other processes would lack these patches.
     for sampling in ("doubt_of", "files_key"):  # Their samples have a fixed size, of some MB.
         monkeypatch.setattr(token_file, sampling, lambda *_: "")
     np.tile(np.uint16([5, 6, 0]), count := 400_000).tofile(tmp_path / "a.bin")
