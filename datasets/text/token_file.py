@@ -131,7 +131,7 @@ class TokenFiles(Source):
     def __init__(self, parts: list[_TokenFile], eos: int | None) -> None:
         self._files, self._dtype = [part.file for part in parts], parts[0].dtype
         name, guess = describe(self._files), sum(_about_documents(part, eos) for part in parts)
-        key, build = (functools.partial(each, parts, eos) for each in (_tables_key, _tables))
+        key, build = lambda: _tables_key(parts, eos), lambda: _tables(parts, eos)
         index = mapped_index(guess, key, "documents1", f"indexing {name}", build)
         self._firsts, self._offsets, self._lengths = (
             index.arrays[table] for table in ("firsts", "offsets", "lengths")

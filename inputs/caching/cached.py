@@ -60,8 +60,8 @@ class Cached(Source):
 
     def __getstate__(self) -> dict[str, Any]:
         unchecked = np.zeros_like(self._kept_checked)
-        unopened = {"_pieces": {}, "_tables": {}, "_mapped": None, "_kept_checked": unchecked}
-        return super().__getstate__() | unopened
+        state = super().__getstate__() | {"_mapped": None, "_kept_checked": unchecked}
+        return state | {"_pieces": {}, "_tables": {}}
 
     def content_key(self) -> str:
         return os.path.basename(self._layout.path)

@@ -17,10 +17,16 @@ InPiece = Callable[[int, Callable[[PieceFile], None]], None]
 
 MAX_MAPPED = 2**14  # pieces, over all of a process's caches: the system limits its mappings
 _live: weakref.WeakSet["MappedPieces"] = weakref.WeakSet()
+_listing = Lock()
 
 
 class _Space(mapping.Space):
-    """Room for all pieces. Attributes give where each mapped one, and its `records`, start."""
+    """Room for all pieces.
+
+    Attributes:
+        pieces: The byte at which each piece starts, or -1 if it is not mapped.
+        records: Where its table of records does, counted in int64.
+    """
 
     def __init__(self, sizes: np.ndarray) -> None:
         super().__init__(sizes.tolist())
@@ -42,7 +48,8 @@ class MappedPieces:
         self._pieces = starts.searchsorted(units[:-1], "right") - 1  # of each unit
         self._checked, self._lock = np.zeros(len(units) - 1, bool), Lock()
         self._space = _Space(sizes)
-        _live.add(self)
+        with _listing:
+            _live.add(self)
 
     def find(
         self, rows: np.ndarray, in_piece: InPiece, threads: int
@@ -60,7 +67,9 @@ class MappedPieces:
         return space.bytes, space.pieces[pieces] + space.bytes.view("<i8")[entries]
 
     def _prepare(self, units: np.ndarray, in_piece: InPiece, threads: int) -> _Space:
-        if self._space.count > MAX_MAPPED // len(_live):
+        with _listing:
+            counts = [each._space.count for each in _live]
+        if sum(counts) > MAX_MAPPED and self._space.count > MAX_MAPPED // len(counts):
             self._space = _Space(self._sizes)  # The old one goes when no batch needs it.
         space = self._space
         units = units[~self._checked[units] | (space.records[self._pieces[units]] < 0)]

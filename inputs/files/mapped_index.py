@@ -52,7 +52,7 @@ def _store(path: str, index: Index) -> None:
     arrays = sorted(index.arrays.items(), key=lambda item: -item[1].itemsize)
     line = json.dumps([index.facts, [[n, a.dtype.str, len(a)] for n, a in arrays]]).encode()
     line += b" " * (-(_BODY + len(line) + 1) % 8) + b"\n"
-    parts, digest = [line, *(array.data for _, array in arrays)], xxhash.xxh3_128()
+    parts, digest = [memoryview(line), *(array.data for _, array in arrays)], xxhash.xxh3_128()
     for part in parts:
         digest.update(part)
     with storage.write_atomically(path, sync=False) as file:  # A torn one fails its hash.

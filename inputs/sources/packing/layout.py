@@ -82,7 +82,7 @@ class Layout:
         return Placements(documents.astype(np.int64), own, starts - rows[own] * self.length, room)
 
 
-class Runs(NamedTuple):
+class RunRule(NamedTuple):
     """Units join until each run, but the last, has so many tokens.
 
     Attributes:
@@ -96,12 +96,12 @@ class Runs(NamedTuple):
 
 
 def lay_out(
-    lengths: np.ndarray, length: int, whole: bool, seed: int | None, runs: Runs, name: str
+    lengths: np.ndarray, length: int, whole: bool, seed: int | None, runs: RunRule, name: str
 ) -> Layout:
     """The tables of many documents are built once, and mapped."""
-    units, order = None, np.arange(count := len(runs.units) - 1)
+    units, order = None, np.arange(len(runs.units) - 1)
     if runs.scattered and seed is not None:
-        order = permute(order, count, derive_key(seed, "pack units"))
+        order = permute(order, len(order), derive_key(seed, "pack units"))
         units = runs.units[order], offsets_of(np.diff(runs.units)[order])
 
     def key() -> str:
@@ -116,7 +116,7 @@ def lay_out(
     return Layout(length, Shuffle(seed, tables.pop("runs"), units), **tables)
 
 
-def _run_starts(runs: Runs, order: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _run_starts(runs: RunRule, order: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The first place of each run, then their number, with the units in that `order`."""
     pairs = itertools.pairwise(runs.units.tolist())
     totals = offsets_of(np.array([lengths[a:b].sum(dtype=np.int64) for a, b in pairs])[order])

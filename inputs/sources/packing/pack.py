@@ -20,7 +20,7 @@ from towerfeed.inputs.sources.content import source_key
 from towerfeed.inputs.sources.derived import Mapped
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.mixture import with_parts
-from towerfeed.inputs.sources.packing.layout import Layout, Placements, Runs, lay_out
+from towerfeed.inputs.sources.packing.layout import Layout, Placements, RunRule, lay_out
 from towerfeed.inputs.sources.packing.segments import NO_TARGET, Segments
 from towerfeed.inputs.sources.source import Keys, Read, Source
 from towerfeed.inputs.sources.spans import Spans, SpansByKey, in_rows
@@ -56,9 +56,8 @@ class Packed(Source):
     def reader(self, keys: Keys) -> Iterator[Read]:
         def whole(names: list[str], rows: np.ndarray, starts: np.ndarray, _: object) -> SpansByKey:
             wanted, places = np.unique(rows, return_inverse=True)
-            return in_rows(
-                {n: Take(v, None) for n, v in read(wanted).items()}, names, starts, places
-            )
+            takes = {name: Take(values, None) for name, values in read(wanted).items()}
+            return in_rows(takes, names, starts, places)
 
         def read_rows(rows: np.ndarray) -> Batch:
             takes = self._packed(rows, whole) if in_runs else self.take(rows)
@@ -243,6 +242,6 @@ def pack(
         )
     units = source.access.runs if access.in_units else np.array([0, len(source)])
     rows = (_CACHED_RUN_ROWS if access.mapped else _RUN_ROWS)[whole := bool(whole)]
-    runs = Runs(units, rows * length, access.mapped)
+    runs = RunRule(units, rows * length, access.mapped)
     layout = lay_out(lengths, length, whole, seed, runs, source.name)
     return Packed(source, keys, predicted, layout, access)

@@ -1,5 +1,6 @@
 """Packing from caches and records, which give only the spans that a row needs."""
 
+import dataclasses
 import os
 import pickle
 
@@ -83,6 +84,19 @@ def test_a_feed_has_the_order_of_lanes_over_the_runs(cached, short_runs, lanes, 
     positions = np.concatenate([order.step_positions(t, 12, lanes or 1) for t in range(steps)])
     feed = Feed(packed, 12, seed=7, lanes=lanes, shuffle_bytes=size)
     assert joined_ranks(feed, 2, steps)["index"] == np.concatenate(epochs)[positions].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*lanes")
+@pytest.mark.parametrize("lanes", [None, 4])
+def test_a_part_with_usage_has_the_order_of_one_that_is_read_in_windows(cached, short_runs, lanes):
+    def stream(source):
+        mixture = towerfeed.mix([towerfeed.Part(source, usage=0.6)])
+        feed = Feed(mixture, 8, seed=1, lanes=lanes, shuffle_bytes=30 * source.row_bytes)
+        return rows_of(feed, 40)
+
+    direct, windowed = pack(cached, 16), pack(cached, 16)
+    windowed.access = dataclasses.replace(windowed.access, mapped=False)
+    assert stream(direct) == stream(windowed)
 
 
 def test_the_recorded_stream(tmp_path):
