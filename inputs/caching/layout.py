@@ -9,10 +9,10 @@ import re
 import secrets
 from collections.abc import Callable, Iterator
 
-from towerfeed.inputs.files import claims, index_cache, storage
+from towerfeed.inputs.files import claims, index_cache, storage, stores
 
 FORMAT_VERSION = 1  # It is part of every key, so releases that differ in it keep entries apart.
-DESCRIPTION, SUMMARY, PIECES, WORK = "towerfeed-cache.json", "summary", "pieces", "work"
+DESCRIPTION, SUMMARY, PIECES, WORK = stores.CACHE_DESCRIPTION, "summary", "pieces", "work"
 _PARTIAL = re.compile(r"(\d{8})\.(piece|input)\.\w+\.partial")
 
 Write = Callable[[bytes | memoryview], object]

@@ -51,9 +51,9 @@ def work(
 
 @contextlib.contextmanager
 def _quick_switches() -> Iterator[None]:
-    """Lets this process's other threads unpack, list pieces and start processes at their own pace.
+    """Lets this process's other threads unpack and start processes at their own pace.
 
-    Beside a function that holds the GIL, each of their system calls would take 5 ms.
+    Beside a function that holds the GIL, they would wait 5 ms whenever they gave it up.
     """
     with contextlib.ExitStack() as stack:
         if (usual := sys.getswitchinterval()) > 2 * _SWITCH_SECONDS:

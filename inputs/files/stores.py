@@ -19,6 +19,7 @@ from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.files.retries import retrying
 
 REQUESTS = 32  # In flight for one call.
+CACHE_DESCRIPTION = "towerfeed-cache.json"  # It marks the folder of a cached source.
 _STAMPS = ("ETag", "etag", "generation", "sha256", "mtime", "LastModified", "modify", "created")
 _CHECK_EVERY = 200  # A file is looked at again after this many times what a look takes.
 T = TypeVar("T")
@@ -122,10 +123,12 @@ class Local(Store):
         return glob.glob(glob.escape(folder) + pattern[len(folder) :], recursive=True)
 
     def walk(self, folder: str, above: frozenset[str] = frozenset()) -> Iterator[str]:
-        """A folder's own files come first."""
+        """A folder's own files come first. A cache that lies among its inputs is none of them."""
         if (real := os.path.realpath(folder)) not in above:  # A link may lead back up.
             with os.scandir(folder) as listing:
                 entries = [entry for entry in listing if not is_hidden(entry.name)]
+            if any(entry.name == CACHE_DESCRIPTION for entry in entries):
+                return
             for entry in sorted(entries, key=lambda entry: (entry.is_dir(), entry.name)):
                 yield from self.walk(entry.path, above | {real}) if entry.is_dir() else [entry.path]
 

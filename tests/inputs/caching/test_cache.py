@@ -108,6 +108,13 @@ def test_a_second_call_computes_nothing_and_a_change_computes_anew(tmp_path, com
     assert run() == (True, [True, True, False])
 
 
+def test_a_cache_inside_the_input_folder_is_not_taken_for_input(tmp_path, computed):
+    (tmp_path / "a.jsonl").write_text('{"x": 1}\n{"x": 2}\n')
+    for read in (towerfeed.from_json, towerfeed.from_json, towerfeed.from_path):
+        assert everything(read(tmp_path).cache(tmp_path / "cache"))["x"].tolist() == [1, 2]
+    assert computed == [0, 1]
+
+
 def test_index_origin_and_classes_are_kept_and_dropped_rows_leave_gaps(tmp_path):
     for n, pixels in enumerate(builders.rows(9, (5, 4, 3))[0]):
         builders.save(tmp_path / f"photos/{'abc'[n // 3]}/{n}.png", builders.png(pixels))
