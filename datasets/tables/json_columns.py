@@ -70,7 +70,7 @@ def _names_inside(name: str, field: Field, given: Collection[str]) -> bool:
 class JsonColumns:
     """The columns of all `rows`, given a user's choices, which `Selection` is left to check.
 
-    A column that those do not name is never refused, since it may never be read.
+    A column that those do not name is not refused for a null, since it may never be read.
 
     Attributes:
         fill, schema: What stands in for the nulls of such columns.
