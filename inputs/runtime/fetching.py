@@ -11,7 +11,6 @@ from towerfeed.inputs.base.buffers import Allocate, Pool
 from towerfeed.inputs.base.threads import Threads, check_cancelled
 from towerfeed.inputs.columns.schema import Take
 from towerfeed.inputs.sampling.stream import Piece, Window
-from towerfeed.inputs.sampling.windows import window_rows
 from towerfeed.inputs.sources.source import Keys, Source
 from towerfeed.inputs.sources.taking import (
     Asked,
@@ -85,11 +84,13 @@ class Fetcher:
 
     def _takes(self, piece: Piece, ahead: bool, keys: Keys) -> Takes:
         source, window = piece.source, piece.window
+        places = piece.rows if piece.places is None else piece.places
         means = Means(self._allocate, self._masks, self._threads_of)
+        asked = Asked(piece.rows, places, source.names(keys), means)
         if window is None:
             if source not in self._takers:
                 self._takers[source] = source.taker(list(source.schema), None, in_place)
-            return self._takers[source](Asked(piece.rows, piece.rows, source.names(keys), means))
+            return self._takers[source](asked)
         with self._lock:
             reading = self._reading(source, window)
         take = reading.result()
@@ -98,8 +99,7 @@ class Fetcher:
             wanted = ahead and window.stop not in self._readings.get(window.sequence, {})
             if wanted and (following := window.sequence.after(window)):
                 self._reading(source, following)
-        rows = window_rows(window, piece.rows) if source.lazy or source.loaded else piece.rows
-        return take(Asked(rows, piece.rows, source.names(keys), means))
+        return take(asked)
 
     def _threads_of(self, owner: object, count: int) -> Threads:
         if owner not in self._threads:

@@ -120,7 +120,8 @@ class Piece(NamedTuple):
         slots: The numbers that came with their positions.
         stored: The rows, in the stream's own source.
         source: Where to read them: that source, a copy in memory, or a mixture's part.
-        rows: The rows in `source`, or with a `window` their places in it.
+        rows: The rows in `source`.
+        places: With a `window`, where it holds those rows.
         constants: A one-row table for each column that `source` lacks.
     """
 
@@ -129,6 +130,7 @@ class Piece(NamedTuple):
     source: Source
     rows: np.ndarray
     window: Window | None = None
+    places: np.ndarray | None = None
     constants: Batch | None = None
 
     def in_mixture(self, part: MixturePart) -> Piece:

@@ -50,11 +50,7 @@ def _rows_kernel(k: Kernel, *arguments: Value) -> None:
 
 def window_rows(window: Window, places: np.ndarray) -> np.ndarray:
     """The rows at `places` of a window."""
-    return _rows_at(places, np.cumsum(window.lengths) - window.lengths, window.firsts)
-
-
-def _rows_at(places: np.ndarray, starts: np.ndarray, firsts: np.ndarray) -> np.ndarray:
-    """The rows at `places` of a window, whose runs begin there at `starts`."""
+    starts, firsts = np.cumsum(window.lengths) - window.lengths, window.firsts
     places, starts, firsts = (np.ascontiguousarray(a, np.int64) for a in (places, starts, firsts))
     rows = np.empty_like(places)
     _rows_kernel()(rows, places, len(places), starts, firsts, len(starts))
@@ -80,13 +76,13 @@ class WindowSequence:
         while done < len(places):
             check_cancelled()
             window = self.window(int(places[done]))
-            end, lengths = int(places.searchsorted(window.stop)), window.lengths
-            local, ends = places[done:end] - window.start, np.cumsum(lengths)
+            end = int(places.searchsorted(window.stop))
+            local = places[done:end] - window.start
             if window.key is not None:
-                local = permute(local, int(ends[-1]), window.key)
-            rows = _rows_at(local, ends - lengths, window.firsts)
+                local = permute(local, int(window.lengths.sum()), window.key)
+            rows = window_rows(window, local)
             if self._table is None:
-                yield Piece(slots[done:end], rows, self._source, local, window)
+                yield Piece(slots[done:end], rows, self._source, rows, window, local)
             else:
                 yield Piece(slots[done:end], rows, self._table, rows)
             done = end

@@ -53,7 +53,7 @@ def test_fifty_dropped_feeds_leave_memory_threads_and_files_as_they_were(tmp_pat
 
 @pytest.mark.filterwarnings("ignore:.*lane")
 @pytest.mark.parametrize(
-    ("owner", "name"), [(windows, "_rows_at"), (Fetcher, "_takes"), (kind, "gather")]
+    ("owner", "name"), [(windows, "window_rows"), (Fetcher, "_takes"), (kind, "gather")]
 )
 def test_a_call_of_many_pieces_stops_at_the_next_once_closed(monkeypatch, owner, name):
     """A step of 100 epochs in lanes is planned, fetched and gathered in as many pieces."""
