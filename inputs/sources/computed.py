@@ -8,7 +8,7 @@ import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.batches import blank, join, kind_of, mean_row_bytes, pick
-from towerfeed.inputs.columns.schema import RESERVED, Batch, Schema, Take, check_schema
+from towerfeed.inputs.columns.schema import RESERVED, Batch, Deferred, Schema, Take, check_schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows import functions
 from towerfeed.inputs.rows.failures import naming
@@ -34,13 +34,16 @@ _RUNS_EACH = 2  # of the rows that are taken, for each thread
 
 def inputs_of(takes: Takes, schema: Schema, count: int, means: Means) -> Inputs:
     """Gives any ascending places among `count` rows of `schema`'s columns, as a new copy."""
-    tables = {name: by_row(takes[name], count) for name in schema}
+    tables: Takes = {}
 
     def inputs(rows: np.ndarray) -> Batch:
         whole, batch = len(rows) == count, {}
         slots = rows if whole else np.arange(len(rows))
         for name, column in schema.items():
-            take = tables[name] if whole else Take(tables[name].table, tables[name].rows[rows])
+            take = takes[name]
+            if not (whole and isinstance(take.table, Deferred)):  # That writes a new copy itself.
+                take = tables[name] = tables.get(name) or by_row(take, count)
+                take = take if whole else Take(take.table, take.rows[rows])
             batch[name] = kind_of(column).assemble(column, [(take, slots)], means.allocate)
         return batch
 

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import difflib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -64,6 +64,9 @@ class Lazy(Derived):
         return list(dict.fromkeys([*passed, *(self._inputs(own) if own else ())]))
 
     def _taker(self, keys: Sequence[str], runs: Runs | None, stored: Stored) -> Taker:
+        return self._taker_over(keys, self._base.taker(self._needs(keys), runs, stored))
+
+    def _taker_over(self, keys: Sequence[str], take_base: Taker) -> Taker:
         def take(asked: Asked) -> Takes:
             rows, places, wanted, means = asked
             needs, own = usual if wanted == keys else (self._needs(wanted), self._own(wanted))
@@ -78,7 +81,6 @@ class Lazy(Derived):
             return made
 
         usual = self._needs(keys), self._own(keys)
-        take_base = self._base.taker(usual[0], runs, stored)
         return take
 
     @contextlib.contextmanager
@@ -120,6 +122,22 @@ class Lazy(Derived):
 
     def maps(self, keys: Sequence[str]) -> bool:
         return not self._own(keys) and self._base.maps(self._needs(keys))
+
+
+class Layers(NamedTuple):
+    """Some columns of a source, as `taker(take)` over a `take` of the columns `keys` of `base`."""
+
+    base: Source
+    keys: Sequence[str]
+    taker: Callable[[Taker], Taker]
+
+
+def layers(source: Source, keys: Sequence[str]) -> Layers:
+    """Down to the first source that is not Lazy, whose rows are the same."""
+    if not isinstance(source, Lazy):
+        return Layers(source, keys, lambda take: take)
+    base, needs, beneath = layers(source._base, source._needs(keys))
+    return Layers(base, needs, lambda take: source._taker_over(keys, beneath(take)))
 
 
 def by_row(take: Take, count: int) -> Take:

@@ -7,6 +7,7 @@ of those. So a window, a table in memory and single reads all hold stored rows o
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -15,8 +16,10 @@ import numpy as np
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.batches import join, kind_of
+from towerfeed.inputs.columns.gather import gather
 from towerfeed.inputs.columns.interleaved import takes_of
-from towerfeed.inputs.columns.schema import Batch, Column, Placed, Schema, Take
+from towerfeed.inputs.columns.kind import DENSE
+from towerfeed.inputs.columns.schema import Batch, Column, Deferred, Placed, Schema, Take
 from towerfeed.inputs.sources.table_builder import Readable, TableBuilder
 
 Takes = dict[str, Take]
@@ -169,13 +172,27 @@ def failed(errors: dict[int, Exception], count: int) -> Takes:
     return {FAILED: Take(np.fromiter(map(errors.get, range(count)), object, count), None)}
 
 
-def merged(parts: Sequence[tuple[Takes, np.ndarray]], schema: Schema, asked: Asked) -> Takes:
-    """The takes of all rows, from those of groups of them and the ascending slots of each."""
+def merged(
+    parts: Sequence[tuple[Takes, np.ndarray]], schema: Schema, asked: Asked, defer: bool = False
+) -> Takes:
+    """The takes of all rows, from those of groups of them and the slots of each.
+
+    With `defer`, dense columns are copied only once it is known where they go.
+    """
     if len(parts) == 1:
         return parts[0][0]
     errors = {int(slots[at]): e for takes, slots in parts for at, e in errors_in(takes).items()}
     whole = failed(errors, len(asked.rows))
     for name in asked.keys:
         column, placed = schema[name], list[Placed]((takes[name], slots) for takes, slots in parts)
-        whole[name] = Take(kind_of(column).assemble(column, placed, asked.means.allocate), None)
+        if defer and kind_of(column) is DENSE:
+            values = Deferred(column, len(asked.rows), functools.partial(_gather_all, placed))
+        else:
+            values = kind_of(column).assemble(column, placed, asked.means.allocate)
+        whole[name] = Take(values, None)
     return whole
+
+
+def _gather_all(placed: Sequence[Placed], out: np.ndarray, slots: np.ndarray) -> None:
+    for take, own in placed:
+        gather(out, slots[own], take)

@@ -19,6 +19,7 @@ from tests.shard_files import all_rows, as_lists, tar
 from towerfeed import DataError, Feed, GeneratorError, Part, Ragged
 from towerfeed import transforms as T
 from towerfeed.inputs.columns.schema import Lengths
+from towerfeed.inputs.sources import blocks
 
 pytestmark = pytest.mark.usefixtures("short_calls")
 
@@ -265,6 +266,33 @@ def test_the_remedy_for_another_shape_or_type_works(usual, odd, batched):
 def test_what_cannot_work_is_refused_at_once(fn, options, message):
     with pytest.raises(ValueError, match=message):
         numbers().map(fn, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"lanes": 4}])
+def test_a_function_gets_the_rows_of_several_windows_at_once(tmp_path, monkeypatch, options):
+    monkeypatch.setattr(blocks, "MAX_BLOCK_ROWS", 4)
+    images = np.arange(240, dtype=np.uint8).repeat(4).reshape(240, 2, 2, 1)
+    columns = {"image": images, "n": np.arange(240), "m": np.arange(240)}
+    towerfeed.write_records(towerfeed.from_arrays(columns), tmp_path / "records")
+    sizes = []
+
+    def doubled(batch):
+        sizes.append(len(batch["n"]))
+        batch["n"] *= 2  # in place, before it fails
+        if (batch["n"] == 14).any():
+            raise KeyError("bad")
+        return batch
+
+    source = towerfeed.from_records(tmp_path / "records").map(doubled, keys="n", batched=True)
+    recipe = towerfeed.Recipe(normalize=None)
+    options = options | {"recipe": recipe, "shuffle_bytes": 2000, "on_error": "mask"}
+    feed = Feed(source, 240, seed=1, **options)
+    with pytest.warns(UserWarning):
+        batch = next(feed.numpy())
+    real = batch["mask"] == 1
+    assert max(sizes) == 240 and batch["index"][~real].tolist() == [7]
+    for values in (batch["n"] / 2, batch["m"], batch["image"][:, 0, 0, 0]):
+        assert values[real].tolist() == batch["index"][real].tolist()
 
 
 def test_a_function_that_gives_two_results_for_a_row_gets_a_warning():
