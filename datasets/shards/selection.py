@@ -1,5 +1,6 @@
 """The `keys`, `schema` and `fill` arguments, which mean the same for every kind of shard."""
 
+import copy
 import dataclasses
 import difflib
 import math
@@ -65,6 +66,12 @@ class Selection:
                 raise ValueError(f"{argument} names {name!r}, which is not a column. {choices}")
             found |= dict.fromkeys([name] if name in self.names else renamed, value)
         return found
+
+    def only(self, names: Sequence[str]) -> "Selection":
+        other = copy.copy(self)
+        other.names = {name: self.names[name] for name in names}
+        other.fill = {name: self.fill[name] for name in names if name in self.fill}
+        return other
 
     def is_overridden(self, name: str) -> bool:
         return name in self._schema

@@ -3,6 +3,7 @@
 It knows nothing of files, so any format that can give record batches can use it.
 """
 
+import copy
 import dataclasses
 import functools
 import itertools
@@ -199,7 +200,6 @@ class ColumnPlan:
     """The columns of shards that must agree. It pickles.
 
     Attributes:
-        size: The bytes of all rows, once decoded.
         labelled: The first shard and the stored name of the column whose class names count.
     """
 
@@ -210,7 +210,7 @@ class ColumnPlan:
         statistics: StatisticsOf,
         empty_in: EmptyIn | None = None,
     ) -> None:
-        self.shards, self.selection, self.size = shards, selection, 0
+        self.shards, self.selection, self._sizes = shards, selection, dict[str, int]()
         self._decoders: dict[str, _ColumnDecoder] = {}
         labelled = {}
         for name, stored in selection.names.items():
@@ -281,8 +281,23 @@ class ColumnPlan:
             if place and filler is None and (row or column.dtype.kind != "f"):
                 remedy = decoder.remedy(row)
                 raise DataError(f"In {shard.name}, {place} has a null in {stored!r}. {remedy}.")
-        self.size += 0 if column.nbytes else sum(seen.size for seen in found)
+        self._sizes[name] = 0 if column.nbytes else sum(seen.size for seen in found)
         return decoder
+
+    def only(self, names: Sequence[str]) -> "ColumnPlan":
+        other = copy.copy(self)
+        other.selection, other.schema = (
+            self.selection.only(names),
+            {n: self.schema[n] for n in names},
+        )
+        if self.labelled and self.labelled[1] not in other.selection.names.values():
+            other.labelled = None
+        return other
+
+    @property
+    def size(self) -> int:
+        """The bytes of all rows, once decoded, in columns that have no fixed size."""
+        return sum(self._sizes[name] for name in self.schema)
 
     def row_bytes(self, rows: int) -> int:
         varying = sum(8 for column in self.schema.values() if column.ragged)

@@ -1,12 +1,13 @@
 """JSON Lines files, and arrays of objects, read in place after one pass that finds their rows."""
 
 import collections
+import copy
 import dataclasses
 import json
 import os
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -131,7 +132,14 @@ class JsonFiles(TableFiles):
 
     def __init__(self, files: list[File], keys: Names, schema: Any, fill: Any) -> None:
         files, found = _indexed(files)
-        columns = JsonColumns(_all_fields(files, found), keys, schema, fill)
+        self._fields, self._choices = _all_fields(files, found), (keys, schema, fill)
+        self._choose(files, found)
+        _warn_of_changes(files, found)
+
+    def _choose(self, files: list[File], found: list[Index], whole: Sequence[str] = ()) -> None:
+        """Without `keys`, the objects in `whole` stay JSON text."""
+        keys, schema, fill = self._choices
+        columns = JsonColumns(self._fields, whole if keys is None else keys, schema, fill)
         leaves = columns.leaves()
         shards = [TableLeaves(file.path, leaves) for file in files]
         if every := keys is None:
@@ -152,12 +160,25 @@ class JsonFiles(TableFiles):
                 )
             if columns.is_json(stored):
                 plan.schema[name] = dataclasses.replace(plan.schema[name], role=Role.JSON)
-        _warn_of_changes(files, found)
         self._warn_of([] if every else list(self._notes))
         self._steps, self._unpacker = columns.steps(selection.names.values()), Unpacker()
         super().__init__(files, found, plan)
-        self.options = sorted((name, leaves[name].kind) for name in self._steps)
+        self.options = self.chosen_options()
         self.fingerprint = fingerprint_of(self.fingerprint, self.options)
+
+    def chosen_options(self) -> object:
+        leaves = self._plan.leaves(list(self.schema), 0)
+        return sorted((name, leaf.kind) for name, leaf in leaves.items())
+
+    def narrowed(self, keys: Sequence[str]) -> Source:
+        """A group is read whole, as `keys` would have it, unless a column in it was named."""
+        chosen, schema, fill = self._choices
+        named, other = [*keys, *(schema or ()), *(fill or ())], copy.copy(self)
+        groups = [key for key in keys if key not in self.schema and self._has_group(key)]
+        whole = [key for key in groups if not any(name.startswith(f"{key}/") for name in named)]
+        if whole and chosen is None:
+            other._choose(self.files, self._indexes, whole)
+        return TableFiles.narrowed(other, keys)
 
     def _warn_of(self, names: list[str]) -> None:
         """Once for each column, so that those which nobody reads cost no warning."""

@@ -1,6 +1,7 @@
 """What Parquet, Arrow, CSV and JSON files have in common: pieces read as record batches."""
 
 import contextlib
+import copy
 import functools
 import json
 import re
@@ -30,6 +31,7 @@ from towerfeed.inputs.files.index_cache import Index, indexes
 from towerfeed.inputs.files.signatures import unreadable
 from towerfeed.inputs.rows.failures import Misfit
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.source import Source
 
 Batches = Callable[[int, int, dict[str, Leaf]], Iterator[Any]]
 
@@ -136,6 +138,25 @@ class TableFiles(Shards):
             warn(f"{self._huge} {self.if_huge}")
         if plan.labelled:
             self.classes = class_names(self.arrow_schema(plan.labelled[0]))[plan.labelled[1]]
+
+    def narrowed(self, keys: Sequence[str]) -> Source:
+        groups = tuple(f"{key}/" for key in keys if key not in self.schema)
+        if not all(key in self.schema or self._has_group(key) for key in keys):
+            return self
+        names = sorted(name for name in self.schema if name in keys or name.startswith(groups))
+        other = copy.copy(self)
+        other.classes, other.sequential = None, False
+        TableFiles.__init__(other, self.files, self._indexes, self._plan.only(names))
+        other.options = other.chosen_options()
+        other.fingerprint = fingerprint_of(other.fingerprint, other.options)
+        return other
+
+    def _has_group(self, key: str) -> bool:
+        return any(name.startswith(f"{key}/") for name in self.schema)
+
+    def chosen_options(self) -> object:
+        """`options`, without those of columns that are not in the schema."""
+        return self.options
 
     def arrow_schema(self, shard: int) -> Any:
         """Needed only of a format whose leaves may have class names."""

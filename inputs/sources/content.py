@@ -1,5 +1,6 @@
 """Keys of what lies behind a source's rows, for `Source.content_key`."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -34,6 +35,12 @@ def _stride(count: int) -> int:
     return -(-count // SAMPLED_FILES) or 1
 
 
+def _in_real_folders(paths: Sequence[str]) -> list[str]:
+    """Links to folders are resolved. A file's own name stays, as it may be a row's label."""
+    real = functools.cache(lambda path: os.path.realpath(path) if os.path.isabs(path) else path)
+    return [f"{real(folder)}/{name}" for folder, _, name in (p.rpartition("/") for p in paths)]
+
+
 def files_key(files: Sequence[File]) -> str:
     """A hash of the files' paths, sizes and times, in order, and of samples of their bytes.
 
@@ -45,6 +52,7 @@ def files_key(files: Sequence[File]) -> str:
     index_cache.outwait_tick(sampled)
     # A signed URL is another in each run.
     paths = [file.path.partition("?")[0] if file.is_remote else file.path for file in files]
+    paths = _in_real_folders(paths)
     versions = [file.size for file in files], [file.stamp for file in files]
     if sum(file.size for file in sampled) > _WHOLE_BYTES or any(f.is_remote for f in sampled):
         return value_key([paths, *versions, index_cache.sample_hashes(sampled)])

@@ -179,6 +179,10 @@ class Selected(Lazy):
     def content_key(self) -> str:
         return fingerprint_of("select", self._base.content_key(), list(self._passed.items()))
 
+    def narrowed(self, keys: Sequence[str]) -> Source:
+        same = all(self._passed.get(key) == key for key in keys)
+        return self._base.narrowed(keys) if same else self
+
 
 def select(source: Source, keys: str | Sequence[str] | Mapping[str, str]) -> Source:
     if not isinstance(keys, Mapping):

@@ -385,6 +385,13 @@ class Source:
         """
         raise UnknownContent(f"the content of {self.name} cannot be known")
 
+    def narrowed(self, keys: Sequence[str]) -> Source:
+        """These rows, whose key, fingerprint and sizes follow the columns `keys` alone, if it can.
+
+        A key may also name a group of columns, "key/...". It may give that whole, as JSON text.
+        """
+        return self
+
     def key_with(self, versioned: bool) -> str:
         """`content_key`, in which a user's `version` stands in for stored rows of unknown content.
 
