@@ -37,7 +37,6 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_bool("chat", False, "tokenize: the rows are conversations.", **own)
     flags.DEFINE_list("key", None, "tokenize: the columns; text, or messages, by default.", **own)
     flags.DEFINE_list("keep", None, "tokenize: other columns to store.", **own)
-    flags.DEFINE_list("keys", None, "tokenize: the program's keys=, or all for none.", **own)
     flags.DEFINE_string("eos", None, "tokenize: true, false, or the end token's id.", **own)
     flags.DEFINE_integer("max_length", None, "tokenize: the most tokens in a row.", **own)
     flags.DEFINE_string("too_long", None, "tokenize: error, truncate or drop.", **own)

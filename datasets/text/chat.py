@@ -11,7 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.datasets.text.chat_messages import Message, conversations, message_columns
+from towerfeed.datasets.text.chat_messages import (
+    TOOLS,
+    Chat,
+    conversations,
+    message_columns,
+    tool_columns,
+)
 from towerfeed.datasets.text.chat_replies import Span, Template
 from towerfeed.datasets.text.engines import MAX_UNCUT
 from towerfeed.datasets.text.token_cache import (
@@ -52,7 +58,8 @@ def tokenize_chat(
     """Ragged int32 `input_ids`, those of `apply_chat_template`, and `labels`, cached.
 
     `labels` equal the ids on what the assistant says, up to and with its end token, and are -100
-    elsewhere. The other arguments are those of `tokenize`; truncation just cuts a row off.
+    elsewhere. A column `tools` of JSON text goes to the template as its `tools`. The other
+    arguments are those of `tokenize`; truncation just cuts a row off.
 
     Args:
         key: Names the columns `<key>/role` and `<key>/content`, ShareGPT's `<key>/from` and
@@ -61,7 +68,13 @@ def tokenize_chat(
     """
     rows = as_source(source)
     options = checked_options(rows, key, keep, max_length, too_long)
-    return cache_tokens(rows, _Chats(load(tokenizer)), options, folder, executor)
+    chats = _Chats(load(tokenizer))
+    if not chats.extras and any(name.partition("/")[0] == TOOLS for name in rows.schema):
+        warn(
+            f"The chat template takes no tools, so the model will not see the column {TOOLS!r}. "
+            "Describe them in a system message, with map, or leave the column out with select."
+        )
+    return cache_tokens(rows, chats, options, folder, executor)
 
 
 class _Chats:
@@ -92,7 +105,10 @@ class _Chats:
         own_code = not tokenizer.apply_chat_template.__module__.endswith("tokenization_utils_base")
         self._doubted = sanitizes or own_code or not isinstance(self._definition, Serialized)
         self._copy: Any = None
-        self._lock, template = Lock(), tokenizer.get_chat_template()
+        # A tokenizer may have another template for conversations with tools.
+        both = (tokenizer.get_chat_template(tools=tools) for tools in (None, [{}]))
+        self._lock, template = Lock(), "\0".join(dict.fromkeys(both))
+        self.extras: Sequence[str] = [TOOLS] if re.search(r"\btools\b", template) else []
         self._has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", template))
         used = {
             name: str(v) for name, v in tokenizer.special_tokens_map.items() if name in template
@@ -102,42 +118,43 @@ class _Chats:
         self.identity = fingerprint_of("chat", self._definition.identity, *terms)
 
     def columns(self, schema: Schema, key: str) -> Schema:
-        return message_columns(schema, key)
+        return message_columns(schema, key) | (tool_columns(schema) if self.extras else {})
 
     def __call__(self, batch: Batch, key: str, columns: Schema) -> dict[str, Ragged]:
         ids, labels = zip(*each_row(self._encode, conversations(batch, key, columns)), strict=True)
         return {"input_ids": Ragged.from_rows(ids), "labels": Ragged.from_rows(labels)}
 
-    def _encode(self, messages: list[Message]) -> tuple[np.ndarray, np.ndarray]:
+    def _encode(self, chat: Chat) -> tuple[np.ndarray, np.ndarray]:
         check_cancelled()
-        text = self._template.render(messages)
+        template = self._template.with_tools(chat.tools)
+        text = template.render(chat.messages)
         if len(text.encode()) > MAX_UNCUT:
             raise ValueError(f"finds over {MAX_UNCUT} bytes in a conversation. Filter it out.")
         try:
             found, offsets = self._definition.with_offsets(text)
         except Exception as error:  # tokenizers has no class for its errors.
             raise ValueError(f"has text that the tokenizer refuses: {error}") from None
-        if self._doubted and found != self._applied(messages)["input_ids"]:
+        if self._doubted and found != self._applied(chat)["input_ids"]:
             raise ValueError(
                 "cannot place the labels, as apply_chat_template's ids are not those of its text. "
                 "Filter out conversations that spell special tokens."
             )
         ids = np.array(found, np.int32)
         try:
-            spans = self._template.replies(messages, text)
+            spans = template.replies(chat.messages, text)
             said = _covered(np.array(offsets, np.int64).reshape(-1, 2), spans, text)
         except ValueError:
             if not self._has_marks:
                 raise
-            said = self._applied(messages, return_assistant_tokens_mask=True)["assistant_masks"]
+            said = self._applied(chat, return_assistant_tokens_mask=True)["assistant_masks"]
         return ids, np.where(said, ids, np.int32(IGNORED))
 
-    def _applied(self, messages: list[Message], **options: bool) -> Any:
+    def _applied(self, chat: Chat, **options: bool) -> Any:
         """On a copy, since a call turns off the padding and truncation that were set."""
         with self._lock:
             if self._copy is None:
                 self._copy = copy.deepcopy(self._tokenizer)
-            return self._copy.apply_chat_template(messages, **options)
+            return self._copy.apply_chat_template(chat.messages, tools=chat.tools, **options)
 
 
 def _covered(offsets: np.ndarray, spans: list[Span], text: str) -> np.ndarray:

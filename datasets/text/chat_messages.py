@@ -1,7 +1,8 @@
 """Columns to conversations: lists of messages, as `apply_chat_template` takes them."""
 
+import contextlib
 import json
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Role, Schema, describ
 Message = dict[str, Any]
 
 MAX_MESSAGES = 2**12
+TOOLS = "tools"
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _SHAREGPT = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _SHAREGPT |= {"function_call": "assistant", "chatgpt": "assistant"}
@@ -42,13 +44,35 @@ def message_columns(schema: Schema, key: str) -> Schema:
         raise ValueError(
             f"tokenize_chat needs {key}/role and {key}/content, {key}/from and {key}/value, or "
             f"{key} as JSON text, and the source has {describe(schema)}. Name the conversations "
-            f"with `key`, or read them whole with from_json(paths, keys=[{key!r}])."
+            "with `key`, or make such a column with map."
         )
     return own
 
 
-def conversations(batch: Batch, key: str, columns: Schema) -> list[list[Message]]:
+def tool_columns(schema: Schema) -> Schema:
+    """The column of each row's tools, if there are any."""
+    own = {name: column for name, column in schema.items() if name.partition("/")[0] == TOOLS}
+    if not own or (TOOLS in own and own[TOOLS].dtype.kind == "f"):  # the type of nulls alone
+        return {}
+    if TOOLS not in own or own[TOOLS].shape or not own[TOOLS].is_text:
+        raise ValueError(
+            f"tokenize_chat takes {TOOLS!r} as JSON text, and the source has {describe(own)}. "
+            "Make it so in a map with json.dumps, or leave it out with select."
+        )
+    return {TOOLS: own[TOOLS]}
+
+
+class Chat(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+
+
+def conversations(batch: Batch, key: str, read: Schema) -> list[Chat]:
     """Raises Misfit."""
+    columns = {name: column for name, column in read.items() if name != TOOLS}
+
+    def chat(row: int) -> Chat:
+        return Chat(parsed(row), _tools(batch[TOOLS][row]) if TOOLS in read else None)
 
     def parsed(row: int) -> list[Message]:
         if key in columns:
@@ -59,7 +83,19 @@ def conversations(batch: Batch, key: str, columns: Schema) -> list[list[Message]
         turns = zip(*fields.values(), strict=True)
         return _checked([dict(zip(fields, turn, strict=True)) for turn in turns], key)
 
-    return each_row(parsed, range(len(batch[next(iter(columns))])))
+    return each_row(chat, range(len(batch[next(iter(columns))])))
+
+
+def _tools(text: bytes) -> list[Any] | None:
+    tools: Any = text.decode()
+    with contextlib.suppress(json.JSONDecodeError, RecursionError):
+        while isinstance(tools, str):  # Some files hold the list's JSON as a string.
+            tools = json.loads(tools)
+    if tools and not (isinstance(tools, list) and all(isinstance(each, dict) for each in tools)):
+        raise ValueError(
+            f"finds no list of objects in {TOOLS!r}. Mend it in a map, or leave it out with select."
+        )
+    return tools or None
 
 
 def _values(values: np.ndarray, column: Column) -> list[Any]:

@@ -4,6 +4,7 @@ No reply is searched for, since its words may also stand elsewhere. The conversa
 again with a mark in its place, and what the two texts share is the template's and the others'.
 """
 
+import copy
 import itertools
 import re
 from collections.abc import Iterator
@@ -19,8 +20,8 @@ _REMEDY = (
     "{% endgeneration %}."
 )
 _PARTS = (
-    "If the template takes only text as `content`, read from_json(paths, keys=[key]), and join "
-    "each message's parts in a map that gives the conversation's json.dumps."
+    "If the template takes only text as `content`, name the conversations in from_json's `keys`, "
+    "and join each message's parts in a map that gives the conversation's json.dumps."
 )
 
 
@@ -32,7 +33,7 @@ class Template:
     """
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._tools = tokenizer, list[Any]()
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special} | {tokenizer.eos_token}
         longest_first = sorted(filter(None, special), key=len, reverse=True)
@@ -74,11 +75,18 @@ class Template:
         found = self._special.search(text) or re.search(r"\S+", text)
         return text[: found.end()] if found else ""
 
+    def with_tools(self, tools: list[Any] | None) -> "Template":
+        other = copy.copy(self)
+        other._tools = tools or []
+        return other
+
     def render(self, messages: list[Message], **options: bool) -> str:
         lists = [m["content"] for m in messages if isinstance(m.get("content"), list)]
         parts = [own for own in lists if own and isinstance(own[0], dict)]
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            text = self._tokenizer.apply_chat_template(
+                messages, tools=self._tools or None, tokenize=False, **options
+            )
         except ImportError:
             raise
         except Exception as error:  # A template may raise anything.

@@ -40,10 +40,12 @@ class Encoder(Protocol):
 
     Attributes:
         key, identity, frees_gil: As a Conversion's.
+        extras: Columns that it reads beside each key's, if the source has them.
         tail: How many last tokens of a row truncation keeps.
     """
 
     outputs: Sequence[str]
+    extras: Sequence[str]
     key: str
     identity: str
     frees_gil: bool
@@ -104,6 +106,9 @@ def cache_tokens(
         return with_parts(source, lambda p: cache_tokens(p, encoder, options, folder, executor))
     if options.max_length is not None and options.max_length <= encoder.tail:
         raise ValueError(f"max_length must be over {encoder.tail}, as it counts the end token.")
+    had = {name.partition("/")[0] for name in source.schema} | source.schema.keys()
+    others = [name for name in (*options.keep, *encoder.extras) if name in had]
+    source = source.narrowed([*options.keys, *others])
     read = {key: encoder.columns(source.schema, key) for key in options.keys}
     made = {options.name(key, out): _COLUMNS[out] for key in read for out in encoder.outputs}
     kept = {name: source.schema[name] for name in options.keep if name in source.schema}
@@ -131,10 +136,11 @@ def _report(source: Source, options: Options, counts: Mapping[str, int]) -> None
         done = "Dropped" if options.too_long == "drop" else "Truncated"
         log.warning("%s %d %s, which have over %d tokens.", done, long, of, options.max_length)
     if unlabelled := counts.get("unlabelled"):
+        cut = options.too_long == "truncate"
         warn(
-            f"{unlabelled} {of} have no label, since the assistant says nothing in them, or only "
-            "past max_length. A batch of such rows alone has a loss of NaN. Filter them out, or "
-            "pass too_long='drop'."
+            f"{unlabelled} {of} have no label, since the assistant says nothing in them"
+            f"{' before max_length' * cut}. A batch of such rows alone has a loss of NaN. Filter "
+            "them out" + (", or pass too_long='drop'." if cut else ".")
         )
 
 

@@ -88,6 +88,7 @@ class _Texts:
     """The Encoder of plain text. Without a `note`, it uses only the definition."""
 
     outputs: Sequence[str] = ("input_ids",)
+    extras: Sequence[str] = ()
 
     def __init__(self, definition: Definition, end: int | None, note: str | None) -> None:
         self._engine, self._end, self._note = Engine(definition, note is not None), end, note

@@ -13,7 +13,7 @@ from towerfeed import __main__ as command
 from towerfeed.inputs.caching.job import Job
 
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "hi"}]
-ROWS = [{"id": n, "text": "hi" + " a" * n, "messages": CHAT} for n in range(3)]
+ROWS = [{"id": n, "text": "hi" + " a" * n, "messages": CHAT, "url": "u" * 999} for n in range(3)]
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def run(tmp_path, monkeypatch, capsys):
     [
         ("a.jsonl", "3 rows with 9", "from_json('a.jsonl', keys=['text'])"),
         ("a.parquet --eos=false --keep=id", "3 rows with 6", "keys=['text', 'id']"),
-        ("a.jsonl --keys=all --eos=0 --folder=f", "3 rows with 9", "from_json('a.jsonl'), "),
+        ("a.jsonl --eos=0 --folder=f", "3 rows with 9", "folder='f'"),
         ("a.jsonl --max_length=3 --too_long=drop", "2 rows with 5", "too_long='drop'"),
         ("a.jsonl --chat", "3 rows with 12", "tokenize_chat("),
         ("a.parquet --chat", "3 rows with 12", "from_parquet("),
@@ -49,6 +49,28 @@ def test_the_call_that_it_prints_finds_the_cache(run, monkeypatch, line, counts,
     assert summary.startswith(f"{counts} tokens") and part in call
     monkeypatch.setattr(Job, "compute", None)
     assert len(eval(call, {"towerfeed": towerfeed})) == int(counts[0])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.arrow"])
+@pytest.mark.parametrize("chat", [False, True])
+def test_other_keys_and_spellings_give_the_same_cache_and_stream(run, monkeypatch, name, chat):
+    monkeypatch.setattr("towerfeed.inputs.caching.pieces._FEWEST_PIECES", 1)
+    monkeypatch.setattr("towerfeed.inputs.caching.pieces._PIECE_BYTES", 999)  # less than a url
+    rows = ROWS * 3
+    Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    pq.write_table(table := pa.Table.from_pylist(rows), "a.parquet")
+    with pa.ipc.new_file("a.arrow", table.schema) as writer:
+        writer.write(table)
+    Path("link").symlink_to(Path.cwd())
+    run(f"{name} --tokenizer=own --chat={chat}")
+    monkeypatch.setattr(Job, "compute", None)
+    read = getattr(towerfeed, "from_" + name[2:].replace("jsonl", "json"))
+    keys = ["messages"] if name == "a.jsonl" else ["messages/content", "messages/role"]
+    keys = keys if chat else ["text"]
+    sources = [read(name), read(f"link/own/../{name}", keys), read(Path(name), ["url", *keys])]
+    sources += [] if chat else [read(name).select(["id", "text"])]
+    call = towerfeed.tokenize_chat if chat else towerfeed.tokenize
+    assert len({call(source, "own").stream_fingerprint for source in sources}) == 1
 
 
 @pytest.mark.parametrize(

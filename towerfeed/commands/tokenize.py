@@ -20,12 +20,10 @@ def run(flags: FlagValues, path: Paths | None) -> None:
     if flags.chat and flags.eos is not None:
         raise ValueError("--chat takes no --eos: the chat template ends each turn.")
     keys = flags.key or ["messages" if flags.chat else "text"]
-    read = flags.keys or list(dict.fromkeys([*keys, *(flags.keep or ())]))
     kinds = map(kind_of, expand(path)[:_LOOKED_AT])
     reader = next((_READERS[kind] for kind in kinds if kind in _READERS), "from_json")
-    # Only from_json takes the name of a list of messages for a key.
-    every = read == ["all"] or (flags.chat and not flags.keys and reader != "from_json")
-    columns = {} if every else {"keys": read}
+    # Chats lie in several columns. Otherwise, others are left out, as they may not be readable.
+    columns = {} if flags.chat else {"keys": list(dict.fromkeys([*keys, *(flags.keep or ())]))}
     options = {name: flags[name].value for name in ("keep", "max_length", "too_long", "folder")}
     options = {"key": keys if len(keys) > 1 else keys[0], "eos": _eos(flags.eos)} | options
     options = {name: value for name, value in options.items() if value is not None}

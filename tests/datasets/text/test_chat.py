@@ -147,7 +147,7 @@ def test_the_next_turns_header_is_no_end_token():
     assert replies(tokenizer, source) == [["b", "d"]]
 
 
-@pytest.mark.filterwarnings("ignore:.*JSON text")
+@pytest.mark.filterwarnings("error:.*JSON text")
 @pytest.mark.parametrize("keys", [None, ["messages"]])
 def test_calls_of_tools_are_labelled_and_their_results_are_not(tmp_path, keys):
     reply = "{% if m.calls %}{{ m.calls | tojson }}<call>{% else %}{{ m.content }}<e>{% endif %}"
@@ -158,6 +158,39 @@ def test_calls_of_tools_are_labelled_and_their_results_are_not(tmp_path, keys):
     source = tokenize_chat(towerfeed.from_json(path, keys), tokenizer)
     assert lists(source) == [tokenizer.apply_chat_template(chat)["input_ids"]]
     assert replies(tokenizer, source) == [['[{"f": 1}]<call>', "It is 7<e>"]]
+
+
+OFFERS = "{% if tools %}<s>{{ tools | tojson }}<e>{% endif %}" + TEMPLATES["rewrites"]
+OFFERED = [[{"name": "f", "takes": {"x": 1}}], None, [], [{"name": "g"}, {"name": "h"}]]
+
+
+@pytest.mark.filterwarnings("ignore:.*JSON text")
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("write", [lambda tools: tools, json.dumps])
+def test_a_rows_tools_go_to_the_template(tmp_path, write, named):
+    chat, tokenizer = talk("a", "b"), tiny(OFFERS)
+    if named:
+        plain = tiny(TEMPLATES["rewrites"]).chat_template
+        tokenizer.chat_template = {"default": plain, "tool_use": tokenizer.chat_template}
+    rows = [{"messages": chat, "tools": write(tools)} for tools in OFFERED]
+    (path := tmp_path / "a.json").write_text(json.dumps(rows))
+    source = tokenize_chat(towerfeed.from_json(path), tokenizer)
+    right = [tokenizer.apply_chat_template(chat, tools or None)["input_ids"] for tools in OFFERED]
+    assert lists(source) == right and len(right[0]) > len(right[1])
+    assert replies(tokenizer, source) == [["B<e>"]] * 4
+    assert lists(tokenize_chat(towerfeed.from_json(path, "messages"), tokenizer)) == [right[1]] * 4
+    with pytest.warns(UserWarning, match="takes no tools"):
+        tokenize_chat(towerfeed.from_json(path), tiny())
+
+
+@pytest.mark.parametrize(
+    "columns", [{"tools": ['"f"']}, {"tools": ["[1]"]}, {"tools": [1]}, {"tools/name": ["f"]}]
+)
+def test_tools_that_cannot_be_read_are_an_error(columns):
+    source = as_json(talk("a", "b")).with_columns(columns)
+    with pytest.raises(ValueError, match="with select"):
+        tokenize_chat(source, tiny(OFFERS))
+    assert len(tokenize_chat(source.select("messages"), tiny(OFFERS))) == 1
 
 
 @pytest.mark.parametrize(

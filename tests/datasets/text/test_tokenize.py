@@ -171,6 +171,23 @@ def test_several_keys_are_dropped_together_and_any_column_is_kept():
     assert everything(both)["text"].tolist() == [text.encode() for text in TEXTS[1:7]]
 
 
+def test_another_column_or_fill_of_the_same_file_is_another_cache(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"a": "hi", "b": "ab", "n": 1}\n{"b": "a"}')
+    tokenizer = made.byte_level()
+    for stored, fill, right in [
+        ("a", "", ["hi", ""]),
+        ("a", "b", ["hi", "b"]),
+        ("b", "", ["ab", "a"]),
+    ]:
+        source = towerfeed.from_json(path, {"text": stored}, fill={"text": fill})
+        assert lists(tokenize(source, tokenizer, eos=False)) == own_ids(tokenizer, right)
+    for fill in (2, 3):
+        source = tokenize(
+            towerfeed.from_json(path, fill={"n": fill}), tokenizer, "b", eos=0, keep="n"
+        )
+        assert source.read([0, 1])["n"].tolist() == [1, fill]
+
+
 def test_a_mixture_is_tokenized_part_by_part():
     tokenizer, parts = made.word_piece(), {"a": texts(["a"] * 5), "b": texts(["b b"] * 7)}
     mixed = tokenize(towerfeed.mix(parts, {"a": 1, "b": 3}), tokenizer, keep=["part"])
