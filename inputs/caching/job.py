@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -28,7 +29,8 @@ class Conversion:
             A Misfit or CallError is named with its row and file. Any error ends the call.
         key: Changes whenever the results may.
         identity: What saved states hold of it. Two ways to get one result may share this.
-        frees_gil: Whether it is worth several threads, which start sooner than processes.
+        threads: The most workers in the caller's process. More than 1 pay if it frees the GIL.
+        processes: The most further ones, without an executor.
     """
 
     keys: Sequence[str]
@@ -36,7 +38,8 @@ class Conversion:
     convert: Callable[[Batch], Converted] = Converted
     key: str = ""
     identity: str = ""
-    frees_gil: bool = False
+    threads: int = 1
+    processes: int = sys.maxsize
 
 
 class Job:

@@ -24,7 +24,6 @@ Tasks = set[futures.Future[Any]]
 
 # Processes start after the first, if the work that is left looks longer than the second.
 PATIENCE_SECONDS, WORTH_PROCESSES_SECONDS = 0.1, 1.0
-_MOST_THREADS = 4  # Encoding records holds the GIL.
 _TASK_SECONDS, _TASK_IDLE_SECONDS = 10.0, 1.0  # Then an executor has its worker back.
 _FIRST_TASKS = 8
 _MOST_DEATHS = 3  # of an executor's workers, on one piece
@@ -74,8 +73,8 @@ def _watch(job: Job, tasks: Tasks) -> Generator[int, None, None]:
 def _run_here(job: Job) -> None:
     """Threads begin at once, so that a small job never waits for a process."""
     total, refusals = len(job.missing()), list[Unsendable]()
-    count = max(1, min(cores(), total))
-    first = min(count, _MOST_THREADS) if job.conversion.frees_gil else 1
+    count = max(1, min(cores(), total, job.conversion.threads + job.conversion.processes))
+    first = min(count, job.conversion.threads)
     parcel = Parcel(job) if count > first else None
     pool = ProcessPool(parcel or work, count - first, job.source.name, import_script=False)
 
