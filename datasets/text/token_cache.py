@@ -29,6 +29,7 @@ TooLong = Literal["error", "truncate", "drop"]
 IGNORED = -100
 MAX_TOKENS = MAX_ROW_BYTES // 4  # in a row's outputs together
 _VERSION = 1  # of the rules for ids and labels, in every key
+_THREADS, _PROCESSES = 8, 15  # Each thread holds a batch, and each process also a tokenizer.
 _COLUMNS = {
     "input_ids": Column((None,), np.int32),
     "labels": Column((None,), np.int32, padding=IGNORED),
@@ -39,7 +40,8 @@ class Encoder(Protocol):
     """Makes one key's outputs. It pickles, and threads share it.
 
     Attributes:
-        key, identity, frees_gil: As a Conversion's.
+        key, identity: As a Conversion's.
+        frees_gil: Whether it also spreads each call over the cores, so that a few threads do.
         extras: Columns that it reads beside each key's, if the source has them.
         tail: How many last tokens of a row truncation keeps.
     """
@@ -122,7 +124,8 @@ def cache_tokens(
         _Convert(encoder, options, read, list(kept)),
         fingerprint_of(_VERSION, encoder.key, *terms),
         fingerprint_of(encoder.identity, *terms),
-        encoder.frees_gil,
+        threads=_THREADS if encoder.frees_gil else 1,
+        processes=0 if encoder.frees_gil and not source.computes(keys) else _PROCESSES,
     )
     cached = cache(source, folder, executor, conversion)
     assert isinstance(cached, Cached)

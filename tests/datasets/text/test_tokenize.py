@@ -206,6 +206,18 @@ def test_an_executors_processes_give_the_same_ids_of_a_gzip_file(tmp_path):
     assert lists(source) == own_ids(tokenizer, values) and source.origin(3) == str(path)
 
 
+@pytest.mark.parametrize(("mapped", "processes"), [(False, 0), (True, 15)])
+def test_many_cores_do_not_each_get_a_tokenizer(monkeypatch, mapped, processes):
+    def pool(work, count, *arguments, **options):
+        raise LookupError(count)
+
+    monkeypatch.setenv("TOWERFEED_THREADS", "64")
+    monkeypatch.setattr("towerfeed.inputs.caching.running.ProcessPool", pool)
+    source = texts(["a"] * 5000)
+    with pytest.raises(LookupError, match=f"^{processes}$"):
+        tokenize(source.map(lambda row: row) if mapped else source, made.byte_level(), eos=0)
+
+
 def test_another_process_finds_the_cache_and_needs_no_transformers(tmp_path):
     made.word_piece().save(str(path := tmp_path / "tokenizer.json"))
     program = f"""
