@@ -26,6 +26,7 @@ from towerfeed.datasets.text.token_cache import (
     cache_tokens,
     checked_options,
     each_row,
+    under,
 )
 from towerfeed.datasets.text.tokenizer import (
     Serialized,
@@ -69,7 +70,7 @@ def tokenize_chat(
     rows = as_source(source)
     options = checked_options(rows, key, keep, max_length, too_long)
     chats = _Chats(load(tokenizer))
-    if not chats.extras and any(name.partition("/")[0] == TOOLS for name in rows.schema):
+    if not chats.extras and under(rows.schema, TOOLS):
         warn(
             f"The chat template takes no tools, so the model will not see the column {TOOLS!r}. "
             "Describe them in a system message, with map, or leave the column out with select."

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from towerfeed.datasets.text.token_cache import each_row
+from towerfeed.datasets.text.token_cache import each_row, under
 from towerfeed.inputs.columns.schema import Batch, Column, Role, Schema, describe
 
 Message = dict[str, Any]
@@ -27,7 +27,7 @@ def message_columns(schema: Schema, key: str) -> Schema:
     """`key` if it is JSON text, else the columns of its messages' fields."""
     if key in schema and schema[key].is_text and not schema[key].shape:
         return {key: schema[key]}
-    own = {name: column for name, column in schema.items() if name.startswith(f"{key}/")}
+    own = under(schema, key)
     for role, content in (("role", "content"), ("from", "value")):
         if f"{key}/{role}" in own and any(name.split("/")[-1] == content for name in own):
             if not own[f"{key}/{role}"].shape:
@@ -51,7 +51,7 @@ def message_columns(schema: Schema, key: str) -> Schema:
 
 def tool_columns(schema: Schema) -> Schema:
     """The column of each row's tools, if there are any."""
-    own = {name: column for name, column in schema.items() if name.partition("/")[0] == TOOLS}
+    own = under(schema, TOOLS)
     if not own or (TOOLS in own and own[TOOLS].dtype.kind == "f"):  # the type of nulls alone
         return {}
     if TOOLS not in own or own[TOOLS].shape or not own[TOOLS].is_text:

@@ -20,8 +20,8 @@ _REMEDY = (
     "{% endgeneration %}."
 )
 _PARTS = (
-    "If the template takes only text as `content`, name the conversations in from_json's `keys`, "
-    "and join each message's parts in a map that gives the conversation's json.dumps."
+    "If the template takes only text as `content`, read from_json(paths, keys=[key]), with any "
+    "'tools' too, and join each message's parts in a map that gives the conversation's json.dumps."
 )
 
 

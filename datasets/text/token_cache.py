@@ -96,6 +96,11 @@ def _names(argument: str, given: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
+def under(schema: Schema, key: str) -> Schema:
+    """The column `key`, and those of its fields."""
+    return {name: column for name, column in schema.items() if f"{name}/".startswith(f"{key}/")}
+
+
 def cache_tokens(
     source: Source,
     encoder: Encoder,
@@ -108,8 +113,7 @@ def cache_tokens(
         return with_parts(source, lambda p: cache_tokens(p, encoder, options, folder, executor))
     if options.max_length is not None and options.max_length <= encoder.tail:
         raise ValueError(f"max_length must be over {encoder.tail}, as it counts the end token.")
-    had = {name.partition("/")[0] for name in source.schema} | source.schema.keys()
-    others = [name for name in (*options.keep, *encoder.extras) if name in had]
+    others = [name for name in (*options.keep, *encoder.extras) if under(source.schema, name)]
     source = source.narrowed([*options.keys, *others])
     read = {key: encoder.columns(source.schema, key) for key in options.keys}
     made = {options.name(key, out): _COLUMNS[out] for key in read for out in encoder.outputs}

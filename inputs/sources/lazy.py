@@ -181,7 +181,8 @@ class Selected(Lazy):
 
     def narrowed(self, keys: Sequence[str]) -> Source:
         same = all(self._passed.get(key) == key for key in keys)
-        return self._base.narrowed(keys) if same else self
+        found = self._base.narrowed(keys) if same else self
+        return self if found is self._base else found
 
 
 def select(source: Source, keys: str | Sequence[str] | Mapping[str, str]) -> Source:

@@ -386,7 +386,7 @@ class Source:
         raise UnknownContent(f"the content of {self.name} cannot be known")
 
     def narrowed(self, keys: Sequence[str]) -> Source:
-        """These rows, whose key, fingerprint and sizes follow the columns `keys` alone, if it can.
+        """Just the columns `keys`, with a key, fingerprint and sizes that follow them; or itself.
 
         A key may also name a group of columns, "key/...". It may give that whole, as JSON text.
         """

@@ -188,7 +188,7 @@ def test_a_rows_tools_go_to_the_template(tmp_path, write, named):
 )
 def test_tools_that_cannot_be_read_are_an_error(columns):
     source = as_json(talk("a", "b")).with_columns(columns)
-    with pytest.raises(ValueError, match="with select"):
+    with pytest.raises((ValueError, DataError), match="with select"):
         tokenize_chat(source, tiny(OFFERS))
     assert len(tokenize_chat(source.select("messages"), tiny(OFFERS))) == 1
 
@@ -338,6 +338,7 @@ def test_the_remedy_for_real_pairs_of_single_replies_works(shared):
     assert_says(tokenize_chat(joined, tiny(), "chosen"), "labels", chats)
 
 
+@pytest.mark.filterwarnings("ignore:.*takes no tools")
 def test_the_remedy_for_real_typed_parts_works(shared):
     def joined(chat):
         return [m | {"content": "".join(part["value"] for part in m["content"])} for m in chat]
