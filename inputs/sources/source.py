@@ -165,7 +165,7 @@ class Source:
     def cache(
         self, folder: str | os.PathLike[str] | None = None, *, executor: Executor | None = None
     ) -> Source:
-        """These rows, computed once and stored as records in `folder`, or in the user's cache.
+        """These rows, computed once and stored in `folder`, or in the user's cache folder.
 
         Processes that make the same call share the work. `executor` runs it elsewhere.
         """
