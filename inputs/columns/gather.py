@@ -40,8 +40,9 @@ def _kernel(size: int, width: int, streams: bool, k: Kernel, *arguments: Value) 
             if not streams:
                 k.copy(target + j * size, origin, size)
                 continue
-            for at in k.steps(k.constant(size), 16):
-                k.stream(target + j * size + at, k.load(origin + at, U8, 16))
+            for start, length in k.runs(size, 2 * CACHE_LINE):
+                for at in (start + offset for offset in range(0, length, 16)):
+                    k.stream(target + j * size + at, k.load(origin + at, U8, 16))
 
 
 def gather(out: np.ndarray, slots: np.ndarray, take: Take) -> None:
