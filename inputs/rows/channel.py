@@ -52,7 +52,8 @@ class Channel:
         return self._maps[-1][start : start + size]
 
     def _reserve(self, size: int) -> int:
-        start, self._used = self._used, self._used + size + -size % _ALIGNMENT
+        start = self._used + -self._used % _ALIGNMENT
+        self._used = start + size
         return start
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -71,10 +72,16 @@ class Channel:
         self._bytes(start, len(data))[:] = data
         return start, len(data)
 
+    def write(self, data: bytes) -> None:
+        """For the pickler, which passes large bytes as they are, so that they are copied once."""
+        self._bytes(self._used, len(data))[:] = np.frombuffer(data, np.uint8)
+        self._used += len(data)
+
     def send(self, message: object) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        body = cloudpickle.dumps(message, buffer_callback=buffers.append)
-        self.pipe.send([self._place(part) for part in (body, *(each.raw() for each in buffers))])
+        start, buffers = self._used, list[pickle.PickleBuffer]()
+        cloudpickle.dump(message, self, buffer_callback=buffers.append)
+        body = start, self._used - start
+        self.pipe.send([body, *(self._place(each.raw()) for each in buffers)])
         self._used = 0
 
     def receive(self, copy: bool = True) -> Any:

@@ -1,7 +1,7 @@
 """From the row dicts that users' Python makes, to columns."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,16 @@ from towerfeed.inputs.rows.failures import Misfit, Undecodable
 
 Convert = Callable[[str, Any, Column], Any]  # (name, value, column) to an array or SparseRows
 Hint = str | Callable[[str, Column, tuple[int, ...]], str]  # (name, column, a row's shape)
+
+
+def rows_of(batch: Batch, count: int) -> Iterator[dict[str, Any]]:
+    """Each row as a dict. The row of a sparse column is a SparseRows of one row."""
+    columns = [
+        [values[at : at + 1] for at in range(count)] if isinstance(values, SparseRows) else values
+        for values in batch.values()
+    ]
+    rows = zip(*columns, strict=True) if columns else [()] * count
+    return (dict(zip(batch, row, strict=True)) for row in rows)
 
 
 def converted(row: int, convert: Callable[..., Any], name: str, *arguments: Any) -> Any:

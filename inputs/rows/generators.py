@@ -18,8 +18,8 @@ def _torch() -> Any:
 def seed(number: int) -> None:
     """Seeds all three from 64 bits. docs/reference/photo-draws.md restates it."""
     random.seed(number)
-    # Without the 1, NumPy would give the very numbers that `random` does.
-    np.random.seed([number & 0xFFFFFFFF, number >> 32, 1])
+    # torch takes the low half, from which NumPy would give the very same numbers.
+    np.random.seed(number >> 32)
     if generator := _torch():
         generator.manual_seed(number)
 
@@ -42,7 +42,14 @@ def seeded(number: int, work: Callable[[], T]) -> T:
     return work()
 
 
-def states() -> dict[str, object]:
+def used_by(work: Callable[[], T]) -> tuple[T, list[str]]:
+    """`work()`, and the modules whose generators it drew from or seeded. Use it in `preserved`."""
+    seed(0)  # Work that seeds them itself may have left them as it will again.
+    before, result = _states(), work()
+    return result, [name for name, state in _states().items() if state != before.get(name)]
+
+
+def _states() -> dict[str, object]:
     """Values that change with each draw, by the module's name."""
     numpy: Any = np.random.get_state(legacy=False)
     found: dict[str, object] = {"random": random.getstate()}

@@ -73,8 +73,11 @@ def _encoded(image: Image.Image) -> bytes:
 def array_of(name: str, value: Any, column: Column | None = None) -> np.ndarray:
     """Raises ValueError. A picture becomes an encoded file if its column holds bytes."""
     if hasattr(value, "detach"):
-        value = value.detach().cpu()
-        value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+        try:
+            value = value.numpy()  # Most need none of what follows.
+        except (RuntimeError, TypeError):
+            value = value.detach().cpu()
+            value = (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
     if column is not None and column.is_text and not column.shape:
         if isinstance(value, np.ndarray) and _is_picture(value):
             value = Image.fromarray(value[..., 0] if value.shape[2] == 1 else value)

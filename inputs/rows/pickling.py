@@ -3,18 +3,14 @@
 import contextlib
 import dis
 import functools
-import hashlib
 import io
-import json
 import mmap
 import os
 import pickle
-import re
 import sys
 import types
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -23,9 +19,7 @@ import numpy as np
 T = TypeVar("T")
 
 _LARGE = 2**20
-_MEMOISED: type = type(functools.cache(len))
-
-Globals = dict[str, str]  # names in the main script, each with `_digest` of its value
+_MEMOISED: Any = type(functools.cache(len))
 
 
 class Portable(Generic[T]):
@@ -74,6 +68,13 @@ class _ByValue(cloudpickle.Pickler):
                 file = os.fspath(value.filename), value.dtype, mode, value.offset
                 return np.memmap, (*file, value.shape, order)
         return super().reducer_override(value)
+
+
+def by_value(function: object) -> bytes:
+    """As `pickled`, with no other way. It raises whatever pickling does."""
+    stream = io.BytesIO()
+    _ByValue(stream, pickle.HIGHEST_PROTOCOL).dump(function)
+    return stream.getvalue()
 
 
 def pickled(
@@ -129,8 +130,11 @@ class _Copying(_ByValue):
 
 
 def copied(function: T, name: str) -> T:
-    """A copy such as a process gets, but with the same classes and arrays. Raises ValueError."""
-    for pickler in _ByName, _Copying:
+    """A copy such as a process gets, but with the same classes and arrays. Raises ValueError.
+
+    A script's function gets globals of its own, in which it may open a file.
+    """
+    for pickler in _Copying, _ByName:
         stream, arrays = io.BytesIO(), list[pickle.PickleBuffer]()
         with contextlib.suppress(Exception):
             pickler(stream, pickle.HIGHEST_PROTOCOL, buffer_callback=arrays.append).dump(function)
@@ -158,32 +162,10 @@ class _Search(_ByValue):
         return super().reducer_override(value)
 
 
-def script_globals(function: object) -> Globals:
-    """What of the main script `function` reaches, as far as it could go by value."""
+def script_globals(function: object) -> set[str]:
+    """The names in the main script that `function` reaches, as far as it could go by value."""
     with open(os.devnull, "wb") as sink:
         search = _Search(sink)
         with contextlib.suppress(Exception):
             search.dump(function)
-    return {name: _digest(search.script[name]) for name in search.names & search.script.keys()}
-
-
-def has_globals(wanted: Globals) -> bool:
-    """Whether importing the script gave this process all of `wanted`, with equal plain values."""
-    script = vars(sys.modules["__main__"])
-    return all(name in script and _digest(script[name]) == wanted[name] for name in wanted)
-
-
-def _digest(value: object) -> str:
-    try:
-        return hashlib.sha256(json.dumps(value).encode()).hexdigest()
-    except (TypeError, ValueError, RecursionError):
-        return ""
-
-
-def script_is_guarded() -> bool:
-    """Whether the main script asks if it is `__main__`. If not, importing it would run it all."""
-    try:
-        text = Path(sys.modules["__main__"].__file__ or "").read_bytes()
-    except (AttributeError, OSError):  # a notebook, or `python -c`
-        return False
-    return bool(re.search(rb"(?m)^[^#\n]*['\"]__(mp_)?main__['\"]", text))
+    return search.names & search.script.keys() - {"__name__", "__file__"}

@@ -1,7 +1,6 @@
 """Processes that call one function, and last as long as someone holds their pool."""
 
 import contextlib
-import functools
 import itertools
 import multiprocessing
 import os
@@ -23,14 +22,17 @@ import cloudpickle
 import numpy as np
 
 from towerfeed.inputs.base.errors import GeneratorError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import Lock, check_cancelled
+from towerfeed.inputs.rows import script
 from towerfeed.inputs.rows.channel import Channel
-from towerfeed.inputs.rows.pickling import has_globals, pickled, script_globals, script_is_guarded
+from towerfeed.inputs.rows.pickling import by_value, pickled, script_globals
 
 MAX_WORKERS = 1024
 CALLS_EACH = 2  # One runs, and the next is at hand, so that a process never waits for its parent.
 
 _POLL_SECONDS = 0.2
+_KEPT_BYTES = 2**24
 _FILES_EACH, _OTHER_FILES = 2 + 3 * CALLS_EACH, 768  # descriptors, for a process and for all else
 _pools: "weakref.WeakSet[ProcessPool]" = weakref.WeakSet()
 _spawning, _serving = Lock(), threading.local()
@@ -60,7 +62,7 @@ def _serve(channels: list[Channel], name: str) -> None:
     answer: tuple[Any, Any, Any]
     with contextlib.suppress(EOFError, ConnectionError):
         first = channels[0].pipe
-        first.send(has_globals(first.recv()))
+        first.send(script.digests(first.recv()))
         sent = first.recv_bytes()
         first.send(None)
         while True:
@@ -92,6 +94,9 @@ def _loaded(sent: bytes, name: str) -> Any:
         torch.default_generator.seed()
         torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for a torch that the function imports
+    # Once glibc has freed a block, it keeps memory up to that size. It would otherwise give a
+    # row's pictures back to the system, and fault their pages in again for the next row.
+    np.empty(_KEPT_BYTES, np.uint8)
     return function
 
 
@@ -149,9 +154,41 @@ class _Parcel:
     """A function for processes that start together, which is pickled once for all of them."""
 
     def __init__(self, function: object, name: str) -> None:
-        self.name, self.lock = name, threading.Lock()
-        self.wanted = functools.cache(functools.partial(script_globals, function))
-        self.sent = functools.cache(functools.partial(pickled, function, name))
+        self._function, self.name, self._lock = function, name, threading.Lock()
+        self._names: set[str] | None = None
+        self._digests: script.Digests = {}
+        self._sent: dict[bool, bytes] = {}
+
+    def names(self) -> set[str]:
+        """What it uses of the main script."""
+        with self._lock:
+            if self._names is None:
+                self._names = script_globals(self._function)
+            return self._names
+
+    def sent(self, theirs: script.Digests) -> bytes:
+        """By name, if importing the script gave a process the values that this one has."""
+        names = self.names()
+        with self._lock:
+            self._digests |= script.digests(theirs.keys() - self._digests.keys())
+            changed = sorted(name for name in theirs if theirs[name] != self._digests[name])
+            by_name = not changed and names == theirs.keys()
+            if by_name not in self._sent:
+                self._sent[by_name] = self._pickled(by_name, changed)
+            return self._sent[by_name]
+
+    def _pickled(self, by_name: bool, changed: list[str]) -> bytes:
+        # A file that only this process has opened yet is no cause for a warning.
+        if changed := [name for name in changed if self._digests[name]]:
+            try:
+                return by_value(self._function)
+            except Exception as error:  # `__reduce__` may raise anything.
+                warn(
+                    f"{self.name} finds another {changed[0]} in its processes, which import the "
+                    f"script, since it cannot be copied to them ({error}). Pass that value as an "
+                    "argument, with functools.partial, or as an attribute."
+                )
+        return pickled(self._function, self.name, by_name)
 
 
 class _Worker:
@@ -168,7 +205,7 @@ class _Worker:
         self._unsent: _Parcel | None = parcel
         self._failure: str | None = None
         self._process = _Process(list(theirs), parcel.name)
-        self._has_script = import_script and script_is_guarded()
+        self._has_script = import_script and script.is_guarded()
         self._process.launch(self._has_script)
         for channel in theirs:
             channel.close()
@@ -185,15 +222,9 @@ class _Worker:
         return channel
 
     def _greet(self, parcel: _Parcel) -> None:
-        """Sends the function: by name, if importing the script gave the process all it uses."""
         first = self._first
-        with parcel.lock:
-            wanted = parcel.wanted()
-        first.pipe.send(wanted)
-        by_name = self._answered(first).pipe.recv()
-        with parcel.lock:
-            sent = parcel.sent(by_name)
-        first.pipe.send_bytes(sent)
+        first.pipe.send(parcel.names())
+        first.pipe.send_bytes(parcel.sent(self._answered(first).pipe.recv()))
         self._answered(first).pipe.recv()
         self._unsent = None
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError, GeneratorError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.seeds import hash64
 from towerfeed.inputs.columns.batches import cut, join, kind_of
 from towerfeed.inputs.columns.ragged import Ragged
@@ -76,7 +77,8 @@ class _Mapping(Transform):
             return self(_part(rows, start, stop)).batch()
 
         together = run(0, len(rows))
-        if names := differing(together, run(0, len(rows)), close):
+        again, drawn = generators.used_by(lambda: run(0, len(rows)))
+        if names := differing(together, again, close):
             raise ValueError(
                 f"The {self._name} gave two results for {names[0]!r} of the same rows, so the "
                 "stream would not repeat. Draw only from `seeds`. For random, numpy.random or "
@@ -97,6 +99,12 @@ class _Mapping(Transform):
             raise ValueError(
                 f"The {self._name} gives another {names[0]!r} for a row alone than among others. "
                 + remedy
+            )
+        if drawn:  # Not refused, since another thread of the program may have drawn.
+            warn(
+                f"The {self._name} uses the generator of {drawn[0]}, which threads and the program "
+                "share, so the stream will not repeat. Make one for row i with "
+                "np.random.default_rng(seeds[i]), or use MapRows(fn, processes=2)."
             )
 
     def _call(self, rows: Rows) -> tuple[Batch, object]:

@@ -28,7 +28,7 @@ from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
 from towerfeed.inputs.transforms.user import columns
 from towerfeed.inputs.transforms.user.guessing import result_column
-from towerfeed.inputs.transforms.user.row_calls import Function, Row, RowCalls, Run, split
+from towerfeed.inputs.transforms.user.row_calls import Function, Row, RowCalls, Run, tasks
 
 _RUNS_EACH = 2  # of a step, for each thread or process
 _RUN_BYTES = 2**23  # A process keeps as much shared memory as its largest run took.
@@ -120,11 +120,11 @@ class _Mapping(Transform):
     def _results(self, calls: RowCalls, rows: Rows) -> list[Row | Exception | None]:
         """For each sampled row, a copy of what the function makes of a copy of it."""
         results: list[Row | Exception | None] = []
-        given = split(copy.deepcopy(rows.batch())) if len(rows) else []
+        given = tasks(copy.deepcopy(rows.batch()), self._seeds(rows)) if len(rows) else []
         with naming(self._on(rows)):
-            for at, (seed, row) in enumerate(zip(self._seeds(rows).tolist(), given, strict=True)):
+            for at, task in enumerate(given):
                 try:
-                    results.append(copy.deepcopy(calls.result(at, seed, row, {})))
+                    results.append(copy.deepcopy(calls.result(at, task, {})))
                 except (CallError, Undecodable) as error:
                     results.append(named(error, self._on(rows), error.__cause__))
         return results
@@ -167,9 +167,8 @@ class _Mapping(Transform):
 
     def _check_repeats(self, calls: RowCalls, rows: Rows, results: list[Any]) -> None:
         """Warns if the function's results depend on more than the row and its seed."""
-        before = generators.states()
-        again: list[Any] = self._results(calls, rows)
-        drawn = [name for name, state in generators.states().items() if state != before.get(name)]
+        again: list[Any]
+        again, drawn = generators.used_by(lambda: self._results(calls, rows))
         odd = [
             at
             for at, (one, other) in enumerate(zip(results, again, strict=True))

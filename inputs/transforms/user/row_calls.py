@@ -11,7 +11,7 @@ import numpy as np
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows import generators
-from towerfeed.inputs.rows.collecting import collect, converted
+from towerfeed.inputs.rows.collecting import collect, converted, rows_of
 from towerfeed.inputs.rows.failures import CallError, Misfit, Undecodable, call
 from towerfeed.inputs.rows.items import array_of, flattened
 from towerfeed.inputs.rows.processes import result_array, sendable
@@ -20,6 +20,7 @@ from towerfeed.inputs.transforms.sizes import GIVE_ONE_SIZE, can_be_resized, own
 _OBJECT = np.dtype(object)
 
 Row = dict[str, Any]
+Task = tuple[Row, int, np.random.Generator]  # with the row's seed, and a generator of that
 Function = Callable[[Row, np.random.Generator], Mapping[str, object] | None]
 
 
@@ -37,14 +38,10 @@ class Run(NamedTuple):
     cause: BaseException | None = None
 
 
-def split(batch: Batch) -> list[Row]:
-    columns = [
-        [values[at : at + 1] for at in range(len(values))]
-        if isinstance(values, SparseRows)
-        else values
-        for values in batch.values()
-    ]
-    return [dict(zip(batch, row, strict=True)) for row in zip(*columns, strict=True)]
+def tasks(batch: Batch, seeds: np.ndarray) -> list[Task]:
+    """All at once: between calls, with the CPU's caches cold, a generator costs far more."""
+    pairs = zip(rows_of(batch, len(seeds)), seeds.tolist(), strict=True)
+    return [(row, seed, np.random.default_rng(seed)) for row, seed in pairs]
 
 
 def _array(name: str, value: Any, column: Column | None) -> Any:
@@ -66,13 +63,14 @@ class RowCalls:
     seeds_globals: bool
     declared: bool
 
-    def result(self, at: int, seed: int, row: Row, schema: Schema) -> Row | None:
+    def result(self, at: int, task: Task, schema: Schema) -> Row | None:
         """The arrays that the function makes of a row. Raises CallError or Misfit."""
+        row, seed, rng = task
         if self.seeds_globals:
-            again = functools.partial(self._on_a_copy, seed, row)
+            again = functools.partial(self._on_a_copy, row, seed, [rng])
             result = call(at, generators.seeded, seed, again)
         else:
-            result = call(at, self.fn, row, np.random.default_rng(seed))
+            result = call(at, self.fn, row, rng)
         if result is None:
             return None
         if not isinstance(result, Mapping):
@@ -91,22 +89,22 @@ class RowCalls:
                 made[key] = converted(at, _array, key, item, schema.get(key))
         return made
 
-    def _on_a_copy(self, seed: int, row: Row) -> object:
+    def _on_a_copy(self, row: Row, seed: int, unused: list[np.random.Generator]) -> object:
         own = {
             name: value.copy() if isinstance(value, np.ndarray) else value
             for name, value in row.items()
         }
         own |= {n: copy.deepcopy(v) for n, v in row.items() if isinstance(v, SparseRows)}
-        return self.fn(own, np.random.default_rng(seed))
+        return self.fn(own, unused.pop() if unused else np.random.default_rng(seed))
 
     def __call__(self, schema: Schema, seeds: np.ndarray, batch: Batch) -> Run:
         """Raises Misfit."""
         kept, failures = list[int](), list[CallError | Undecodable]()
 
         def results() -> Iterator[Row | None]:
-            for at, (seed, row) in enumerate(zip(seeds.tolist(), split(batch), strict=True)):
+            for at, task in enumerate(tasks(batch, seeds)):
                 try:
-                    result = self.result(at, seed, row, schema)
+                    result = self.result(at, task, schema)
                 except (CallError, Undecodable) as error:
                     failures.append(error)
                     return

@@ -42,14 +42,42 @@ if __name__ == "__main__":
     assert Inner.__call__ is method and inner.file is None
 """
 
+CHANGED = """
+import argparse, dataclasses
+
+@dataclasses.dataclass
+class Config:
+    size: int = 1
+
+ARGS, CONFIG, TABLE = argparse.Namespace(size=1), Config(), np.zeros(3, int)
+WORDS, ONES, RNG, LOCK = set("abcdef"), np.ones(9), np.random.default_rng(), threading.Lock()
+SAME = argparse.Namespace(words=WORDS, ones=ONES, call=lambda: 1)
+
+def of_namespace(row, rng): return {"x": ARGS.size}
+def of_object(row, rng): return {"x": CONFIG.size}
+def of_class(row, rng): return {"x": Config.size}
+def of_array(row, rng): return {"x": TABLE[1]}
+def by_name(row, rng): return {"x": bool(SAME and RNG) and __name__ == "__mp_main__"}
+def locked(row, rng): return {"x": LOCK and ARGS.size}
+
+if __name__ == "__main__":
+    ARGS.size, CONFIG.size, Config.size, TABLE[1] = 2, 3, 4, 5
+    for fn in of_namespace, of_object, of_class, of_array, by_name, locked:
+        show(fn)
+"""
+
 UNGUARDED = """
 import functools
+
+FILE = None
 
 @functools.cache
 def factor(depth):
     return factor(depth - 1) if depth else 2
 
 def doubled(row, rng):
+    global FILE
+    FILE = FILE or open(os.devnull)
     return {"x": row["x"] * factor(3)}
 
 import resource

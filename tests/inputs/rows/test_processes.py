@@ -74,6 +74,12 @@ def test_a_function_goes_by_name_where_that_works_and_else_by_value(tmp_path):
     assert out.replace("imported", "").split() == ["5", "6", "40", "8", "-4", "8"] and not err
 
 
+def test_processes_get_what_the_guarded_code_has_changed_or_there_is_a_warning(tmp_path):
+    out, err = python(script(tmp_path, programs.CHANGED))
+    assert out.replace("imported", "").split() == ["2", "3", "4", "5", "True", "1"]
+    assert err.count("Warning") == 1 and "locked of MapRows finds another ARGS" in err
+
+
 @pytest.mark.parametrize("as_file", [True, False])
 def test_a_program_with_no_guard_runs_once(tmp_path, as_file):
     file = script(tmp_path, programs.UNGUARDED)

@@ -27,6 +27,18 @@ def noisy(batch, seeds):
     return batch
 
 
+def test_seeding_a_generator_that_threads_share_gets_a_warning():
+    def reseeding(batch, seeds):
+        return {"u": [np.random.seed(seed >> 32) or np.random.random() for seed in seeds.tolist()]}
+
+    def own(batch, seeds):
+        return {"u": [np.random.default_rng(seed).random() for seed in seeds]}
+
+    with pytest.warns(UserWarning, match=r"reseeding .* numpy.random.*default_rng\(seeds\[i\]\)"):
+        feed(reseeding)
+    assert rows_of(feed(own), 2) == joined_ranks(feed(own), 3, 2)
+
+
 @pytest.mark.parametrize("lanes", [None, 6])
 def test_it_gives_one_stream_on_any_layout_and_after_a_resume(lanes):
     ours = feed(noisy, lanes=lanes)

@@ -70,7 +70,7 @@ def test_processes_seed_the_global_generators_for_each_row():
 
     right = rows_of(one := feed(1), 4)
     assert (
-        right["u"][0] == [0.1672465077409948, 0.43563590895455595]
+        right["u"][0] == [0.1672465077409948, 0.939075354579069]
         and len(np.unique(right["u"])) == 48
     )
     later = joined_ranks(feed(2).restore(one.state(2)), 2, 2)
@@ -98,6 +98,7 @@ def test_making_a_feed_leaves_the_programs_generators_alone(processes):
     [
         (lambda row, _: {"u": np.random.random()}, 0, "two results for row 0 .*processes=2"),
         (lambda row, _: {"rare": random.random() < 0}, 0, "draws from random, .*processes=2"),
+        (lambda row, _: {"u": random.seed(7) or random.random()}, 0, "draws from random, "),
         (lambda row, _: {"u": np.random.default_rng().random()}, 1, "two results .* no generator"),
     ],
 )
