@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +25,6 @@ from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
 from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import Keys, Read, Source
 from towerfeed.inputs.sources.spans import SpansByKey, in_bytes
-
-T = TypeVar("T")
 
 _OPEN_PIECES = 16
 _RUN_BYTES = 2**22  # of single rows at a time, so that they stay in the CPU's cache
@@ -121,7 +119,7 @@ class Cached(Source):
         names = [name for name in self.schema if keys is None or name in keys]
 
         def in_piece(number: int, rows: np.ndarray) -> Batch:
-            return self._in_piece(number, lambda p: p.rows(rows - self._starts[number], names))
+            return self._in_piece(number, rows - self._starts[number], names)
 
         def by_piece(rows: np.ndarray) -> Batch:
             return read_in_groups(self._starts, rows, in_piece) if names else {}
@@ -158,7 +156,7 @@ class Cached(Source):
             return super().spans(keys, rows, starts, stops)
         with self._lock:
             mapped = self._mapped = self._mapped or MappedPieces(self._starts, *self._stored)
-        raw, at = mapped.find(rows, self._in_piece, self.access.threads)
+        raw, at = mapped.find(rows, self._open, self._blame)
         codec, found = self._form.codec, SpansByKey()
         at += codec.fixed_bytes
         for name, item in self._form.spanned.items():
@@ -169,21 +167,27 @@ class Cached(Source):
             at += lengths * item
         return found
 
-    def _in_piece(self, number: int, read: Callable[[PieceFile], T]) -> T:
+    def _in_piece(self, number: int, rows: np.ndarray, names: list[str]) -> Batch:
         """A file with a new date is opened again, as hashes vouch for its bytes."""
         check_cancelled()
         if piece := self._pieces.get(number):
             with contextlib.suppress(Damaged):
-                return read(piece)
-        path = self._layout.piece(number)
+                return piece.rows(rows, names)
         try:
-            piece = PieceFile(path, self._form)
-            if piece.hash != self._hashes.item(number):
-                raise Damaged("has changed since it was written")
+            piece = self._open(number)
             self._pieces = dict([*self._pieces.copy().items()][-_OPEN_PIECES:]) | {number: piece}
-            return read(piece)
+            return piece.rows(rows, names)
         except Damaged as error:
-            raise self._damaged(path, error) from error
+            raise self._blame(number, error) from error
+
+    def _open(self, number: int) -> PieceFile:
+        piece = PieceFile(self._layout.piece(number), self._form)
+        if piece.hash != self._hashes.item(number):
+            raise Damaged("has changed since it was written")
+        return piece
+
+    def _blame(self, number: int, cause: Damaged) -> DataError:
+        return self._damaged(self._layout.piece(number), cause)
 
     def _damaged(self, path: str, cause: object) -> DataError:
         """Removes the file, so that the next run makes it anew, unless another run already has."""

@@ -1,23 +1,35 @@
 """A cache's pieces, mapped into memory, from which spans are copied straight into a batch."""
 
-import collections
-import functools
+import itertools
 import weakref
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from towerfeed.inputs.base.threads import Lock
-from towerfeed.inputs.caching.piece_file import PieceFile
-from towerfeed.inputs.caching.tables import reading
+from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.threads import Lock, check_cancelled
+from towerfeed.inputs.caching.tables import Damaged, Tables, digest, reading
 from towerfeed.inputs.files import mapping
-from towerfeed.inputs.files.stores import concurrently
+from towerfeed.inputs.native.search import search
 
-InPiece = Callable[[int, Callable[[PieceFile], None]], None]
+Open, Blame = Callable[[int], Tables], Callable[[int, Damaged], DataError]
 
 MAX_MAPPED = 2**14  # pieces, over all of a process's caches: the system limits its mappings
 _live: weakref.WeakSet["MappedPieces"] = weakref.WeakSet()
 _listing = Lock()
+
+
+class _Extents(NamedTuple):
+    mapped: np.ndarray
+    bounds: list[int]
+    hashes: list[int]
+
+    def check(self) -> None:
+        _load(self.mapped)
+        data = self.mapped.data
+        if [digest(data[a:b]) for a, b in itertools.pairwise(self.bounds)] != self.hashes:
+            raise Damaged("is damaged")
 
 
 class _Space(mapping.Space):
@@ -29,8 +41,36 @@ class _Space(mapping.Space):
     """
 
     def __init__(self, sizes: np.ndarray) -> None:
-        super().__init__(sizes.tolist())
+        large = sizes.max() >= mapping.HUGE_PAGE
+        super().__init__(sizes.tolist(), mapping.HUGE_PAGE if large else mapping.ALIGNMENT)
         self.pieces, self.records = np.full(len(sizes), -1), np.full(len(sizes), -1)
+        self._tables: dict[int, list[np.ndarray]] = {}
+
+    def add_piece(self, number: int, piece: Tables) -> None:
+        """After this, the piece's file is not needed."""
+        with reading():
+            place = self.add(piece.file)
+        mapped = self.bytes[place : place + piece.file.size]
+        self._tables[number] = [piece.within(mapped, n) for n in ("records", "extents", "hashes")]
+        self.pieces[number] = place
+        self.records[number] = (self._tables[number][0].ctypes.data - self.bytes.ctypes.data) // 8
+
+    def extents(self, number: int, first: int, stop: int) -> _Extents:
+        """Those that hold these rows of a piece."""
+        records, cuts, hashes = self._tables[number]
+        low, high = cuts.searchsorted(records[first], "right") - 1, cuts.searchsorted(records[stop])
+        cuts = cuts[low : high + 1]
+        mapped = self.bytes[self.pieces[number] :][cuts[0] : cuts[-1]]
+        return _Extents(mapped, (cuts - cuts[0]).tolist(), hashes[low:high].tolist())
+
+    def check_end(self, number: int) -> None:
+        """Finds a file that has been cut since it was mapped. Its tables come last."""
+        _load(self._tables[number][-1][-1:].view(np.uint8))
+
+
+def _load(mapped: np.ndarray) -> None:
+    if not mapping.load(mapped):
+        raise Damaged("is cut short or cannot be read")
 
 
 class MappedPieces:
@@ -52,45 +92,45 @@ class MappedPieces:
             _live.add(self)
 
     def find(
-        self, rows: np.ndarray, in_piece: InPiece, threads: int
+        self, rows: np.ndarray, open_piece: Open, blame: Blame
     ) -> tuple[np.ndarray, np.ndarray]:
         """An array of uint8, and where each row's record starts in it.
 
-        `in_piece(number, use)` calls `use` on that piece, and says what is wrong with it.
+        Both functions take a piece's number. `blame` gives the error for a damaged one.
         """
-        units = self._units.searchsorted(rows, "right") - 1
+        units = search(self._units, rows)
         space, pieces = self._space, self._pieces[units]
         if not self._checked[units].all() or space.records[pieces].min() < 0:
             with self._lock:  # Other threads mostly want the same units, and would read them too.
-                space = self._prepare(np.unique(units), in_piece, threads)
+                space = self._prepare(units, open_piece, blame)
         entries = space.records[pieces] + rows - self._starts[pieces]
         return space.bytes, space.pieces[pieces] + space.bytes.view("<i8")[entries]
 
-    def _prepare(self, units: np.ndarray, in_piece: InPiece, threads: int) -> _Space:
+    def _prepare(self, units: np.ndarray, open_piece: Open, blame: Blame) -> _Space:
+        """On one thread, as several would mostly pass the GIL around. The disk works ahead."""
         with _listing:
             counts = [each._space.count for each in _live]
         if sum(counts) > MAX_MAPPED and self._space.count > MAX_MAPPED // len(counts):
             self._space = _Space(self._sizes)  # The old one goes when no batch needs it.
         space = self._space
-        units = units[~self._checked[units] | (space.records[self._pieces[units]] < 0)]
-        by_piece = collections.defaultdict[int, list[int]](list)
-        for unit, number in zip(units.tolist(), self._pieces[units].tolist(), strict=True):
-            by_piece[number].append(unit)
-
-        def prepare(number: int) -> None:
-            in_piece(number, functools.partial(self._check, space, number, by_piece[number]))
-
-        concurrently(prepare, list(by_piece), threads)
-        return space
-
-    def _check(self, space: _Space, number: int, units: list[int], piece: PieceFile) -> None:
-        if space.records[number] < 0:
-            records = piece.offset_of("records")
-            with reading():
-                space.pieces[number] = place = space.add(piece.file)
-            space.records[number] = (place + records) // 8
-        mapped, first = space.bytes[space.pieces[number] :], self._starts[number]
-        for unit in units:
-            if not self._checked[unit]:
-                piece.check(mapped, self._units[unit] - first, self._units[unit + 1] - first)
+        units = np.unique(units[~self._checked[units] | (space.records[self._pieces[units]] < 0)])
+        started = []
+        try:
+            for number, own in itertools.groupby(units.tolist(), self._pieces.item):
+                check_cancelled()
+                if space.records[number] < 0:
+                    space.add_piece(number, open_piece(number))
+                else:
+                    space.check_end(number)
+                for unit in itertools.filterfalse(self._checked.item, own):
+                    rows = self._units[unit : unit + 2] - self._starts[number]
+                    started.append((unit, extents := space.extents(number, *rows.tolist())))
+                    mapping.start_loading(extents.mapped)
+            for unit, extents in started:
+                check_cancelled()
+                number = self._pieces.item(unit)
+                extents.check()
                 self._checked[unit] = True
+        except Damaged as error:
+            raise blame(number, error) from error
+        return space

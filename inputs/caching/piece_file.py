@@ -14,7 +14,6 @@ from towerfeed.inputs.columns.batches import count_rows, kind_of
 from towerfeed.inputs.columns.gather import gather_runs, ranges
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
-from towerfeed.inputs.files import mapping
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES
 from towerfeed.inputs.sources.source import Keys
@@ -79,7 +78,7 @@ def write_piece(write: Write, form: Format, parts: Iterable[Converted]) -> None:
             if name in form.measured:
                 tables[f"lengths/{name}"].append(batch[name].lengths if column.ragged else lengths)
         records, bounds, crcs = form.codec.records(batch, count)
-        data, cuts = records.data, _extents(bounds, form.codec.fixed_bytes)
+        data, cuts = records.data, _extents(bounds, form)
         hashes = [digest(data[a:b]) for a, b in itertools.pairwise(cuts.tolist())]
         tables["hashes"].append(np.array(hashes, np.uint64))
         tables["extents"].append(cuts[1:] + size)
@@ -103,11 +102,16 @@ def write_piece(write: Write, form: Format, parts: Iterable[Converted]) -> None:
     writer.finish({"rows": len(starts) - 1, "bytes": content, "counts": counts})
 
 
-def _extents(bounds: np.ndarray, fixed_bytes: int) -> np.ndarray:
-    """Where to cut records for hashing. A large one's fixed part can be read alone."""
+def _extents(bounds: np.ndarray, form: Format) -> np.ndarray:
+    """Where to cut records for hashing. A large one's fixed part can be read alone.
+
+    Tokens by themselves are only read in units, which is quicker with few cuts.
+    """
     large = np.flatnonzero(np.diff(bounds) >= SINGLE_ROW_BYTES // 2)
+    if all(column.ragged and column.dtype.kind in "iu" for column in form.schema.values()):
+        large = large[:0]
     cuts = [np.arange(0, bounds[-1], _EXTENT_BYTES), bounds[-1:]]
-    return np.unique(np.concatenate([*cuts, bounds[large], bounds[large] + fixed_bytes]))
+    return np.unique(np.concatenate([*cuts, bounds[large], bounds[large] + form.codec.fixed_bytes]))
 
 
 class PieceFile(Tables):
@@ -133,22 +137,6 @@ class PieceFile(Tables):
             raw = self._bytes(starts, np.full(len(rows), codec.fixed_bytes))
             batch = codec.decode_fixed(raw.reshape(len(rows), -1))
         return {name: batch[name] for name in names}
-
-    def check(self, mapped: np.ndarray, first: int, stop: int) -> None:
-        """Reads and checks the records of these rows, in a mapping of the file."""
-        records, cuts = self._table("records"), self._table("extents")
-        low, high = cuts.searchsorted(records[first], "right") - 1, cuts.searchsorted(records[stop])
-        data, bounds = mapped.data, cuts[low : high + 1].tolist()
-        if not mapping.load(mapped[bounds[0] : bounds[-1]]):
-            raise Damaged("is cut short or cannot be read")
-        found = [digest(data[a:b]) for a, b in itertools.pairwise(bounds)]
-        if found != self._table("hashes")[low:high].tolist():
-            raise Damaged("is damaged")
-
-    def offset_of(self, name: str) -> int:
-        """Where a table lies in the file. It is checked first."""
-        self._table(name)
-        return super().offset_of(name)
 
     def _bytes(self, starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
         """Ranges of the records, end to end. Each extent that they touch is read once."""

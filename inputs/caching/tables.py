@@ -80,9 +80,6 @@ class Tables:
     def __contains__(self, name: str) -> bool:
         return name in self._listed
 
-    def offset_of(self, name: str) -> int:
-        return self._listed[name][1]
-
     def read(self, name: str) -> np.ndarray:
         dtype, offset, count, right = self._listed[name]
         with reading():
@@ -93,12 +90,16 @@ class Tables:
 
     def mapped(self, name: str, check: bool = True, writable: bool = False) -> np.ndarray:
         """A table that is left on disk, and outlasts the file's removal. Writes stay private."""
-        dtype, offset, count, right = self._listed[name]
         if self._map is None:
             with reading():
                 self._map = side_by_side([self.file])  # It holds no descriptor.
             self._map = np.memmap(self.file.path, mode="c") if writable else self._map
-        table = np.frombuffer(self._map, dtype, count, offset)
+        return self.within(self._map, name, check)
+
+    def within(self, mapped: np.ndarray, name: str, check: bool = True) -> np.ndarray:
+        """A table, in a mapping of the file."""
+        dtype, offset, count, right = self._listed[name]
+        table = np.frombuffer(mapped, dtype, count, offset)
         if check and digest(table.data) != right:
             raise Damaged("is damaged")
         return table

@@ -64,7 +64,7 @@ class File:
         if self.is_remote:
             return read_ranges([(self, offset, size)])[0]
         self._require(offset, size)
-        with self._descriptor() as descriptor:
+        with self.descriptor() as descriptor:
             data = os.pread(descriptor, size, offset)
         # One call gives at most 2 GiB.
         if len(data) < size:
@@ -81,7 +81,7 @@ class File:
             view[:] = self.read(offset, len(view))
             return
         self._require(offset, len(view))
-        with self._descriptor() as descriptor:
+        with self.descriptor() as descriptor:
             count = os.preadv(descriptor, [view], offset)
         if count < len(view):
             view[count:] = self._rest(offset, len(view), count)
@@ -117,7 +117,7 @@ class File:
         return self.read(offset + done, size - done)
 
     @contextlib.contextmanager
-    def _descriptor(self) -> Iterator[int]:
+    def descriptor(self) -> Iterator[int]:
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
         except FileNotFoundError as error:

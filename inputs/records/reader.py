@@ -5,7 +5,7 @@ import os
 import re
 
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.files import files, signatures, storage
+from towerfeed.inputs.files import files, signatures, storage, stores
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.record_table import open_table
 from towerfeed.inputs.sources.source import Source
@@ -36,6 +36,12 @@ def _no_records(folder: str) -> MissingDataError:
     if is_ours(folder):
         return MissingDataError(
             f"{folder} is one file. Pass its folder, {os.path.dirname(folder)}."
+        )
+    marks = (f"{folder}/{below}{stores.CACHE_DESCRIPTION}" for below in ("", "*/"))
+    if not storage.is_url(folder) and any(map(storage.store_of(folder).glob, marks)):
+        return MissingDataError(
+            f"{folder} holds a cache, which only `cache` opens. For records, pass what `cache` "
+            "returns to write_records."
         )
     if foreign := _foreign(folder):
         return MissingDataError(f"{folder} has no {manifest.FILE_NAME}, and {foreign}")

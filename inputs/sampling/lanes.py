@@ -8,6 +8,7 @@ import numpy as np
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.native.permutation import permute, permute_each
+from towerfeed.inputs.native.search import search
 from towerfeed.inputs.sampling.stream import Order, Piece, Stream, Window
 from towerfeed.inputs.sampling.windows import (
     RecentCache,
@@ -17,7 +18,6 @@ from towerfeed.inputs.sampling.windows import (
     runs_between,
     typical_window_rows,
     window_cuts,
-    window_rows,
 )
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
@@ -102,7 +102,7 @@ def _rows_in(windows: list[Window], counts: list[int], places: np.ndarray) -> np
     places = permute_each(places - starts[own], sizes[own], keys[own]) + offsets_of(sizes)[own]
     firsts = np.concatenate([window.firsts for window in windows])
     lengths = np.concatenate([window.lengths for window in windows])
-    return window_rows(windows[0]._replace(firsts=firsts, lengths=lengths), places)
+    return search(offsets_of(lengths)[:-1], places, firsts)
 
 
 class LaneStream(Stream):

@@ -13,6 +13,7 @@ from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.mapped_index import mapped_index
 from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
 from towerfeed.inputs.native.permutation import permute, permute_each
+from towerfeed.inputs.native.search import search
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 _CHUNK = 2**17  # documents at a time, so that no temporary array grows with the data
@@ -46,14 +47,10 @@ class Shuffle:
     def documents(self, places: np.ndarray) -> np.ndarray:
         if self.seed is None:
             return places
-        run, runs = self.runs.searchsorted(places, "right") - 1, self.runs
-        keys = hash64(derive_key(self.seed, "pack"), run.astype(np.uint64))
-        places = runs[run] + permute_each(places - runs[run], runs[run + 1] - runs[run], keys)
-        if self.units is None:
-            return places
-        firsts, starts = self.units
-        unit = starts.searchsorted(places, "right") - 1
-        return places - starts[unit] + firsts[unit]
+        run = search(self.runs, places)
+        keys, firsts = hash64(derive_key(self.seed, "pack"), run.view(np.uint64)), self.runs[run]
+        places = firsts + permute_each(places - firsts, self.runs[run + 1] - firsts, keys)
+        return places if self.units is None else search(self.units[1][:-1], places, self.units[0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,10 +60,11 @@ class Layout:
     Attributes:
         starts: Where the document at each place starts, in tokens over all rows; then the end.
         run_rows: The first row of each run, then their number.
-        order: The document at each place, unless that is the shuffle itself.
+        order: The document at each place, if that is not left to the shuffle.
     """
 
     length: int
+    whole: bool
     shuffle: Shuffle
     starts: np.ndarray
     run_rows: np.ndarray
@@ -113,7 +111,7 @@ def lay_out(
         return Index({}, tables | {"runs": shuffle.runs})
 
     tables = mapped_index(len(lengths), key, "packing1", f"packing {name}", build).arrays
-    return Layout(length, Shuffle(seed, tables.pop("runs"), units), **tables)
+    return Layout(length, whole, Shuffle(seed, tables.pop("runs"), units), **tables)
 
 
 def _run_starts(runs: RunRule, order: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -129,15 +127,19 @@ def _run_starts(runs: RunRule, order: np.ndarray, lengths: np.ndarray) -> np.nda
 def _end_to_end(lengths: np.ndarray, length: int, shuffle: Shuffle) -> dict[str, np.ndarray]:
     """Documents follow each other, and are cut where a row ends."""
     starts, rows = np.empty(len(lengths) + 1, np.int64), [0]
+    # Shuffled units and their short runs take several times as long to compute as to look up.
+    listed = {"order": np.empty(len(lengths), np.uint32)} if shuffle.units else {}
     for first, stop in itertools.pairwise(shuffle.runs.tolist()):
         end = rows[-1] * length
         for low in range(first, stop, _CHUNK):
-            places = np.arange(low, min(low + _CHUNK, stop))
-            offsets = offsets_of(lengths[shuffle.documents(places)]) + end
-            starts[low : low + len(places)], end = offsets[:-1], int(offsets[-1])
+            documents = shuffle.documents(np.arange(low, high := min(low + _CHUNK, stop)))
+            offsets = offsets_of(lengths[documents]) + end
+            starts[low:high], end = offsets[:-1], int(offsets[-1])
+            if listed:
+                listed["order"][low:high] = documents
         rows.append(-(-end // length))
     starts[-1] = rows[-1] * length
-    return {"starts": starts, "run_rows": np.array(rows)}
+    return {"starts": starts, "run_rows": np.array(rows)} | listed
 
 
 def _best_fit(lengths: np.ndarray, length: int, shuffle: Shuffle) -> dict[str, np.ndarray]:

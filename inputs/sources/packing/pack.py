@@ -118,7 +118,7 @@ class Packed(Source):
     def stream_fingerprint(self) -> str:
         layout = self._layout
         seed, units = layout.shuffle.seed, layout.shuffle.units or ()
-        options = [seed, layout.order is None, self._predicted, schema_parts(self.schema)]
+        options = [seed, not layout.whole, self._predicted, schema_parts(self.schema)]
         return fingerprint_of("pack", self._base.stream_fingerprint, options, layout.starts, *units)
 
 

@@ -16,9 +16,11 @@ from tests.support import everything, flip_bit
 from towerfeed import DataError, Feed, Ragged, pack
 from towerfeed.inputs.caching import mapped, piece_file
 from towerfeed.inputs.caching.cache import cache
+from towerfeed.inputs.caching.entries import entries
 from towerfeed.inputs.caching.job import Conversion
 from towerfeed.inputs.columns.schema import Column
 from towerfeed.inputs.files import mapping
+from towerfeed.inputs.files.files import File
 from towerfeed.inputs.records import known
 from towerfeed.inputs.records.record_table import IndexedTable
 from towerfeed.inputs.sources.packing import pack as packing
@@ -223,6 +225,43 @@ def test_a_mapped_piece_that_is_cut_before_a_unit_is_checked_is_named(tmp_path, 
         pytest.skip("This system cannot tell without ending the process.")
     with pytest.raises(DataError, match=f"{path.name} is cut short"):
         packed.read([15])
+
+
+def test_removing_or_making_again_a_cache_in_use_never_harms_what_is_mapped(tmp_path, monkeypatch):
+    monkeypatch.setattr(piece_file, "_UNIT_BYTES", 2**14)
+    documents = corpus([5000] * 128)
+    packed = pack(arrays(tokens=documents).cache(tmp_path), 500, seed=None)
+    right = np.concatenate(documents).reshape(-1, 500)
+    packed.read([0])
+    for entry in entries(str(tmp_path)):
+        entry.remove()
+    np.testing.assert_array_equal(packed.read(np.arange(20))["tokens"], right[:20])
+    with pytest.raises(DataError, match="piece is missing"):
+        packed.read([20])
+    arrays(tokens=documents).cache(tmp_path)
+    np.testing.assert_array_equal(everything(packed)["tokens"], right)
+
+
+def test_a_file_that_is_replaced_by_a_shorter_one_is_not_mapped(tmp_path):
+    (path := tmp_path / "a").write_bytes(bytes(10**5))
+    file = File.at(path)
+    path.write_bytes(b"1")
+    with pytest.raises(DataError, match="changed"):
+        mapping.side_by_side([file])
+
+
+def test_pieces_of_huge_pages_give_their_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "HUGE_PAGE", 2 * mapping.ALIGNMENT)
+    one_epoch(source := arrays(tokens=BOOKS).cache(tmp_path))
+    space = source._mapped._space
+    assert not ((space.bytes.ctypes.data + space.pieces) % mapping.HUGE_PAGE).any()
+
+
+def test_from_records_says_that_a_cache_is_none(tmp_path):
+    arrays(tokens=BOOKS).cache(tmp_path)
+    for folder in (tmp_path, *tmp_path.iterdir()):
+        with pytest.raises(FileNotFoundError, match=r"holds a cache.* write_records"):
+            towerfeed.from_records(folder)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The tables of many documents, which are built once and mapped."""
 
+import resource
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -111,6 +112,27 @@ def test_a_folder_that_cannot_be_written_costs_a_warning(folder):
     folder.parent.write_bytes(b"")
     with pytest.warns(UserWarning, match="cannot be kept .* TOWERFEED_CACHE"):
         packed = pack(arrays(tokens=DOCUMENTS), 16, targets=True)
+    np.testing.assert_equal(everything(packed), right_rows(16))
+
+
+def test_a_full_disk_costs_a_warning_and_leaves_nothing(folder):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    with pytest.warns(UserWarning, match="cannot be kept"):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+        try:
+            packed = pack(arrays(tokens=DOCUMENTS), 16, targets=True)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    np.testing.assert_equal(everything(packed), right_rows(16))
+    assert not list(folder.iterdir())
+
+
+def test_tables_that_are_removed_in_use_keep_working(tmp_path, folder):
+    path = write_megatron(tmp_path / "a", [[d] for d in DOCUMENTS])
+    packed = pack(from_token_file(path), 16, targets=True)
+    for entry in entries(str(folder.parent)):
+        entry.remove()
+    assert not list(folder.glob("*"))
     np.testing.assert_equal(everything(packed), right_rows(16))
 
 
