@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -212,6 +214,19 @@ def test_images_reach_a_model_under_its_names(make):
     found = trainer.predict(evaluation(towerfeed.from_arrays({"image": images.numpy()}), 4))
     np.testing.assert_allclose(found.predictions, right.logits.detach(), atol=1e-6)
     assert "test_loss" not in found.metrics
+
+
+def test_the_process_group_outlives_the_model(make, monkeypatch):
+    """Else a run on gloo hangs at its end now and then."""
+    trainer, at_exit = make(), []
+    monkeypatch.setattr("atexit.register", at_exit.append)
+    monkeypatch.setattr(torch.distributed, "group", types.SimpleNamespace(WORLD=set()))
+    group = weakref.ref(torch.distributed.group.WORLD)
+    trainer.end()
+    torch.distributed.group.WORLD = None
+    assert group() is not None
+    at_exit.pop()()
+    assert group() is None
 
 
 def test_mistakes_are_named(make):

@@ -3,6 +3,7 @@
 The last rank is killed as it starts a step past LAST.
 """
 
+import faulthandler
 import json
 import os
 import runpy
@@ -25,6 +26,7 @@ def noted(trainer, model, inputs, *count):
 
 
 Trainer.training_step = noted
+faulthandler.dump_traceback_later(50)  # If it hangs, the output says where.
 sys.path.insert(0, "examples")
 try:
     runpy.run_path(f"examples/{example}.py", run_name="__main__")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
 import functools
@@ -170,6 +171,16 @@ class Trainer(transformers.Trainer):
             metrics[f"{metric_key_prefix}_loss"] = loss / weight if weight else float("nan")
         predictions, labels = run.in_order((output.predictions, output.label_ids))
         return EvalLoopOutput(predictions, labels, metrics, int(rows))
+
+    def end(self) -> None:
+        """The process group is kept until exit, so that it outlives the model.
+
+        If DDP held the last reference, it would wait with the GIL for gloo's threads, which may
+        still need the GIL to free their last tensors. That hangs for ever.
+        """
+        if torch.distributed.is_available():
+            atexit.register([torch.distributed.group.WORLD].clear)
+        super().end()
 
     @functools.cached_property
     def _causal(self) -> bool:
