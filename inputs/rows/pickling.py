@@ -1,6 +1,7 @@
 """Users' functions as bytes for another process: by name where that works, else by value."""
 
 import contextlib
+import copy
 import dis
 import functools
 import io
@@ -34,8 +35,23 @@ class Portable(Generic[T]):
     def __call__(self, *arguments: Any, **options: Any) -> T:
         return self.fn(*arguments, **options)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Portable[T]":
+        return Portable(copy.deepcopy(self.fn, memo), self.name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _portable, (pickled(self.fn, self.name, not script_globals(self.fn)), self.name)
+
+
+class HoldsFunction:
+    """Lets plain pickle take an object whose attribute `fn` is a lambda or a closure."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        fn = vars(self)["fn"]
+        return vars(self) | {"fn": Portable(fn) if "<" in getattr(fn, "__qualname__", "") else fn}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        fn = state["fn"]
+        vars(self).update(state, fn=fn.fn if isinstance(fn, Portable) else fn)
 
 
 def _portable(sent: bytes, name: str) -> Portable[Any]:

@@ -21,13 +21,14 @@ from towerfeed.inputs.rows import generators
 from towerfeed.inputs.rows.comparing import close, differing
 from towerfeed.inputs.rows.failures import function_name
 from towerfeed.inputs.rows.items import array_of
+from towerfeed.inputs.rows.pickling import HoldsFunction
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Step, Transform
 from towerfeed.inputs.transforms.user import columns
 
 
 @dataclasses.dataclass(frozen=True)
-class MapBatch(Step):
+class MapBatch(Step, HoldsFunction):
     """Replaces some rows with `fn(batch, seeds)`. It never sees padding.
 
     `batch` is a dict of NumPy columns, with `index`, and `fn` may change and return it. It has
@@ -54,7 +55,7 @@ class MapBatch(Step):
 
 class _Mapping(Transform):
     def __init__(self, step: MapBatch, context: BindContext) -> None:
-        self._fn, self._given, self._number = step.fn, context.schema, context.seen["MapBatch"] - 1
+        self._step, self._given, self._number = step, context.schema, context.seen["MapBatch"] - 1
         self._name = f"function {function_name(step.fn)} of MapBatch"
         if not len(sample := context.sample()):
             raise DataError(
@@ -110,7 +111,7 @@ class _Mapping(Transform):
     def _call(self, rows: Rows) -> tuple[Batch, object]:
         seeds = hash64(rows.work.key("MapBatch", self._number), rows.positions.astype(np.uint64))
         given = {name: rows[name] for name in self._given} | {"index": rows["index"].copy()}
-        return given, self._fn(dict(given), seeds)
+        return given, self._step.fn(dict(given), seeds)
 
     def _called(self, rows: Rows) -> tuple[Batch, Batch]:
         """What the function was given, and what it made of that."""

@@ -21,7 +21,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.rows import generators
 from towerfeed.inputs.rows.comparing import differing
 from towerfeed.inputs.rows.failures import CallError, Undecodable, function_name, named, naming
-from towerfeed.inputs.rows.pickling import copied
+from towerfeed.inputs.rows.pickling import HoldsFunction, copied
 from towerfeed.inputs.rows.processes import CALLS_EACH, MAX_WORKERS, ProcessPool
 from towerfeed.inputs.rows.schemas import Declared, guess_column, guess_schema, parse_schema
 from towerfeed.inputs.transforms.rows import Rows
@@ -38,7 +38,7 @@ Answer = Callable[[Schema, np.ndarray, Batch], contextlib.AbstractContextManager
 
 
 @dataclasses.dataclass(frozen=True)
-class MapRows(Step):
+class MapRows(Step, HoldsFunction):
     """Replaces each row with `fn(row, rng)`, or masks it if that is None. It never sees padding.
 
     `row` is a dict of the row's values, with `index`, and `fn` may change and return it. `rng` is

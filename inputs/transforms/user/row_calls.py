@@ -14,6 +14,7 @@ from towerfeed.inputs.rows import generators
 from towerfeed.inputs.rows.collecting import collect, converted, rows_of
 from towerfeed.inputs.rows.failures import CallError, Misfit, Undecodable, call
 from towerfeed.inputs.rows.items import array_of, flattened
+from towerfeed.inputs.rows.pickling import HoldsFunction
 from towerfeed.inputs.rows.processes import result_array, sendable
 from towerfeed.inputs.transforms.sizes import GIVE_ONE_SIZE, can_be_resized, own_size_advice
 
@@ -51,7 +52,7 @@ def _array(name: str, value: Any, column: Column | None) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class RowCalls:
+class RowCalls(HoldsFunction):
     """It is what a process is sent.
 
     Attributes:

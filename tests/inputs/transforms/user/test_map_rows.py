@@ -1,3 +1,4 @@
+import copy
 import io
 import multiprocessing
 import os
@@ -38,6 +39,17 @@ def test_threads_and_processes_give_one_stream():
     sent = rows_of(pickle.loads(pickle.dumps(feed(16, 2))).restore(feed(3).state(0)), 3)
     assert len(set(sent.pop("pid")) - {os.getpid()}) == 2 and sent == right
     assert_no_process_is_left()
+
+
+def test_a_feed_of_lambdas_pickles_and_copies():
+    lock, gain = threading.Lock(), 3
+    rows = T.MapRows(lambda row, _: {"x": row["x"] * gain})
+    recipe = [T.RandomApply(rows, p=1), T.MapBatch(lambda batch, _: {"x": batch["x"] + 1})]
+    source = from_arrays({"x": np.arange(20.0)})
+    got = rows_of(pickle.loads(pickle.dumps(Feed(source, 20, seed=1, recipe=recipe))), 1)
+    assert got["x"] == [3 * row + 1 for row in got["index"]]
+    locked = T.MapRows(lambda row, _: lock and row)
+    assert copy.deepcopy(locked).fn is locked.fn
 
 
 @pytest.mark.parametrize("processes", [0, 1])
