@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from towerfeed.inputs.base.threads import check_cancelled
-from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
 from towerfeed.inputs.native.permutation import permute
+from towerfeed.inputs.native.search import search
 from towerfeed.inputs.sampling.stream import Piece, Window
 from towerfeed.inputs.sources.access import Access
 from towerfeed.inputs.sources.source import Source
@@ -33,28 +33,9 @@ class RecentCache(Generic[T]):
         return found
 
 
-@compiled(6)
-def _rows_kernel(k: Kernel, *arguments: Value) -> None:
-    """A binary search without branches, which shuffled places would mostly mispredict."""
-    out, places, count, starts, firsts, runs = arguments
-    for i in k.range(count):
-        place, low, left = k.load(places + i * 8), k.variable(), Variable(runs)
-        with k.loop_while(lambda left=left: left.get() > 1):  # type: ignore[misc]
-            half = left.get() >> 1
-            beyond = (place - k.load(starts + (low.get() + half) * 8)).shift_signed(63)
-            low.set(low.get() + (half & ~beyond))
-            left.set(left.get() - half)
-        at = low.get() * 8
-        k.store(out + i * 8, place - k.load(starts + at) + k.load(firsts + at))
-
-
 def window_rows(window: Window, places: np.ndarray) -> np.ndarray:
     """The rows at `places` of a window."""
-    starts, firsts = np.cumsum(window.lengths) - window.lengths, window.firsts
-    places, starts, firsts = (np.ascontiguousarray(a, np.int64) for a in (places, starts, firsts))
-    rows = np.empty_like(places)
-    _rows_kernel()(rows, places, len(places), starts, firsts, len(starts))
-    return rows
+    return search(np.cumsum(window.lengths) - window.lengths, places, window.firsts)
 
 
 class WindowSequence:
