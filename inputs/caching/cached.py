@@ -155,8 +155,10 @@ class Cached(Source):
         if not self.maps(keys):
             return super().spans(keys, rows, starts, stops)
         with self._lock:
-            mapped = self._mapped = self._mapped or MappedPieces(self._starts, *self._stored)
-        raw, at = mapped.find(rows, self._open, self._blame)
+            self._mapped = self._mapped or MappedPieces(
+                self._starts, *self._stored, self.access.threads
+            )
+        raw, at = self._mapped.find(rows, self._open, self._blame)
         codec, found = self._form.codec, SpansByKey()
         at += codec.fixed_bytes
         for name, item in self._form.spanned.items():

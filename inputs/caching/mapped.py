@@ -11,6 +11,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.caching.tables import Damaged, Tables, digest, reading
 from towerfeed.inputs.files import mapping
+from towerfeed.inputs.files.stores import concurrently
 from towerfeed.inputs.native.search import search
 
 Open, Blame = Callable[[int], Tables], Callable[[int, Damaged], DataError]
@@ -26,7 +27,6 @@ class _Extents(NamedTuple):
     hashes: list[int]
 
     def check(self) -> None:
-        _load(self.mapped)
         data = self.mapped.data
         if [digest(data[a:b]) for a, b in itertools.pairwise(self.bounds)] != self.hashes:
             raise Damaged("is damaged")
@@ -65,11 +65,11 @@ class _Space(mapping.Space):
 
     def check_end(self, number: int) -> None:
         """Finds a file that has been cut since it was mapped. Its tables come last."""
-        _load(self._tables[number][-1][-1:].view(np.uint8))
+        _require(mapping.load(self._tables[number][-1][-1:].view(np.uint8)))
 
 
-def _load(mapped: np.ndarray) -> None:
-    if not mapping.load(mapped):
+def _require(loaded: bool) -> None:
+    if not loaded:
         raise Damaged("is cut short or cannot be read")
 
 
@@ -81,10 +81,13 @@ class MappedPieces:
     Args:
         starts, units: The first row of each piece, and of each unit, then the length.
         sizes: Each piece's bytes.
+        threads: How many may load units.
     """
 
-    def __init__(self, starts: np.ndarray, units: np.ndarray, sizes: np.ndarray) -> None:
-        self._starts, self._units, self._sizes = starts, units, sizes
+    def __init__(
+        self, starts: np.ndarray, units: np.ndarray, sizes: np.ndarray, threads: int
+    ) -> None:
+        self._starts, self._units, self._sizes, self._threads = starts, units, sizes, threads
         self._pieces = starts.searchsorted(units[:-1], "right") - 1  # of each unit
         self._checked, self._lock = np.zeros(len(units) - 1, bool), Lock()
         self._space = _Space(sizes)
@@ -107,14 +110,14 @@ class MappedPieces:
         return space.bytes, space.pieces[pieces] + space.bytes.view("<i8")[entries]
 
     def _prepare(self, units: np.ndarray, open_piece: Open, blame: Blame) -> _Space:
-        """On one thread, as several would mostly pass the GIL around. The disk works ahead."""
+        """Only loading is spread over threads. In the rest, they would mostly pass the GIL."""
         with _listing:
             counts = [each._space.count for each in _live]
         if sum(counts) > MAX_MAPPED and self._space.count > MAX_MAPPED // len(counts):
             self._space = _Space(self._sizes)  # The old one goes when no batch needs it.
         space = self._space
         units = np.unique(units[~self._checked[units] | (space.records[self._pieces[units]] < 0)])
-        started = []
+        found: dict[int, _Extents] = {}
         try:
             for number, own in itertools.groupby(units.tolist(), self._pieces.item):
                 check_cancelled()
@@ -124,11 +127,12 @@ class MappedPieces:
                     space.check_end(number)
                 for unit in itertools.filterfalse(self._checked.item, own):
                     rows = self._units[unit : unit + 2] - self._starts[number]
-                    started.append((unit, extents := space.extents(number, *rows.tolist())))
-                    mapping.start_loading(extents.mapped)
-            for unit, extents in started:
+                    found[unit] = space.extents(number, *rows.tolist())
+            loaded = concurrently(mapping.load, [e.mapped for e in found.values()], self._threads)
+            for (unit, extents), whole in zip(found.items(), loaded, strict=True):
                 check_cancelled()
                 number = self._pieces.item(unit)
+                _require(whole)
                 extents.check()
                 self._checked[unit] = True
         except Damaged as error:

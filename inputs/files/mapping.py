@@ -61,22 +61,15 @@ class Space:
         return start
 
 
-def _advise(mapped: np.ndarray, advice: int) -> int:
-    skew = (address := mapped.ctypes.data) % mmap.PAGESIZE
-    return _madvise(address - skew, len(mapped) + skew, advice)
-
-
-def start_loading(mapped: np.ndarray) -> None:
-    """Has the disk read some mapped bytes, without waiting for it."""
-    _advise(mapped, mmap.MADV_WILLNEED)
-
-
 def load(mapped: np.ndarray) -> bool:
-    """Waits for some mapped bytes. False if their file has been cut, or fails.
+    """Reads some mapped bytes from disk, in one go. False if their file has been cut, or fails.
 
-    Before Linux 5.14 this does nothing.
+    Before Linux 5.14 this only starts the reading.
     """
-    return not _advise(mapped, _MADV_POPULATE_READ) or ctypes.get_errno() != errno.EFAULT
+    skew = (address := mapped.ctypes.data) % mmap.PAGESIZE
+    span = address - skew, len(mapped) + skew
+    _madvise(*span, mmap.MADV_WILLNEED)
+    return not _madvise(*span, _MADV_POPULATE_READ) or ctypes.get_errno() != errno.EFAULT
 
 
 def side_by_side(files: Sequence[File]) -> np.ndarray:
