@@ -107,7 +107,7 @@ class _Chats:
         self._doubted = sanitizes or own_code or not isinstance(self._definition, Serialized)
         self._copy: Any = None
         # A tokenizer may have another template for conversations with tools.
-        both = (tokenizer.get_chat_template(tools=tools) for tools in (None, [{}]))
+        both = tokenizer.get_chat_template(), tokenizer.get_chat_template(tools=[{}])
         self._lock, template = Lock(), "\0".join(dict.fromkeys(both))
         self.extras: Sequence[str] = [TOOLS] if re.search(r"\btools\b", template) else []
         self._has_marks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", template))

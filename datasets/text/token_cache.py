@@ -29,7 +29,7 @@ TooLong = Literal["error", "truncate", "drop"]
 IGNORED = -100
 MAX_TOKENS = MAX_ROW_BYTES // 4  # in a row's outputs together
 _VERSION = 1  # of the rules for ids and labels, in every key
-_THREADS, _PROCESSES = 8, 15  # Each thread holds a batch, and each process also a tokenizer.
+_THREADS, _PROCESSES = 6, 15  # Each thread holds a batch, and each process also a tokenizer.
 _COLUMNS = {
     "input_ids": Column((None,), np.int32),
     "labels": Column((None,), np.int32, padding=IGNORED),
