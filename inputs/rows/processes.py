@@ -79,6 +79,15 @@ def _serve(channels: list[Channel], name: str) -> None:
                 channel.send((None, _portable(error), _portable(error.__cause__)))
 
 
+def _keep_freed_pages() -> None:
+    """Once glibc has freed a block, it keeps memory up to that size for use again.
+
+    It would otherwise give each row's files and pictures back to the system, and fault their
+    pages in again for the next.
+    """
+    np.empty(_KEPT_BYTES, np.uint8)
+
+
 def _loaded(sent: bytes, name: str) -> Any:
     try:
         function = pickle.loads(sent)
@@ -94,9 +103,7 @@ def _loaded(sent: bytes, name: str) -> Any:
         torch.default_generator.seed()
         torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"  # for a torch that the function imports
-    # Once glibc has freed a block, it keeps memory up to that size. It would otherwise give a
-    # row's pictures back to the system, and fault their pages in again for the next row.
-    np.empty(_KEPT_BYTES, np.uint8)
+    _keep_freed_pages()
     return function
 
 
@@ -319,6 +326,7 @@ class ProcessPool:
             workers = [worker for worker in self._workers if not worker.ended]
             if len(workers) < self.count:
                 _allow_files(sum(pool.count for pool in list(_pools) if pool.held))
+                _keep_freed_pages()
                 parcel = _Parcel(self.function, self._name)
                 while len(workers) < self.count and self._holds:
                     self._workers = workers = [*workers, _Worker(parcel, self._import_script)]
