@@ -168,10 +168,11 @@ class _Mapping(Transform):
     def _check_repeats(self, calls: RowCalls, rows: Rows, results: list[Any]) -> None:
         """Warns if the function's results depend on more than the row and its seed."""
         again, drawn = generators.used_by(lambda: self._results(calls, rows))
+        pairs: Iterator[tuple[Any, Any]] = zip(results, again, strict=True)
         odd = [
             at
-            for at, (one, other) in enumerate(zip(results, again, strict=True))
-            if type(one) is not type(other) or (isinstance(other, dict) and differing(one, other))
+            for at, (one, other) in enumerate(pairs)
+            if type(one) is not type(other) or (isinstance(one, dict) and differing(one, other))
         ]
         if not odd and (calls.seeds_globals or not drawn):
             return
