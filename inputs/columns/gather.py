@@ -8,8 +8,7 @@ from towerfeed.inputs.native.jit import CACHE_LINE, I16, I32, I64, U8, Kernel, V
 # Rows in flight: shuffled rows miss the cache, and one miss at a time is slow.
 _AHEAD, _NARROW_AHEAD = 6, 24
 # A batch of so many bytes outgrows the cache, so rows of many lines are stored straight past it.
-_STREAMED_BATCH, _STREAMED_ROW = 2**22, 512
-_STREAMED_RUN = 256  # items on average. The lines at its ends are stored item by item.
+STREAMED_BATCH, _STREAMED_ROW = 2**22, 512
 _ITEMS = {2: I16, 4: I32, 8: I64}
 
 
@@ -60,7 +59,7 @@ def gather(out: np.ndarray, slots: np.ndarray, take: Take) -> None:
     size, width = table[:1].nbytes, rows.size // len(slots)
     assert size * width == out[:1].nbytes and len(rows) == len(slots)
     aligned = size % 16 == out.ctypes.data % 16 == 0
-    streams = aligned and size >= _STREAMED_ROW and out.nbytes >= _STREAMED_BATCH
+    streams = aligned and size >= _STREAMED_ROW and out.nbytes >= STREAMED_BATCH
     kernel = _kernel(size, width, streams)
     kernel(out, slots, len(slots), table, len(table), table.strides[0], rows)
 
@@ -77,6 +76,7 @@ def _runs_kernel(narrow: int, wide: int, streamed: bool, k: Kernel, *arguments: 
     out, room, targets, count, table, limit, size, firsts, lengths = arguments
     for i in k.range(count):
         at, first, length = (k.load(array + i * 8) for array in (targets, firsts, lengths))
+        first = length.equals(0).choose(length, first)  # An empty run may lie anywhere.
         for start, stop in ((at, room), (first, limit)):
             k.require_below(start, stop + 1)
             k.require_below(length, stop - start + 1)
@@ -91,11 +91,6 @@ def _runs_kernel(narrow: int, wide: int, streamed: bool, k: Kernel, *arguments: 
             store(target + j * wide, loaded.to(_ITEMS[wide]))
 
 
-def suits_streaming(out: np.ndarray, lengths: np.ndarray) -> bool:
-    """Whether runs of so many items are best written to `out` past the CPU's cache."""
-    return out.nbytes >= _STREAMED_BATCH and bool(lengths.sum() >= _STREAMED_RUN * len(lengths))
-
-
 def copy_runs(
     out: np.ndarray,
     targets: np.ndarray,
@@ -106,7 +101,7 @@ def copy_runs(
 ) -> None:
     """Copies each `values[first : first + length]` to `out[target:]`, if it can without the GIL.
 
-    `streamed` writes past the CPU's cache. See `suits_streaming`.
+    `streamed` writes past the CPU's cache. That suits long runs in a batch of STREAMED_BATCH.
     """
     widened = values.dtype in (np.uint16, np.uint32) and out.dtype == f"i{2 * values.itemsize}"
     plain = widened or (values.dtype == out.dtype and not out.dtype.hasobject)

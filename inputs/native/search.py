@@ -5,18 +5,24 @@ import numpy as np
 from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
 
 
+def run_of(k: Kernel, starts: Value, runs: Value, place: Value) -> Value:
+    """`search` for one place, or 0. It has no branches, which shuffled places would mispredict."""
+    low, left = k.variable(), Variable(runs)
+    with k.loop_while(lambda: left.get() > 1):
+        half = left.get() >> 1
+        beyond = (place - k.load(starts + (low.get() + half) * 8)).shift_signed(63)
+        low.set(low.get() + (half & ~beyond))
+        left.set(left.get() - half)
+    return low.get()
+
+
 @compiled(6)
 def _kernel(moved: bool, k: Kernel, *arguments: Value) -> None:
-    """A binary search without branches, which shuffled places would mostly mispredict."""
     out, places, count, starts, firsts, runs = arguments
     for i in k.range(count):
-        place, low, left = k.load(places + i * 8), k.variable(), Variable(runs)
-        with k.loop_while(lambda left=left: left.get() > 1):  # type: ignore[misc]
-            half = left.get() >> 1
-            beyond = (place - k.load(starts + (low.get() + half) * 8)).shift_signed(63)
-            low.set(low.get() + (half & ~beyond))
-            left.set(left.get() - half)
-        found, at = low.get(), low.get() * 8
+        place = k.load(places + i * 8)
+        found = run_of(k, starts, runs, place)
+        at = found * 8
         k.store(out + i * 8, place - k.load(starts + at) + k.load(firsts + at) if moved else found)
 
 

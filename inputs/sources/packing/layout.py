@@ -1,13 +1,13 @@
 """Where each document lies in packed rows. It follows from the documents' lengths alone."""
 
 import dataclasses
+import functools
 import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from towerfeed.inputs.base.seeds import derive_key, hash64
-from towerfeed.inputs.columns.gather import ranges
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.mapped_index import mapped_index
@@ -47,10 +47,17 @@ class Shuffle:
     def documents(self, places: np.ndarray) -> np.ndarray:
         if self.seed is None:
             return places
+        if self.units is None and len(self.runs) == 2:
+            return permute(places, int(self.runs[1]), _first_key(self.seed))
         run = search(self.runs, places)
         keys, firsts = hash64(derive_key(self.seed, "pack"), run.view(np.uint64)), self.runs[run]
         places = firsts + permute_each(places - firsts, self.runs[run + 1] - firsts, keys)
         return places if self.units is None else search(self.units[1][:-1], places, self.units[0])
+
+
+@functools.lru_cache(64)
+def _first_key(seed: int) -> int:
+    return hash64(derive_key(seed, "pack"), np.zeros(1, np.uint64)).item()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,13 +78,34 @@ class Layout:
     order: np.ndarray | None = None
 
     def placements(self, rows: np.ndarray) -> Placements:
-        firsts = self.starts.searchsorted(rows * self.length, "right") - 1
-        counts = self.starts[:-1].searchsorted((rows + 1) * self.length) - firsts
-        places, own = ranges(firsts, counts), np.repeat(np.arange(len(rows)), counts)
+        lefts = rows.astype(np.int64, copy=False) * self.length
+        firsts = search(self.starts, lefts)
+        given = self.starts, len(self.starts) - 1, self.length, lefts, firsts, len(rows)
+        found = np.empty((4, _placing_kernel(False).call(*given, 0, 0)), np.int64)
+        _placing_kernel(True).call(*given, found, found.shape[1])
+        places = found[0]
         documents = self.shuffle.documents(places) if self.order is None else self.order[places]
-        starts = self.starts[places]
-        room = self.starts[places + 1] - starts
-        return Placements(documents.astype(np.int64), own, starts - rows[own] * self.length, room)
+        return Placements(documents.astype(np.int64, copy=False), *found[1:])
+
+
+@compiled(8, brief=True)
+def _placing_kernel(fills: bool, k: Kernel, *arguments: Value) -> None:
+    """Counts the places that reach into the rows. It `fills` `out` with them, and their fields."""
+    starts, places, length, lefts, firsts, rows, out, count = arguments
+    found = k.variable()
+    for row in k.range(rows):
+        left, place = k.load(lefts + row * 8), Variable(k.load(firsts + row * 8))
+
+        def reaches(place: Variable = place, left: Value = left) -> Value:
+            return (place.get() < places) & (k.load(starts + place.get() * 8) < left + length)
+
+        with k.loop_while(reaches):
+            start, stop = k.fields(starts + place.get() * 8, 2)
+            for n, field in enumerate([place.get(), row, start - left, stop - start] * fills):
+                k.store(out + (count * n + found.get()) * 8, field)
+            place.add(1)
+            found.add(1)
+    k.leave(found.get())
 
 
 class RunRule(NamedTuple):

@@ -82,9 +82,9 @@ class Packed(Source):
 
     def _packed(self, rows: np.ndarray, spans: Callable[..., SpansByKey]) -> dict[str, Take]:
         placed, length, count = self._layout.placements(rows), self._layout.length, len(rows)
-        stops = length - placed.starts + bool(self._predicted)  # A target may lie past the row.
-        parts = spans(self._keys, placed.documents, (-placed.starts).clip(0), stops)
-        segments = Segments(placed, self._checked_lengths(placed, parts), length, count)
+        stops = length + bool(self._predicted) - placed.starts  # A target may lie past the row.
+        parts = spans(self._keys, placed.documents, np.maximum(-placed.starts, 0), stops)
+        segments = self._checked_segments(placed, parts, count)
         writers: dict[str, Any] = {
             k: functools.partial(segments.tokens, parts[k], self.schema[k].padding)
             for k in self._keys
@@ -94,19 +94,16 @@ class Packed(Source):
             writers["targets"] = functools.partial(segments.targets, parts[self._predicted])
         return {n: Take(Deferred(self.schema[n], count, w), None) for n, w in writers.items()}
 
-    def _checked_lengths(self, placed: Placements, parts: SpansByKey) -> np.ndarray:
+    def _checked_segments(self, placed: Placements, parts: SpansByKey, count: int) -> Segments:
         lengths, *others = (_lengths(own, len(placed.rows)) for own in parts.values())
-        length = self._layout.length
-        slack = placed.room - lengths  # Only a row's last document may have padding after it.
-        changed = (slack < 0) | ((slack > 0) & ((placed.starts + placed.room) % length > 0))
-        for other in others:
-            changed |= other != lengths
-        if changed.any():
+        segments = Segments(placed, lengths, self._layout.length, count)
+        changed = segments.misfits + [at for own in others for at in np.flatnonzero(own != lengths)]
+        if changed:
             raise DataError(
-                f"Row {placed.documents[changed.argmax()]} of {self._base.name} is no longer as "
+                f"Row {placed.documents[min(changed)]} of {self._base.name} is no longer as "
                 "long as when it was packed. Make the source give the same lengths every time."
             )
-        return lengths
+        return segments
 
     def content_key(self) -> str:
         return source_key(self, self._base.content_key(), self._predicted, self._layout)
