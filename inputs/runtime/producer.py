@@ -19,6 +19,7 @@ from towerfeed.inputs.runtime.builder import BatchBuilder
 from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.padding import lend_bytes
 from towerfeed.inputs.runtime.schedule import WHOLE, Schedule, Slices
+from towerfeed.inputs.sampling.mixture_turns import is_weighted
 
 SEEDS = "towerfeed/seeds"
 
@@ -150,7 +151,9 @@ def _sizes(builder: BatchBuilder, rows: int, single_steps: bool) -> tuple[int, i
     schedule, stream = builder.schedule, builder.stream
     calls = min(cores() + 1, _MOST_CALLS)  # One is usually waiting for the GIL.
     reach = stream.reach // schedule.batch_size
-    steps = min(_BYTES_AHEAD // calls // schedule.row_bytes, _CALL_ROWS) // rows
+    # Each part of a mixture costs the Python of a whole call, so those calls are larger.
+    ahead = _BYTES_AHEAD * (2 if is_weighted(schedule.source) else 1)
+    steps = min(ahead // calls // schedule.row_bytes, _CALL_ROWS) // rows
     # Such a call is itself spread over threads. With few cores, one step keeps them busy.
     spread = schedule.chain.needs.all_cores or stream.singly or schedule.source.slow
     more_cores = max(0, cores() - 2)

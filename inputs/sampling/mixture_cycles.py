@@ -15,15 +15,16 @@ class Cycle:
     Attributes:
         owners: The part at each place.
         turns: How many earlier places that part has.
+        by_part: `part * len + place` for all turns, ascending. Each part's start at `firsts`.
     """
 
     def __init__(self, weights: Sequence[int], places: np.ndarray) -> None:
         """`places` has those of all turns: the first part's in order, then the next part's."""
-        self.weights, self._firsts = np.array(weights, np.int64), offsets_of(weights)
+        self.weights, self.firsts = np.array(weights, np.int64), offsets_of(weights)
         parts, turns = _all_turns(weights)
         self.owners, self.turns = np.empty_like(parts), np.empty_like(parts)
         self.owners[places], self.turns[places] = parts, turns
-        self._by_part = parts * len(parts) + places
+        self.by_part = parts * len(parts) + places
 
     def __len__(self) -> int:
         return len(self.owners)
@@ -31,13 +32,13 @@ class Cycle:
     def place(self, part: int, turn: int) -> int:
         """Where a part's turn falls, if the cycle repeats."""
         cycles, turn = divmod(turn, int(self.weights[part]))
-        return (cycles - part) * len(self) + int(self._by_part[self._firsts[part] + turn])
+        return (cycles - part) * len(self) + int(self.by_part[self.firsts[part] + turn])
 
     def before(self, parts: np.ndarray, places: np.ndarray) -> np.ndarray:
         """How many turns `parts` have before `places`, if the cycle repeats."""
         cycles, places = np.divmod(places, len(self))
-        found = self._by_part.searchsorted(parts * len(self) + places)
-        return cycles * self.weights[parts] + found - self._firsts[parts]
+        found = self.by_part.searchsorted(parts * len(self) + places)
+        return cycles * self.weights[parts] + found - self.firsts[parts]
 
 
 def _all_turns(weights: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:

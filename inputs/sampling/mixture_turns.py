@@ -10,11 +10,13 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from towerfeed.inputs.base.seeds import below, derive_key, hash64
+from towerfeed.inputs.native.jit import I64, Kernel, Value, compiled
+from towerfeed.inputs.native.search import run_of
 from towerfeed.inputs.sampling.mixture_cycles import Cycle, by_midpoints, by_tijdeman
 from towerfeed.inputs.sampling.stream import Order
 from towerfeed.inputs.sources.source import Source
@@ -134,8 +136,8 @@ class RunningPhase:
     def _first_turns(self, cycles: np.ndarray, lanes: np.ndarray) -> np.ndarray:
         if self.key is None:
             return np.zeros_like(cycles)
-        bits = hash64(hash64(self.key, cycles.astype(np.uint64)), lanes.astype(np.uint64))
-        return below(bits, len(self.cycle)).astype(np.int64)
+        unsigned = cycles.astype(np.uint64), lanes.astype(np.uint64)
+        return _first_turn(self.key, *unsigned, len(self.cycle)).astype(np.int64)
 
     def counts(self, position: int) -> np.ndarray:
         cycle, width = self.cycle, self.earlier.shape[1]
@@ -148,22 +150,40 @@ class RunningPhase:
         return counts
 
     def at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        cycle, width = self.cycle, self.earlier.shape[1]
+        cycle, found = self.cycle, np.empty((2, len(positions)), np.int64)
+        _turns_kernel(self.key is not None)(
+            *(found, np.ascontiguousarray(positions, np.int64), len(positions)),
+            *(self.start, self.key or 0, self.parts, self.earlier, self.earlier.shape[1]),
+            *(len(cycle), cycle.owners, cycle.turns, cycle.weights, cycle.firsts, cycle.by_part),
+        )
+        return found[0], found[1]
+
+
+@compiled(14)
+def _turns_kernel(seeded: bool, k: Kernel, *arguments: Value) -> None:
+    out, positions, count, start, key, parts, earlier, width = arguments[:8]
+    size, owners, turns, weights, firsts, by_part = arguments[8:]
+    for i in k.range(count):
+        position = k.load(positions + i * 8)
         # Only a mixing partner is asked for before the first phase. The lane's first row stands in.
-        places, lanes = np.maximum(positions - self.start, 0), np.zeros_like(positions)
-        if width > 1:
-            places, lanes = places // width, positions % width
-        if self.key is not None:
-            first = self._first_turns(places // len(cycle), lanes)
-            places += first
-        cycles = places // len(cycle)
-        places -= cycles * len(cycle)
-        own = cycle.owners[places]
-        parts, turns = self.parts[own], cycles * cycle.weights[own] + cycle.turns[places]
-        if self.key is not None:
-            turns -= cycle.before(own, first)
-        turns += self.earlier[parts, lanes]
-        return parts, turns * width + lanes
+        place, lane = (position - start).at_least(0) // width, position % width
+        first = _first_turn(key, place // size, lane, size) if seeded else k.constant(0)
+        cycles, place = (place + first) // size, (place + first) % size
+        own = k.load(owners + place * 8)
+        part, weight, low = (k.load(array + own * 8) for array in (parts, weights, firsts))
+        turn = cycles * weight + k.load(turns + place * 8)
+        if seeded:  # less the part's turns before the first
+            last, listed = own * size + first - 1, by_part + low * 8
+            before = run_of(k, listed, weight, last)
+            turn = turn - before - (k.load(listed) <= last).to(I64)
+        k.store(out + i * 8, part)
+        turn = turn + k.load(earlier + (part * width + lane) * 8)
+        k.store(out + (count + i) * 8, turn * width + lane)
+
+
+def _first_turn(key: Any, cycle: Any, lane: Any, size: Any) -> Any:
+    """For uint64 arrays and Values."""
+    return below(hash64(hash64(key, cycle), lane), size)
 
 
 class Turns:
