@@ -1,4 +1,4 @@
-"""The seeded permutation. Any change to its numbers needs a new ORDER_VERSION."""
+"""The seeded permutation and hash. Any change to their numbers needs a new ORDER_VERSION."""
 
 import math
 
@@ -44,6 +44,20 @@ def _permute_kernel(wide: bool, each: bool, k: Kernel, *arguments: Value) -> Non
             with k.loop_while(lambda row=row, size=size: row.get() >= size):  # type: ignore[misc]
                 row.set(_encipher(k, rounds, row.get(), epoch_key, side))
             k.store(out + i * 8, row.get())
+
+
+@compiled(4, brief=True)
+def _hash_kernel(k: Kernel, *arguments: Value) -> None:
+    out, positions, count, key = arguments
+    for i, lanes in k.vectors(count, _LANES):
+        k.store(out + i * 8, hash64(key, k.load(positions + i * 8, lanes=lanes)))
+
+
+def hashes(key: int, positions: np.ndarray) -> np.ndarray:
+    """`hash64(key, positions)` as uint64, in one pass."""
+    found = np.empty(len(positions), np.uint64)
+    _hash_kernel()(found, np.ascontiguousarray(positions, np.int64), len(found), key)
+    return found
 
 
 def permute(positions: np.ndarray, size: int, key: int, epoch_length: int = 0) -> np.ndarray:

@@ -11,12 +11,12 @@ import numpy as np
 
 from towerfeed.inputs.base.errors import DataError, GeneratorError
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.base.seeds import hash64
 from towerfeed.inputs.columns.batches import cut, join, kind_of
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.columns.values import as_column
+from towerfeed.inputs.native.permutation import hashes
 from towerfeed.inputs.rows import generators
 from towerfeed.inputs.rows.comparing import close, differing
 from towerfeed.inputs.rows.failures import function_name
@@ -109,7 +109,7 @@ class _Mapping(Transform):
             )
 
     def _call(self, rows: Rows) -> tuple[Batch, object]:
-        seeds = hash64(rows.work.key("MapBatch", self._number), rows.positions.astype(np.uint64))
+        seeds = hashes(rows.work.key("MapBatch", self._number), rows.positions)
         given = {name: rows[name] for name in self._given} | {"index": rows["index"].copy()}
         return given, self._step.fn(dict(given), seeds)
 
