@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy.typing as npt
@@ -31,7 +31,8 @@ if TYPE_CHECKING:  # Each framework is imported by the methods that need it.
 
     from towerfeed.inputs.adapters.jax import ShardingLike
     from towerfeed.inputs.adapters.tensorflow.keras import Keys
-    from towerfeed.inputs.adapters.torch.loader import Collate, DeviceLike
+    from towerfeed.inputs.adapters.torch.loader import Collated, DeviceLike
+    from towerfeed.inputs.adapters.torch.tensors import Tensors
 
 
 class Feed:
@@ -199,8 +200,8 @@ class Feed:
         shard: tuple[int, int] | None = None,
         *,
         long: bool = False,
-        collate: Collate | None = None,
-    ) -> Loader:
+        collate: Callable[[Tensors], Collated] | None = None,
+    ) -> Loader[Collated]:
         """A loader of dicts of tensors, in place of a DataLoader and its DistributedSampler.
 
         `long` widens integer columns, but for images, to int64. `collate(batch)` runs off the main

@@ -31,7 +31,7 @@ class _BesideMask:
         return batch if self._collate is None else self._collate(batch), mask, real
 
 
-class AcceleratedLoader(Loader):
+class AcceleratedLoader(Loader[Any]):
     """A Loader that tells an Accelerator where its epochs end.
 
     Attributes:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
+import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeAlias
 
 from towerfeed.inputs.adapters.resolved import Monitor, ResolvedFeed
 from towerfeed.inputs.adapters.steps import Steps
@@ -16,12 +17,16 @@ from towerfeed.inputs.runtime.schedule import Slices
 
 if TYPE_CHECKING:
     import torch
+    from typing_extensions import TypeVar
 
     from towerfeed.inputs.adapters.torch.tensors import Tensors
     from towerfeed.inputs.feed import Feed
 
     DeviceLike: TypeAlias = torch.device | str | int | None
     Collate: TypeAlias = Callable[[Tensors], Any]
+    Collated = TypeVar("Collated", default=Tensors)
+else:
+    Collated = typing.TypeVar("Collated")
 
 
 class _NoTimeout(int):
@@ -35,7 +40,7 @@ class _NoTimeout(int):
         )
 
 
-class Loader:
+class Loader(Generic[Collated]):
     """Dicts of tensors, or what `collate` makes of them, in place of a DataLoader and its sampler.
 
     In training, each `for` goes on from where the last stopped, to the next multiple of `len`.
@@ -59,7 +64,7 @@ class Loader:
         shard: tuple[int, int] | None = None,
         *,
         long: bool = False,
-        collate: Collate | None = None,
+        collate: Callable[[Tensors], Collated] | None = None,
     ) -> None:
         optional("torch", "torch")
         from towerfeed.inputs.adapters.torch import devices
@@ -89,7 +94,7 @@ class Loader:
     def __len__(self) -> int:
         return self._length
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Collated]:
         return _Evaluation(self) if self._evaluate else _Epoch(self)
 
     def __repr__(self) -> str:
@@ -234,7 +239,7 @@ class Cursor:
 class _Epoch(Iterator[Any]):
     """It finds its end at its first step, since trainers make it before they restore the loader."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader[Any]) -> None:
         self._loader, self._end = loader, 0
         self._cursor: Cursor | None = None
         self._ended = False
@@ -260,7 +265,7 @@ class _Epoch(Iterator[Any]):
 class _Evaluation(Iterator[Any]):
     """A pass of its own. The loader only follows its count, so dropping it stops its threads."""
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Loader[Any]) -> None:
         self._loader, self._cursor = loader, Cursor(loader._feed, loader._monitor)
 
     def __len__(self) -> int:
@@ -285,7 +290,7 @@ class _Evaluation(Iterator[Any]):
 class Sampler:
     """What scripts use of a DistributedSampler."""
 
-    loader: Loader
+    loader: Loader[Any]
 
     def __len__(self) -> int:
         """This rank's rows in an epoch, with any padding."""
