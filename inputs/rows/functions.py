@@ -18,7 +18,7 @@ from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows import items
-from towerfeed.inputs.rows.collecting import collect, converted
+from towerfeed.inputs.rows.collecting import collect, converted, rows_of
 from towerfeed.inputs.rows.comparing import close, differing
 from towerfeed.inputs.rows.failures import CallError, Misfit, call, function_name, named
 from towerfeed.inputs.rows.identity import function_key
@@ -163,15 +163,6 @@ def _has_rows(values: Any) -> bool:
 def _rows_array(name: str, values: Any) -> np.ndarray:
     """A Series or an Arrow array may hold lists or None, which are converted row by row."""
     return items.array_of(name, values) if hasattr(values, "detach") else np.asarray(values)
-
-
-def rows_of(batch: Batch, count: int) -> Iterator[Row]:
-    columns = [
-        [values[at : at + 1] for at in range(count)] if isinstance(values, SparseRows) else values
-        for values in batch.values()
-    ]
-    rows = zip(*columns, strict=True) if columns else [()] * count
-    return (dict(zip(batch, row, strict=True)) for row in rows)
 
 
 def _array(name: str, value: Any, column: Column | None = None) -> Any:
