@@ -1,5 +1,6 @@
 """`cache`: how it scales with cores, how soon a finished one opens, and its memory."""
 
+import functools
 import gzip
 import json
 import os
@@ -7,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import numpy as np
@@ -23,7 +25,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
-def _holds_the_gil(row: dict[str, np.ndarray]) -> dict[str, int]:
+def _holds_the_gil(row: dict[str, Any]) -> dict[str, int]:
     total = int(row["x"])
     for turn in range(_TURNS):
         total = (total + turn) & 0xFFFF
@@ -61,7 +63,7 @@ def _opening(folder: str, settings: Settings) -> Iterator[Figure]:
     yield Figure("Caching 10^6 numbers, in 1,000 pieces, seconds", seconds_of(lambda: call(rows)))
     times = [seconds_of(lambda: call(rows)) for _ in range(settings.rounds)]
     yield Figure("The same call on the finished cache, seconds", times, at_most=1)
-    times = [seconds_of(lambda n=n: call(100 + n)) for n in range(settings.rounds)]
+    times = [seconds_of(functools.partial(call, 100 + n)) for n in range(settings.rounds)]
     yield Figure("Caching 100 numbers, seconds", times)
 
 

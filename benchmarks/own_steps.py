@@ -130,7 +130,11 @@ def _idle_map_batch(settings: Settings) -> Iterator[Figure]:
     images = rng.integers(0, 256, (rows, 28, 28, 1), np.uint8)
     source = towerfeed.from_arrays({"image": images, "label": rng.integers(10, size=rows)})
     nothing = T.MapBatch(lambda batch, seeds: batch)
-    for name, steps in {"mnist's rows": [], "after Recipe()": [towerfeed.Recipe()]}.items():
+    cases: dict[str, list[towerfeed.Step]] = {
+        "mnist's rows": [],
+        "after Recipe()": [towerfeed.Recipe()],
+    }
+    for name, steps in cases.items():
         feeds = {
             key: towerfeed.Feed(source, BATCH, seed=1, recipe=recipe or None)
             for key, recipe in {"without": steps, "with": [*steps, nothing]}.items()

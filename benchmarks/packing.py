@@ -45,10 +45,8 @@ def _feed(documents: towerfeed.Source, lanes: int | None = None) -> towerfeed.Fe
 
 
 def _epoch(feed: towerfeed.Feed) -> None:
-    steps = feed.numpy()
-    for _ in itertools.islice(steps, feed.steps_per_epoch):
+    for _ in itertools.islice(feed, feed.steps_per_epoch):
         pass
-    steps.close()
 
 
 def _first_epoch(documents: Open, lanes: int | None) -> float:
@@ -59,8 +57,7 @@ def _first_epoch(documents: Open, lanes: int | None) -> float:
 
 def _rates(settings: Settings, folder: str) -> Iterator[Figure]:
     write_corpus(path := f"{folder}/web", settings.rows(200_000))
-    both = {"files": towerfeed.from_token_file, "cache": _cached}
-    opens = {name: functools.partial(each, path) for name, each in both.items()}
+    opens = {"files": lambda: towerfeed.from_token_file(path), "cache": lambda: _cached(path)}
     for lanes in (None, 8, 64):
         first = {n: functools.partial(_first_epoch, each, lanes) for n, each in opens.items()}
         feeds = {name: _feed(each(), lanes) for name, each in opens.items()}

@@ -28,7 +28,7 @@ def test_the_sections_run_beside_a_peer_that_reads_the_same_photos(tmp_path, mon
 
 
 def test_the_pytorch_peer_reads_the_folder_that_it_is_given(tmp_path):
-    folder = photos._folder(str(tmp_path), Settings(1, 0.01, 0.001, {}))
+    folder = photos.folder_of(str(tmp_path), Settings(1, 0.01, 0.001, {}))
     program = (
         "import common, runpy; common.WARMUP_SECONDS = 0.001;"
         "runpy.run_module('photos_peer', run_name='__main__')"

@@ -14,7 +14,8 @@ from towerfeed.inputs.files import mapping
 from towerfeed.inputs.files.stores import concurrently
 from towerfeed.inputs.native.search import search
 
-Open, Blame = Callable[[int], Tables], Callable[[int, Damaged], DataError]
+Open = Callable[[int], Tables]
+Blame = Callable[[int, Damaged], DataError]
 
 MAX_MAPPED = 2**14  # pieces, over all of a process's caches: the system limits its mappings
 _live: weakref.WeakSet["MappedPieces"] = weakref.WeakSet()

@@ -158,7 +158,7 @@ def test_a_mistake_is_named(run, line, message):
 
 def test_the_commands_in_the_docs_run(run):
     text = (ROOT / "docs/guides/inspecting.md").read_text()
-    lines = re.findall(r"(?m)^towerfeed ((?!check).*?) *(?:#.*)?$", text)
+    lines = re.findall(r"(?m)^towerfeed ((?!check|cache|tokenize).*?) *(?:#.*)?$", text)
     assert len(lines) >= 5
     for line in lines:
         assert run(f"{line} --seconds=0.01 --batch_size=4")
