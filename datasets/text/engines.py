@@ -14,6 +14,7 @@ from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import RAGGED, Ragged, offsets_of
 from towerfeed.inputs.rows.failures import Misfit
+from towerfeed.inputs.sources.packing.warming import compile_packing
 
 # tokenizers takes about 100 bytes for each character in a call. All of these count characters.
 MAX_UNCUT = 2**26
@@ -32,7 +33,7 @@ class Engine:
 
     def __init__(self, definition: Definition, fast: bool) -> None:
         self._definition, self._cuts = definition, can_be_cut(definition)
-        self._untried, self._lock = fast, Lock()
+        self._untried, self._lock, self._callers = fast, Lock(), itertools.count()
         self._arguments = definition, fast
         self._fast: Fastokens | None = None
 
@@ -41,6 +42,8 @@ class Engine:
 
     def __call__(self, texts: list[str]) -> Ragged:
         """Raises Misfit or EnginesDiffer."""
+        if self._untried and next(self._callers) == 1:  # The first is loading, without the GIL.
+            compile_packing()
         with self._lock:
             if self._untried:
                 self._fast, self._untried = load_fastokens(self._definition), False

@@ -81,16 +81,16 @@ class Layout:
         lefts = rows.astype(np.int64, copy=False) * self.length
         firsts = search(self.starts, lefts)
         given = self.starts, len(self.starts) - 1, self.length, lefts, firsts, len(rows)
-        found = np.empty((4, _placing_kernel(False).call(*given, 0, 0)), np.int64)
-        _placing_kernel(True).call(*given, found, found.shape[1])
+        found = np.empty((4, _placing_kernel().call(*given, 0, 0)), np.int64)
+        _placing_kernel().call(*given, found, found.shape[1])
         places = found[0]
         documents = self.shuffle.documents(places) if self.order is None else self.order[places]
         return Placements(documents.astype(np.int64, copy=False), *found[1:])
 
 
 @compiled(8, brief=True)
-def _placing_kernel(fills: bool, k: Kernel, *arguments: Value) -> None:
-    """Counts the places that reach into the rows. It `fills` `out` with them, and their fields."""
+def _placing_kernel(k: Kernel, *arguments: Value) -> None:
+    """Counts the places that reach into the rows. With an `out`, it lists them and their fields."""
     starts, places, length, lefts, firsts, rows, out, count = arguments
     found = k.variable()
     for row in k.range(rows):
@@ -101,8 +101,9 @@ def _placing_kernel(fills: bool, k: Kernel, *arguments: Value) -> None:
 
         with k.loop_while(reaches):
             start, stop = k.fields(starts + place.get() * 8, 2)
-            for n, field in enumerate([place.get(), row, start - left, stop - start] * fills):
-                k.store(out + (count * n + found.get()) * 8, field)
+            with k.when(out.differs(0)):
+                for n, field in enumerate([place.get(), row, start - left, stop - start]):
+                    k.store(out + (count * n + found.get()) * 8, field)
             place.add(1)
             found.add(1)
     k.leave(found.get())

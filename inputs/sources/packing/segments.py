@@ -65,14 +65,14 @@ class Segments:
         flat[(places + self._followed)[self._followed < self._sizes]] = NO_TARGET
 
     def segment_ids(self, out: np.ndarray, slots: np.ndarray) -> None:
-        self._count(out, slots, False)
+        self._count(out, slots, 0)
 
     def positions(self, out: np.ndarray, slots: np.ndarray) -> None:
-        self._count(out, slots, True)
+        self._count(out, slots, 1)
 
-    def _count(self, out: np.ndarray, slots: np.ndarray, counts: bool) -> None:
-        kernel, places = _count_kernel(counts, self._streams(out)), self._places(out, slots, 0)
-        kernel(out, places, self._sizes, self._numbers, len(places))
+    def _count(self, out: np.ndarray, slots: np.ndarray, step: int) -> None:
+        kernel, places = _count_kernel(self._streams(out)), self._places(out, slots, 0)
+        kernel(out, places, self._sizes, self._numbers, len(places), step)
 
 
 @compiled(8, brief=True)
@@ -94,13 +94,13 @@ def _cutting_kernel(k: Kernel, *arguments: Value) -> None:
         k.store(filled + row * 8, before + size)
 
 
-@compiled(5)
-def _count_kernel(counts: bool, streamed: bool, k: Kernel, *arguments: Value) -> None:
-    """Fills each run of int32 with its number or, if it `counts`, with 0, 1 and so on."""
-    out, places, sizes, numbers, count = arguments
+@compiled(6)
+def _count_kernel(streamed: bool, k: Kernel, *arguments: Value) -> None:
+    """Fills each run of int32 with its number or, with a `step` of 1, with 0, 1 and so on."""
+    out, places, sizes, numbers, count, step = arguments
     for i in k.range(count):
         place, size, number = (k.load(array + i * 8) for array in (places, sizes, numbers))
         target = out + place * 4
         for j, lanes, store in k.lines(target, size, 4, streamed):
-            steps = k.numbers([lane * counts for lane in range(lanes)], I32)
-            store(target + j * 4, steps + (j if counts else number).to(I32))
+            steps = k.numbers(range(lanes), I32) * step.to(I32)
+            store(target + j * 4, steps + step.equals(0).choose(number, j).to(I32))
