@@ -24,7 +24,7 @@ from towerfeed.inputs.rows.failures import CallError, Misfit, call, function_nam
 from towerfeed.inputs.rows.identity import function_key
 from towerfeed.inputs.rows.pickling import Portable, pickled
 from towerfeed.inputs.rows.processes import CALLS_EACH, MAX_WORKERS, ProcessPool
-from towerfeed.inputs.rows.schemas import Declared, guess_schema
+from towerfeed.inputs.rows.schemas import Declared, guess_schema, sparse_column
 
 Row = dict[str, Any]
 Inputs = Callable[[np.ndarray], Batch]  # the given rows, as a copy that the function may change
@@ -323,12 +323,7 @@ def guess_columns(
     def guess(name: str, values: list[Any]) -> Column:
         old = given.get(name)
         if isinstance(values[0], SparseRows):
-            if old is None or not old.sparse:
-                raise ValueError(
-                    f"the width of the sparse {name!r} cannot be known. Pass "
-                    f"schema={{{name!r}: towerfeed.Column((width,), dtype, sparse=True)}}."
-                )
-            return dataclasses.replace(old, dtype=values[0].values.dtype)
+            return sparse_column(name, values[0], old)
         if all(isinstance(value, (list, tuple)) and not value for value in values):
             if old is None or not old.ragged:
                 raise ValueError(

@@ -10,6 +10,7 @@ import numpy.typing as npt
 
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.schema import Column, Schema
+from towerfeed.inputs.columns.sparse import SparseRows
 
 
 class Spec(Protocol):
@@ -59,6 +60,14 @@ def guess_column(name: str, arrays: list[np.ndarray]) -> Column:
         (None, *shape[1:]) if len(shapes) > 1 or not math.prod(shape) else shape,
         object if True in texts else np.result_type(*{array.dtype for array in filled}),
     )
+
+
+def sparse_column(name: str, rows: SparseRows, old: Column | None, remedy: str = "") -> Column:
+    """The column of sparse results, which are as wide as the `old` one. Raises ValueError."""
+    if old is None or not old.sparse:
+        own = f"Pass schema={{{name!r}: towerfeed.Column((width,), dtype, sparse=True)}}."
+        raise ValueError(f"The width of the sparse {name!r} cannot be known. {remedy or own}")
+    return dataclasses.replace(old, dtype=rows.values.dtype)
 
 
 def guess_schema(

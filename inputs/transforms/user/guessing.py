@@ -7,7 +7,7 @@ import numpy as np
 
 from towerfeed.inputs.columns.schema import Column
 from towerfeed.inputs.columns.sparse import SparseRows
-from towerfeed.inputs.rows.schemas import guess_column
+from towerfeed.inputs.rows.schemas import guess_column, sparse_column
 
 
 def result_column(
@@ -16,12 +16,7 @@ def result_column(
     """The column of some results. The rows that they were made of had `old`, with `shapes`."""
     first = values[0]
     if isinstance(first, SparseRows):
-        if old is None or not old.sparse:
-            raise ValueError(
-                f"the width of the sparse {name!r} cannot be known. Pass "
-                "schema={name: towerfeed.Column((width,), dtype, sparse=True)}."
-            )
-        return dataclasses.replace(old, dtype=first.values.dtype)
+        return sparse_column(name, first, old)
     if images := _images(name, values, old):
         return images
     if first.dtype.name == "bfloat16":

@@ -22,6 +22,7 @@ from towerfeed.inputs.rows.comparing import close, differing
 from towerfeed.inputs.rows.failures import function_name
 from towerfeed.inputs.rows.items import array_of
 from towerfeed.inputs.rows.pickling import HoldsFunction
+from towerfeed.inputs.rows.schemas import sparse_column
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Step, Transform
 from towerfeed.inputs.transforms.user import columns
@@ -187,12 +188,8 @@ def _values(name: str, values: Any) -> Any:
 def _column(name: str, values: Any, returned: object, old: Column | None) -> Column:
     """The column of `values`, which were `returned` in another form, in place of `old`."""
     if isinstance(values, SparseRows):
-        if old is None or not old.sparse:
-            raise ValueError(
-                f"The width of the sparse {name!r} cannot be known. Return it under the name that "
-                "it came by, or use MapRows, which takes a schema."
-            )
-        return dataclasses.replace(old, dtype=values.values.dtype)
+        remedy = "Return it under the name that it came by, or use MapRows, which takes a schema."
+        return sparse_column(name, values, old, remedy)
     array = values.values if isinstance(values, Ragged) else values
     shape, dtype = array.shape[1:], object if array.dtype.kind in "SO" else array.dtype
     if isinstance(values, Ragged):
