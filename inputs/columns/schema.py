@@ -29,6 +29,12 @@ class Role(enum.Enum):
     SPARE_IMAGE = enum.auto()  # the second digit of a pair
     SPARE_LABEL = enum.auto()
     RECONSTRUCTION = enum.auto()  # a target of which the image is made
+    BOXES = enum.auto()  # left, top, right and bottom of each object, in the image's pixels
+    KEYPOINTS = enum.auto()  # x, y and visibility of each object's points
+    INSTANCE_MASKS = enum.auto()  # each object's pixels: COCO's JSON, or once decoded, 0 and 1
+    OBJECTS = enum.auto()  # any other entry for each box, such as its class
+    AUDIO = enum.auto()  # a sound: its file, or its samples
+    VIDEO = enum.auto()  # a video: its file, or a clip's frames
     JSON = enum.auto()  # bytes that are JSON text, since the values fit no other column
 
 

@@ -1,0 +1,1 @@
+"""Annotated photos: COCO, YOLO and VOC."""

@@ -1,0 +1,1 @@
+"""Folders of sounds and videos."""

@@ -1,0 +1,1 @@
+"""Decoding sound and video, with soundfile, soxr and PyAV."""

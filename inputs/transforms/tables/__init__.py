@@ -1,0 +1,1 @@
+"""Steps for the columns of tables."""
