@@ -57,6 +57,8 @@ class Column:
     The keyword-only arguments are private: they are for towerfeed's own sources and steps, may
     change, and enter no fingerprint. `padding` is the value of the rows that fill up a step, or
     for a ragged column, of the places that fill up a row. `width` is that of a `padded` column.
+    `mirror` is the order of a keypoint column's points in a mirrored picture, where left and right
+    change places: `points[:, mirror]`.
     """
 
     shape: tuple[Any, ...]
@@ -67,6 +69,7 @@ class Column:
     padding: Any = dataclasses.field(default=0, repr=False)
     lengths: Lengths = dataclasses.field(default=Lengths.STORED, repr=False, compare=False)
     width: Width | None = dataclasses.field(default=None, repr=False, compare=False)
+    mirror: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
 
     def __init__(
         self,
@@ -79,6 +82,7 @@ class Column:
         padding: object = 0,
         lengths: Lengths = Lengths.STORED,
         width: Width | None = None,
+        mirror: tuple[int, ...] | None = None,
     ) -> None:
         given: Any = getattr(dtype, "as_numpy_dtype", dtype)
         own = np.dtype(given)
@@ -87,7 +91,7 @@ class Column:
         own = own if own.isnative else own.newbyteorder("=")
         sizes = tuple(None if size is None else int(size) for size in shape)
         vars(self).update(shape=sizes, dtype=own, layout=layout, sparse=sparse)
-        vars(self).update(role=role, padding=padding, lengths=lengths, width=width)
+        vars(self).update(role=role, padding=padding, lengths=lengths, width=width, mirror=mirror)
 
     @property
     def ragged(self) -> bool:
