@@ -56,7 +56,7 @@ def steer(folder, x):
         order, _, argument = name.partition("-")
         if order in ("SIGKILL", "SIGSTOP") and x == int(argument):
             os.remove(f"{folder}/{name}")
-            os.kill(os.getpid(), getattr(signal, order))
+            signal.raise_signal(getattr(signal, order))  # After os.kill, this thread would go on.
         if order == "together":  # Nobody gets a piece ahead, so shares are even on any machine.
             wait_until(lambda count=int(argument): in_step(log(folder), count))
 

@@ -149,7 +149,7 @@ STOPS = """
 import os, signal, sys
 from towerfeed.inputs.files import index_cache, paths
 
-stop = lambda file: os.kill(os.getpid(), signal.SIGSTOP)
+stop = lambda file: signal.raise_signal(signal.SIGSTOP)
 index_cache.indexes(paths.expand(sys.argv[1]), "test1", stop)
 """
 
