@@ -18,7 +18,8 @@ Images = Sequence[bytes | np.ndarray] | np.ndarray
 Failures = dict[int, str]
 
 # The columns of a geometry, int64 [n, 9]. In order: cut the box out of the upright image, resize
-# it, cut a window of the output's size out of that, and mirror the window if FLIP is not 0.
+# it, cut a window of the output's size out of that, and turn the window over. FLIP holds the
+# bits MIRRORED and UPSIDE_DOWN for that, and BOX_MIRRORED to mirror the box before the resize.
 TOP, LEFT, HEIGHT, WIDTH, RESIZED_HEIGHT, RESIZED_WIDTH, WINDOW_TOP, WINDOW_LEFT, FLIP = range(9)
 
 
@@ -57,6 +58,7 @@ def render(
     out: np.ndarray,
     *,
     interpolation: str = "bilinear",
+    fill: Sequence[int] | None = None,
     levels: Normalization | None = None,
     layout: str = "HWC",
     on_fallback: Callable[[bytes], object] | None = None,
@@ -68,11 +70,12 @@ def render(
     the rounded uint8 pixel. Files are decoded to its 3 (RGB) or 1 (grey) channels, with alpha
     dropped. Arrays must have its number of channels, whatever that is.
 
-    The resize is "bilinear" or "bicubic", antialiased, and within 2 levels of Pillow's
-    `image.crop(box).resize(size)`. An axis that keeps its length is copied exactly. A pixel does
-    not depend on the window or the flip, nor on whether its image came encoded or decoded.
+    The resize is within 2 levels of Pillow's `image.crop(box).resize(size)`, and equal to it for
+    "nearest". An axis that keeps its length is copied exactly. A pixel does not depend on the
+    window or the flip, nor on whether its image came encoded or decoded.
 
-    A window must lie within the resized image and a box within an array, or ValueError is raised.
+    What a window shows beyond the resized image is `fill`: one level, or one for each channel.
+    With no `fill` such a window raises ValueError, as does a box that is not within its array.
     A file that does not hold its box is a failed row. `on_fallback` gets each file that Pillow
     decoded, which includes every JPEG of which libjpeg warned.
     """
@@ -87,6 +90,7 @@ def render(
     geometry_at, out_at = geometry.ctypes.data, out.ctypes.data
     row_bytes = height * width * channels * out.itemsize
     gains = 0 if levels is None else terms(levels, channels)
+    line = 0 if fill is None else np.tile(np.full(channels, fill, np.uint8), width)
 
     def attempt(some: Images, first: int, scratch_bytes: int = 0) -> list[int]:
         """What became of each row, or nothing if all are done."""
@@ -96,7 +100,7 @@ def render(
         )
         places = geometry_at + first * 72, out_at + first * row_bytes
         rows = run.address, run.objects, len(some), *places
-        missed = kernel.call(*rows, height, width, gains, scratch.address, scratch.size)
+        missed = kernel.call(*rows, height, width, line, gains, scratch.address, scratch.size)
         return run.outcomes if missed else []
 
     def finish(row: int, image: bytes | np.ndarray, outcome: int) -> None:

@@ -22,6 +22,8 @@ _ARRAY = -1
 _FIELDS = 6
 # What became of a row. A larger number is the bytes of scratch that it needs.
 DONE, NOT_COVERED, BAD_BOX, BAD_WINDOW = range(4)
+# The bits of a geometry's FLIP: for the window, in either direction, and for the box.
+MIRRORED, UPSIDE_DOWN, BOX_MIRRORED = 1, 2, 4
 _LONGEST = 2**30
 # In CPython an object's id is its address. These are the distances to the fields of a bytes object.
 _TYPE, _LENGTH, _DATA = object.__basicsize__ - 8, object.__basicsize__, bytes.__basicsize__ - 1
@@ -139,8 +141,12 @@ def _window(channels: int, interpolation: str, files: bool, k: Kernel, *argument
     window, *room, staged, work, stored, end = places
     k.leave_if(end - scratch > scratch_bytes, end - scratch + jit.CACHE_LINE)
 
-    y, y_stop = rows.fill(k, room[0])
-    x, x_stop = columns.fill(k, room[1], flip)
+    y, y_stop = rows.fill(k, room[0], flip & UPSIDE_DOWN)
+    x, x_stop = columns.fill(k, room[1], flip & MIRRORED)
+    mirrored = (flip & BOX_MIRRORED).differs(0)
+    with k.when(mirrored):
+        columns.mirror(k, room[1], x_stop - x)
+    x, x_stop = mirrored.choose(width - x_stop, x), mirrored.choose(width - x, x_stop)
     pixels, stride = Variable(staged), Variable((x_stop - x) * channels)
     with k.when(~is_file):  # A copy, since vectors would read past the array.
         corner = data + (top + y) * array_stride + (left + x) * channels
@@ -161,7 +167,35 @@ def _window(channels: int, interpolation: str, files: bool, k: Kernel, *argument
     resize.run(k, [pixels.get(), stride.get(), y_stop - y, x_stop - x], room, window)
 
 
-@jit.compiled(10)
+def _cut_to_image(k: Kernel, geometry: Value, sides: list[Value]) -> tuple[Value, list[Value]]:
+    """The geometry of the part of a window that lies in the resized image.
+
+    Also gives that part's place in the output, as (top, height, left, width).
+    """
+    inner, place, fields = k.stack(72), [], k.fields(geometry, 9)
+    k.copy(inner, geometry, 72)
+    for axis, (side, bit) in enumerate(zip(sides, (UPSIDE_DOWN, MIRRORED), strict=True)):
+        resized, start = fields[4 + axis], fields[6 + axis]
+        before = (-start).at_least(0).at_most(side)
+        count = ((resized - start).at_most(side) - before).at_least(0)
+        k.store(inner + 8 * (6 + axis), start.at_most(resized - 1).at_least(0))
+        place += [(fields[8] & bit).equals(0).choose(before, side - before - count), count]
+    return inner, place
+
+
+def _frame(
+    k: Kernel, target: Value, rows: Value, stride: Value, line: Value, part: list[Value]
+) -> None:
+    """Writes pixels at their place among copies of `line`. Distances across are in bytes."""
+    pixels, top, height, left, size = part
+    for y in k.range(rows):
+        row, count = target + y * stride, ((y >= top) & (y < top + height)).choose(size, 0)
+        k.copy(row, line, left)
+        k.copy(row + left, pixels + (y - top) * size, count)
+        k.copy(row + left + count, line, stride - left - count)
+
+
+@jit.compiled(11)
 def render_kernel(
     channels: int,
     interpolation: str,
@@ -171,17 +205,30 @@ def render_kernel(
     k: Kernel,
     *arguments: Value,
 ) -> None:
-    """Gives how many rows are not DONE, and writes what became of each to the table."""
-    table, objects, count, geometry, out, height, width, terms, scratch, scratch_bytes = arguments
+    """Gives how many rows are not DONE, and writes what became of each to the table.
+
+    `line` is one row of the fill, as uint8, or 0 if windows must lie within their images.
+    """
+    table, objects, count, geometry, out, height, width, line, terms, scratch, room = arguments
     files = files and channels in (1, 3) and libjpeg.region_decoder() is not None
     window, write = _window(channels, interpolation, files), levels.writer(channels, dtype, planar)
-    missed = k.variable()
+    missed, area, as_is = k.variable(), height * width, dtype == np.uint8 and not planar
     for row in k.range(count):
-        image = _image(k, table, objects, row)
-        outcome = k.call(window, *image, geometry + row * 72, height, width, scratch, scratch_bytes)
+        image, target = _image(k, table, objects, row), out + row * area * channels * dtype.itemsize
+        inner, (top, tall, left, wide) = _cut_to_image(k, geometry + row * 72, [height, width])
+        framed = line.differs(0) & (tall * wide).differs(area)
+        canvas = framed.choose((area * (0 if as_is else channels)).rounded_up(jit.CACHE_LINE), 0)
+        # A window that is all fill still reads a pixel, which finds a file that is unreadable.
+        sides = framed.choose(tall.at_least(1), height), framed.choose(wide.at_least(1), width)
+        wanted = framed.choose(inner, geometry + row * 72)
+        outcome = k.call(window, *image, wanted, *sides, scratch + canvas, room - canvas)
+        outcome = (outcome > BAD_WINDOW).choose(outcome + canvas, outcome)
         with k.when(outcome.equals(DONE)):
-            target = out + row * height * width * (channels * dtype.itemsize)
-            k.call(write, scratch, height * width, target, terms)
+            with k.when(framed):
+                part = [scratch + canvas, top, tall, left * channels, wide * channels]
+                _frame(k, target if as_is else scratch, height, width * channels, line, part)
+            with k.when(~framed | (not as_is)):
+                k.call(write, scratch, area, target, terms)
         k.store(table + (row + 1) * (8 * _FIELDS) - 8, outcome)
         missed.add(outcome.differs(DONE).to(I64))
     k.leave(missed.get())

@@ -1,15 +1,16 @@
-"""Pillow's antialiased resize as vector code: a pass across and one down, each rounded to uint8.
+"""Pillow's resize as vector code: a pass across and one down, each rounded to uint8.
 
 Weights are 14-bit integers that sum to exactly 1, so all CPUs give the same pixels, and a flat
 area stays flat. Taps go in pairs, because CPUs multiply and add two 16-bit numbers at once.
 """
 
 import dataclasses
+import math
 
 from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import F64, I16, I32, I64, U8, Kernel, Value, Variable
 
-REACH = {"bilinear": 1, "bicubic": 2}
+REACH = {"nearest": 0, "bilinear": 1, "bicubic": 2, "lanczos": 3}
 _BITS = 14
 _LANES = 8
 ROWS = 4  # The pass across takes so many at once, and reads past the last to do so.
@@ -34,25 +35,68 @@ class Axis:
 
     def __post_init__(self) -> None:
         reach = self.length.at_least(self.resized) * (2 * REACH[self.interpolation])
-        taps = ((reach + self.resized - 1) // self.resized).at_most(self.length)
+        taps = ((reach + self.resized - 1) // self.resized).at_most(self.length).at_least(1)
         # Going down, taps start at an even row, which may take one more.
         self.taps = (taps + 1).rounded_up(2) if self.down else taps.rounded_up(4)
         self.needed = (self.count * self.length // self.resized + taps + 2).at_most(self.length)
         self.stride = self.count.rounded_up(_LANES) * 4
         self.table_bytes = (self.taps // 2 + 1) * self.stride
 
-    def fill(self, k: Kernel, table: Value, flip: Value | int = 0) -> list[Value]:
+    def fill(self, k: Kernel, table: Value, flip: Value) -> list[Value]:
         """Writes the table. Gives the start and stop of the pixels that the outputs need."""
-        span = k.stack(16)
+        span, kind = k.stack(16), self.interpolation
         sizes = self.length, self.resized, self.first, self.count, self.taps, self.stride
-        k.call(
-            _table_kernel(self.interpolation), *sizes, flip, -2 if self.down else -1, table, span
-        )
+        kernel = _nearest_kernel() if kind == "nearest" else _table_kernel(kind)
+        k.call(kernel, *sizes, flip, -2 if self.down else -1, table, span)
         return k.fields(span, 2)
+
+    def mirror(self, k: Kernel, table: Value, span: Value) -> None:
+        """Makes a table across read its `span` pixels from right to left.
+
+        Taps of no weight may then lie before the first pixel.
+        """
+        for at in k.steps(self.stride, 4 * _LANES):
+            column = table + at
+            k.store(column, -k.load(column, I32, _LANES) + (span - self.taps).to(I32))
+            for pair in k.range(self.taps // 4):
+                places = [column + row * self.stride for row in (pair + 1, self.taps // 2 - pair)]
+                pairs = [k.load(place, I32, _LANES) for place in places]
+                for place, both in zip(places[::-1], pairs, strict=True):
+                    k.store(place, (both << 16) | (both >> 16))
+
+
+@jit.compiled(10, exact=True)
+def _nearest_kernel(k: Kernel, *arguments: Value) -> None:
+    """Takes the pixel under each output's centre. A running sum breaks ties as Pillow's does."""
+    length, resized, first, count, taps, stride, flip, alignment, table, span = arguments
+    scale = length.to(F64, True) / resized.to(F64, True)
+    centre = Variable(scale * 0.5)
+    for _ in k.range(first):
+        centre.add(scale)
+    for word in k.range((taps // 2 + 1) * stride // 4):
+        k.store(table + word * 4, k.constant(0, I32))
+    k.store(span, origin := centre.get().to(I64).at_most(length - 1))
+    for output in k.range(count):
+        pixel = centre.get().to(I64).at_most(length - 1)
+        column = table + flip.differs(0).choose(count - 1 - output, output) * 4
+        k.store(column, (offset := (pixel - origin) & alignment).to(I32))
+        k.store(column + stride + (pixel - origin - offset) * 2, k.constant(2**_BITS, I16))
+        k.store(span + 8, pixel + 1)
+        centre.add(scale)
+
+
+def _lanczos(x: Value) -> Value:
+    """sinc(x) * sinc(x / 3), from a series, as libraries differ in the last bits of a sine."""
+    square, third = x * x * (math.pi / 3) ** 2, x.like(1)
+    for n in range(24, 0, -2):
+        third = third * square * (-1 / (n * (n + 1))) + 1
+    return third * third * (third * third * square * (-4 / 3) + 1)
 
 
 def _filter(interpolation: str, x: Value) -> Value:
     x = x.at_least(-x)
+    if interpolation == "lanczos":
+        return (x < 3).choose(_lanczos(x), 0)
     if interpolation == "bilinear":
         return (x.like(1) - x).at_least(0)
     near, far = (x * 1.5 - 2.5) * x * x + 1, (((x - 5) * x + 8) * x - 4) * -0.5
@@ -142,7 +186,7 @@ def _across(channels: int, clip: bool, k: Kernel, *arguments: Value) -> None:
     for y in k.steps(rows, ROWS):
         for x in k.steps(width, group):
             column = table + x * 4
-            starts = [k.load(column + 4 * at, I32).to(I64) * channels for at in range(group)]
+            starts = [k.load(column + 4 * at, I32).to(I64, True) * channels for at in range(group)]
             totals = [Variable(k.constant(2 ** (_BITS - 1), I32, lanes)) for _ in range(ROWS)]
             for tap in k.steps(taps, 4):
                 weights = [
@@ -208,7 +252,7 @@ class Resampler:
 
     def __post_init__(self) -> None:
         rows, columns = self.rows, self.columns
-        self._clip = rows.interpolation == "bicubic"
+        self._clip = rows.interpolation in ("bicubic", "lanczos")
         # The order shows only where a pass clips. This is how Pillow 13 picks it.
         loss = rows.length - rows.resized
         self._down_first = (loss > 0) & (loss > (columns.length - columns.resized) * 2) & self._clip
