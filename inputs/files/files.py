@@ -15,8 +15,8 @@ import numpy as np
 
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.files import bulk, storage
-from towerfeed.inputs.files.stores import Range, Version, base_name, changed
+from towerfeed.inputs.files import bulk, downloads, storage
+from towerfeed.inputs.files.stores import Range, Remote, Version, base_name, changed
 
 _POOLED_BYTES = 2**23  # A larger buffer is not worth keeping for good.
 _scratch = Pool(spare=2)
@@ -31,7 +31,7 @@ class File:
     or a store still does after `retries.ATTEMPTS` tries. Each names the file.
 
     Attributes:
-        path: An absolute path, or a URL of fsspec or tf.io.gfile.
+        path: An absolute path, or a `urls.Url` of fsspec or tf.io.gfile.
         stamp: Changes when the file is written. It differs between copies, so never hash it.
         ctime: When a local file or its attributes last changed. Unlike `stamp`, it cannot be set.
     """
@@ -146,17 +146,17 @@ def find(path: str) -> File | None:
 def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:
     """The bytes of each (file, offset, size). Remote ones are fetched many at a time."""
     results = [b""] * len(ranges)
-    remote: dict[str, dict[int, Range]] = {}
+    remote: dict[Remote, dict[int, Range]] = {}
     for number, (file, offset, size) in enumerate(ranges):
         if not file.is_remote:
             results[number] = file.read(offset, size)
         elif size:
             file._require(offset, size)
             part = Range(file.path, Version(file.size, file.stamp), int(offset), int(size))
-            remote.setdefault(file.path.partition(":")[0], {})[number] = part
-    for scheme, parts in remote.items():
+            remote.setdefault(storage.remote_store(file.path), {})[number] = part
+    for store, parts in remote.items():
         try:
-            fetched = storage.remote_store(scheme).read(list(parts.values()))
+            fetched = downloads.read(store, list(parts.values()))
         except FileNotFoundError as error:
             raise _gone(error.filename or str(error)) from error
         for number, data in zip(parts, fetched, strict=True):

@@ -47,8 +47,8 @@ def expand(paths: Paths, suffixes: Collection[str] | None = None) -> list[File]:
     partial downloads are skipped with a warning, and what a Delta table has removed without one.
     A file that is named outright is never skipped. A missing "-00002-of-00004" costs a warning.
     """
-    given = [paths] if isinstance(paths, (str, bytes)) or not isinstance(paths, Iterable) else paths
-    given = sorted(given, key=str) if isinstance(given, (set, frozenset)) else list(given)
+    paths = storage.located(paths)
+    given = paths if isinstance(paths, list) else [paths]
     names = [name for path in given for name in _unbrace(storage.normalise(path, "paths"))]
     if not names:
         raise ValueError("paths is an empty list. If it came from a glob, that matched nothing.")
@@ -83,7 +83,8 @@ def _unbrace(path: str) -> list[str]:
         padded = any(len(end) > 1 and end[0] == "0" for end in (first, last))
         width, step = max(len(first), len(last)) * padded, 1 if int(first) <= int(last) else -1
         middles = [str(int(first) + step * number).zfill(width) for number in range(count)]
-    return [path[: match.start()] + middle + tail for middle in middles for tail in tails]
+    head = path[: match.start()]
+    return [storage.like(path, f"{head}{middle}{tail}") for middle in middles for tail in tails]
 
 
 def _is_pattern(path: str) -> bool:

@@ -2,41 +2,88 @@
 
 import contextlib
 import fcntl
-import functools
 import os
 import re
 import secrets
-from collections.abc import Iterator
-from typing import IO
+from collections.abc import Iterable, Iterator, Mapping
+from typing import IO, Any, TypeVar
 
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log, warn
+from towerfeed.inputs.files import urls
 from towerfeed.inputs.files.stores import Fsspec, Gfile, Local, Remote, Store, gfile_calls
+from towerfeed.inputs.files.urls import is_url as is_url
+from towerfeed.inputs.files.urls import like as like
 
 PathLike = str | os.PathLike[str]
+StorageOptions = Mapping[str, object]
 PARTIAL = re.compile(r"\.towerfeed-[0-9a-f]{16}\.partial")
 _LOCAL = Local()
+P = TypeVar("P")
 
 
-def is_url(path: str) -> bool:
-    return re.match(r"(\w+::)*[\w+-]+://", path) is not None
+def located(
+    paths: P,
+    storage_options: StorageOptions | None = None,
+    download_dir: PathLike | None = None,
+    download_limit: int | None = None,
+) -> P:
+    """A path, or a list of them, in which each URL carries these options. See `urls.Url`.
+
+    Whatever is no URL stays as it is. If no option is given, a URL keeps those that it has.
+    """
+    if storage_options is not None and not isinstance(storage_options, Mapping):
+        raise TypeError(
+            f"storage_options must be a dict, not a {type(storage_options).__name__}. It holds "
+            "the arguments of the store's fsspec file system, such as endpoint_url."
+        )
+    if download_dir is not None:
+        download_dir = normalise(download_dir, "download_dir")
+        if is_url(download_dir):
+            raise ValueError(f"download_dir must be a local folder, not {download_dir}.")
+    if download_limit is not None:
+        download_limit = checks.integer("download_limit", download_limit, 1)
+        if download_dir is None:
+            raise ValueError("download_limit is the size of download_dir, so pass that too.")
+    options = urls.Options(dict(storage_options or {}), download_dir, download_limit)
+    keeps = storage_options is None and download_dir is None
+
+    def one(path: Any) -> Any:
+        text = os.fspath(path) if isinstance(path, os.PathLike) else path
+        if not isinstance(text, str) or not is_url(text) or text.startswith("file://"):
+            return path
+        return text if keeps and isinstance(text, urls.Url) else urls.parse(text, options)
+
+    if isinstance(paths, (str, bytes, os.PathLike)) or not isinstance(paths, Iterable):
+        return one(paths)
+    listed = sorted(paths, key=str) if isinstance(paths, (set, frozenset)) else paths
+    return list(map(one, listed))  # type: ignore[return-value]
 
 
 def normalise(path: PathLike, name: str = "data_dir") -> str:
-    """A URL as it is, or an absolute path, which still holds after a change of directory."""
+    """A `urls.Url`, or an absolute path, which still holds after a change of directory."""
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise ValueError(f"{name} must be a path, not {path!r}.")
-    path = os.fspath(path).removeprefix("file://")
-    return path if is_url(path) else os.path.abspath(os.path.expanduser(path))
+    path = os.fspath(path)
+    if is_url(path) and not path.startswith("file://"):
+        return urls.parse(path)
+    return os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
 
 
 def store_of(path: str) -> Store:
-    return remote_store(path.partition(":")[0]) if is_url(path) else _LOCAL
+    return remote_store(path) if is_url(path) else _LOCAL
 
 
-@functools.cache
-def remote_store(scheme: str) -> Remote:
+def remote_store(url: str) -> Remote:
+    """URLs of one scheme and one call share a store."""
+    options, scheme = urls.parse(url).options, url.partition(":")[0]
+    if scheme not in options.stores:
+        options.stores.setdefault(scheme, _kind_of_store(scheme)(options))
+    return options.stores[scheme]
+
+
+def _kind_of_store(scheme: str) -> type[Remote]:
     """fsspec if it can open the scheme, since it fetches just the range that is asked for.
 
     Only the others import TensorFlow.
@@ -44,12 +91,12 @@ def remote_store(scheme: str) -> Remote:
     if scheme in ("http", "https"):
         from towerfeed.inputs.files.web import Web  # It brings asyncio.
 
-        return Web()
+        return Web
     if scheme == "ram":
-        return Gfile()
+        return Gfile
     try:
         checks.optional("fsspec", "remote").get_filesystem_class(scheme)
-        return Fsspec()
+        return Fsspec
     except (ImportError, ValueError) as error:
         known = False
         with contextlib.suppress(ImportError), gfile_calls() as gfile:
@@ -63,7 +110,7 @@ def remote_store(scheme: str) -> Remote:
             "To fetch only what is needed, run: pip install gcsfs. Or start the program with "
             "GCS_READ_CACHE_BLOCK_SIZE_MB=0."
         )
-    return Gfile()
+    return Gfile
 
 
 def exists(path: str) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import glob
 import os
 import stat
@@ -16,6 +15,7 @@ from typing import IO, Any, NamedTuple, Protocol, TypeVar
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Threads
+from towerfeed.inputs.files import urls
 from towerfeed.inputs.files.retries import retrying
 
 REQUESTS = 32  # In flight for one call.
@@ -151,7 +151,8 @@ class Local(Store):
 class Remote(Store):
     """A kind of URL. A subclass makes single tries; the public methods retry."""
 
-    def __init__(self) -> None:
+    def __init__(self, options: urls.Options) -> None:
+        self.options = options
         self._trusted_until: dict[str, float] = {}
 
     def _version(self, url: str) -> Version | None:
@@ -167,7 +168,7 @@ class Remote(Store):
         depth = folder.rstrip("/").count("/") + 1
         for url in self._walk(folder):
             if not any(map(is_hidden, [*url.split("/")[depth:], base_name(url)])):
-                yield url
+                yield urls.like(folder, url)
 
     def version(self, url: str) -> Version | None:
         return retrying(lambda: self._version(url), url)
@@ -189,21 +190,16 @@ class Remote(Store):
         return data
 
 
-@functools.lru_cache(4096)
-def _locate(url: str, process: int) -> tuple[Any, str]:
-    return checks.optional("fsspec.core", "remote").url_to_fs(url)
-
-
-def locate(url: str) -> tuple[Any, str]:
-    """A URL's fsspec file system, which a forked process may not share, and its path there."""
-    return _locate(url, os.getpid())
-
-
 class Fsspec(Remote):
     creates_whole = True
 
+    def locate(self, url: str) -> tuple[Any, str]:
+        """A URL's file system, which fsspec shares within a process, and its path there."""
+        core = checks.optional("fsspec.core", "remote")
+        return core.url_to_fs(urls.address(url), **self.options.storage)
+
     def _version(self, url: str) -> Version | None:
-        system, path = locate(url)
+        system, path = self.locate(url)
         system.invalidate_cache(path)
         info = system.info(path)
         if info["type"] == "directory":
@@ -211,18 +207,19 @@ class Fsspec(Remote):
         return Version(info["size"], next((str(info[key]) for key in _STAMPS if key in info), ""))
 
     def _read(self, url: str, offset: int, size: int) -> bytes:
-        system, path = locate(url)
+        system, path = self.locate(url)
         return system.cat_file(path, start=offset, end=offset + size)
 
     def _listed(self, url: str, method: str, **options: Any) -> list[str]:
-        system, path = locate(url)
+        system, path = self.locate(url)
         system.invalidate_cache()
         names = retrying(lambda: getattr(system, method)(path, **options), url)
         # Whatever surrounds the path, such as a host or a chain of URLs, surrounds each name.
         at = url.find(path, url.index("://"))
         if at < 0 or not path:
-            return [system.unstrip_protocol(name) for name in names]
-        return [url[:at] + name + url[at + len(path) :].lstrip("/") for name in names]
+            return [urls.like(url, urls.shown(system.unstrip_protocol(name))) for name in names]
+        before, after = url[:at], url[at + len(path) :].lstrip("/")
+        return [urls.like(url, f"{before}{name}{after}") for name in names]
 
     def glob(self, pattern: str) -> list[str]:
         return self._listed(pattern, "glob")
@@ -235,7 +232,7 @@ class Fsspec(Remote):
 
     @contextlib.contextmanager
     def create(self, url: str, sync: bool = True) -> Iterator[IO[bytes]]:
-        system, path = locate(url)
+        system, path = self.locate(url)
         with tempfile.NamedTemporaryFile(prefix="towerfeed-") as file:  # For retries.
             yield file
             file.flush()
@@ -243,11 +240,11 @@ class Fsspec(Remote):
             retrying(lambda: system.put_file(file.name, path), url)
 
     def replace(self, origin: str, target: str) -> None:
-        system, path = locate(origin)
-        system.mv(path, locate(target)[1])
+        system, path = self.locate(origin)
+        system.mv(path, self.locate(target)[1])
 
     def remove(self, url: str) -> None:
-        system, path = locate(url)
+        system, path = self.locate(url)
         system.rm_file(path)
 
 
@@ -284,7 +281,7 @@ class Gfile(Remote):
         return [name.strip("/") for name in self._call("listdir", folder)]
 
     def glob(self, pattern: str) -> list[str]:
-        return self._call("glob", pattern)
+        return [urls.like(pattern, url) for url in self._call("glob", pattern)]
 
     @contextlib.contextmanager
     def create(self, url: str, sync: bool = True) -> Iterator[IO[bytes]]:

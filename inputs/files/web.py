@@ -6,16 +6,15 @@ ignored the range, or that the file was replaced.
 
 import asyncio
 import errno
-import functools
 import itertools
-import os
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.files import urls
 from towerfeed.inputs.files.retries import pause_after
-from towerfeed.inputs.files.stores import Fsspec, Range, Version, changed, locate
+from towerfeed.inputs.files.stores import Fsspec, Range, Version, changed
 
 IN_FLIGHT = 64
 SILENCE_SECONDS = 30  # A connection that says nothing for so long is tried again.
@@ -46,24 +45,23 @@ def _no_ranges(url: str) -> DataError:
     )
 
 
-@functools.lru_cache(4096)
-def _request_to(url: str, process: int) -> tuple[Any, Any, dict[str, Any], dict[str, str]]:
+def _request_to(system: Any, url: str) -> tuple[Any, Any, dict[str, Any], dict[str, str]]:
     """What all requests for a file share: its file system, address, options and headers."""
-    system, timeout = locate(url)[0], checks.optional("aiohttp", "remote").ClientTimeout
+    timeout = checks.optional("aiohttp", "remote").ClientTimeout
     silence = timeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
     options = {"timeout": silence, "auto_decompress": False, "read_bufsize": 2**22} | system.kwargs
     headers = options.pop("headers", {}) | {"Accept-Encoding": "identity"}
-    return system, system.encode_url(url), options, headers
+    return system, system.encode_url(urls.address(url)), options, headers
 
 
 class Web(Fsspec):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, options: urls.Options) -> None:
+        super().__init__(options)
         checks.optional("aiohttp", "remote")
         self._sync = checks.optional("fsspec.asyn", "remote").sync
 
     async def _get(self, url: str, first: int, last: int) -> Any:
-        system, address, options, headers = _request_to(url, os.getpid())
+        system, address, options, headers = _request_to(self.locate(url)[0], url)
         session = await system.set_session()
         return await session.get(
             address, headers=headers | {"Range": f"bytes={first}-{last}"}, **options
@@ -104,7 +102,7 @@ class Web(Fsspec):
         self,
         request: Callable[[Any], Coroutine[Any, Any, T]],
         items: Sequence[Any],
-        urls: list[str],
+        names: list[str],
     ) -> list[T]:
         results: list[Any] = [None] * len(items)
         waiting = iter(range(len(items)))
@@ -116,7 +114,7 @@ class Web(Fsspec):
                         results[number] = await request(items[number])
                         break
                     except Exception as error:
-                        await asyncio.sleep(pause_after(error, attempt, urls[number]))
+                        await asyncio.sleep(pause_after(error, attempt, names[number]))
 
         async def run() -> None:
             tasks = [asyncio.ensure_future(work()) for _ in range(min(IN_FLIGHT, len(items)))]
@@ -126,7 +124,7 @@ class Web(Fsspec):
                 for task in tasks:
                     task.cancel()
 
-        self._sync(locate(urls[0])[0].loop, run)
+        self._sync(self.locate(names[0])[0].loop, run)
         return results
 
     def version(self, url: str) -> Version | None:

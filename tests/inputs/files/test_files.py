@@ -143,7 +143,6 @@ def test_gs_goes_through_fsspec_where_it_can_and_is_retried(monkeypatch):
             return super().cat_file(path, start, end - (len(asked) == 2))
 
     monkeypatch.setitem(_registry, "gs", Bucket)
-    monkeypatch.setattr(storage, "remote_store", storage.remote_store.__wrapped__)
     Bucket().pipe_file("gs://bucket/a", CONTENT)
     assert File.at("gs://bucket/a").read(10, 20) == CONTENT[10:30]
     assert asked == [(10, 30)] * 3
@@ -173,7 +172,6 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path, scheme):
 def test_without_tensorflow_its_urls_say_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorflow", None)
     monkeypatch.setitem(sys.modules, "gcsfs", None)
-    monkeypatch.setattr(storage, "remote_store", storage.remote_store.__wrapped__)
     with pytest.raises(ImportError, match=r"`tensorflow` extra.*pip install"):
         File.at("ram://a")
     with pytest.raises(DataError, match="install gcsfs"):
