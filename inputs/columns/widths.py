@@ -1,7 +1,8 @@
-"""The length of a column that is padded step by step."""
+"""The length, or the height and width, of a column that is padded step by step."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,8 @@ class Width:
     """The longest row of some columns, rounded up to a `multiple`, and no less than `least`.
 
     Attributes:
-        stored: Columns of the source, which count with their longest row in the global step.
+        stored: Columns of the source, or planned sides of images, which count with their longest
+            row in the global step.
         computed: Columns whose lengths only computing reveals. They count with their longest real
             row among those that this process gives of the step.
         left: Padding comes first in a row.
@@ -37,3 +39,24 @@ class Width:
     def cut(self, values: np.ndarray, width: int) -> np.ndarray:
         """Padded rows, without the padding beyond `width`."""
         return np.ascontiguousarray(values[:, -width:] if self.left else values[:, :width])
+
+
+@dataclasses.dataclass(frozen=True)
+class Sides:
+    """The height and width of a step's images, which lie along a row's `axis` and the next."""
+
+    axis: int
+    height: Width
+    width: Width
+
+    def of(self, longest: Mapping[str, int], sizes: np.ndarray) -> tuple[int, int]:
+        """As `Width.of`, with `sizes`, [n, 2], that must also fit if they are computed."""
+        height, width = (
+            rule.of(longest, own if rule.computed else ())
+            for rule, own in zip((self.height, self.width), sizes.T.tolist(), strict=True)
+        )
+        return height, width
+
+    def shape(self, shape: tuple[Any, ...], size: Iterable[int | None]) -> tuple[Any, ...]:
+        """A row's `shape`, at this `size`."""
+        return *shape[: self.axis], *size, *shape[self.axis + 2 :]

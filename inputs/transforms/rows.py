@@ -49,6 +49,24 @@ class Work(Protocol):
         """Raises `error`, or with on_error="mask" warns and returns."""
 
 
+class StepPlan(Protocol):
+    """Finds numbers that all ranks share, such as a step's size, without decoding any image.
+
+    Attributes:
+        image: The source's column of encoded images whose sizes it takes, if any.
+        keys: The source's other columns that it reads.
+    """
+
+    image: str | None
+    keys: Sequence[str]
+
+    def __call__(self, rows: Rows, sizes: np.ndarray) -> dict[str, int]:
+        """Entries of `Rows.longest`, from those rows of a global step whose headers can be read.
+
+        There may be none. `sizes` is [rows, 2], and `rows.longest` has those of earlier plans.
+        """
+
+
 class Unread(NamedTuple):
     """A column whose rows still lie in their tables."""
 
@@ -64,7 +82,8 @@ class Rows:
         positions: Each row's int64 position in the stream. Every draw follows from it.
         stored: Each row's number in the feed's source.
         notes: For `feed.explain`, {position: {name: draw}}; otherwise None.
-        longest: For each column in `Needs.longest`, its greatest length in the whole global step.
+        longest: For each column in `Needs.longest`, its greatest length in the whole global step;
+            and what each of `Needs.plans` has found.
         lengths: For each column in a `Width.computed`, each row's length before it was padded.
     """
 

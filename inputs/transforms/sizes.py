@@ -8,7 +8,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_CHANNELS
 from towerfeed.inputs.columns.schema import Column, Lengths, Schema
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.transform import Transform
+from towerfeed.inputs.transforms.transform import Needs, Step, Transform
 
 GIVE_ONE_SIZE = (
     "Give the images one size, with RandomResizedCrop(224), Resize((224, 224)), or Resize(256) "
@@ -76,3 +76,12 @@ class Stacking(Transform):
                     )
                 out[row] = image
         return rows.replace(stacked)
+
+
+def stacking(schema: Schema, needs: Needs, sample: Rows, last: bool, single: bool) -> Transform:
+    """What makes images of any size dense, for a step or, if `last`, for the batch."""
+    return Stacking(schema, sample)
+
+
+def check_may_follow(step: Step, schema: Schema) -> None:
+    """Refuses a step that cannot take images at the size of their step."""
