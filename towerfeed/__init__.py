@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from towerfeed.datasets.tables.csv import from_csv
     from towerfeed.datasets.tables.json import from_json
     from towerfeed.datasets.tables.libsvm import from_libsvm
+    from towerfeed.datasets.tables.mds import from_mds
     from towerfeed.datasets.tables.parquet import from_parquet
     from towerfeed.datasets.text.chat import tokenize_chat
     from towerfeed.datasets.text.token_file import from_token_file
@@ -82,6 +83,7 @@ __all__ = [
     "from_json",
     "from_libsvm",
     "from_lmdb",
+    "from_mds",
     "from_nnef",
     "from_parquet",
     "from_path",
@@ -106,6 +108,7 @@ __all__ = [
 
 _MODULES = "flags", "hf", "transforms"
 _LAZY = {
+    "from_mds": "datasets.tables.mds",
     "tokenize": "datasets.text.tokenize",
     "tokenize_chat": "datasets.text.chat",
     "from_dataset": "inputs.sources.indexed",

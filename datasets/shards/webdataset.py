@@ -8,11 +8,18 @@ import numpy as np
 from towerfeed.datasets.shards.selection import Names, Selection, convert
 from towerfeed.datasets.shards.shards import Decode, Shards, Wanted, require_rows
 from towerfeed.datasets.shards.spans import Spans, group_starts
+from towerfeed.datasets.shards.tar_fields import (
+    Field,
+    Values,
+    as_array,
+    column_of,
+    fields_of,
+    missing_value,
+)
 from towerfeed.datasets.shards.tar_files import (
     BLOCK,
     KEY,
     MemberFetcher,
-    Sample,
     index_tar,
     warn_of_blanks,
 )
@@ -24,13 +31,16 @@ from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index, indexes
 from towerfeed.inputs.files.paths import Paths, describe, expand
-from towerfeed.inputs.rows.failures import Misfit
+from towerfeed.inputs.files.stores import concurrently
+from towerfeed.inputs.rows.collecting import collect
+from towerfeed.inputs.rows.failures import Misfit, naming
 from towerfeed.inputs.rows.schemas import Declared
 from towerfeed.inputs.sources.source import Source
 
 SUFFIXES = (".tar", ".tgz")
 # Files of these kinds hold more than their numbers.
 _CONTAINERS = {"npz", "pt", "pth", "pkl", "pickle", "pyd", "ten", "safetensors", "wav", "gz"}
+_SAMPLED_SHARDS, _SAMPLED_ROWS = 4, 64
 
 
 class Samples(Shards):
@@ -44,27 +54,65 @@ class Samples(Shards):
         for index in found:
             for field, (size, _) in index.facts["fields"].items():
                 sizes[field] = sizes.get(field, 0) + size
-        selection = Selection(sorted(sizes), describe(files), *choices)
-        schema, self._fill = {}, {}
-        for name, field in selection.names.items():
-            column = selection.column(name, Column((), object))
-            if field == "cls" and not selection.is_overridden(name):
-                column = Column((), np.int64)
-            schema[name] = column
-            is_raw = column.shape and not column.is_text and column.dtype != np.uint8
-            if is_raw and (kind := field.rpartition(".")[2]) in _CONTAINERS:
-                warn(
-                    f"schema takes all the bytes of {field!r} as {column.dtype}, so a .{kind} "
-                    f"file's header becomes data. Pass schema={{{name!r}: bytes}}, and decode it "
-                    "with MapRows."
-                )
-            if name in selection.fill:
-                self._fill[name] = selection.as_bytes(name, column)
+        keys = choices[0]
+        named = (
+            keys.values()
+            if isinstance(keys, Mapping)
+            else [keys]
+            if isinstance(keys, str)
+            else keys
+        )
+        stored = dict.fromkeys([*sorted(sizes), *(n for n in named or () if fields_of(n, sizes))])
+        selection = Selection(stored, describe(files), *choices)
+        self._fields = {name: fields_of(key, sizes) for name, key in selection.names.items()}
+        inner = [name for name, fields in self._fields.items() if any(f.path for f in fields)]
+        sample = _sample(files, found, {name: self._fields[name] for name in inner})
+        schema, self._fill, self._inner = {}, dict[str, Any](), inner
+        for name in self._fields:
+            if name in inner:
+                schema[name] = self._inner_column(name, selection, sample[name], files)
             else:
-                _require(field, name, files, found)
+                schema[name] = self._member_column(name, selection, files, found)
         rows = sum(index.facts["rows"] for index in found)
-        each = [c.nbytes or sizes[selection.names[n]] // rows + 48 for n, c in schema.items()]
+        each = [
+            column.nbytes or sum(sizes[field.member] for field in self._fields[name]) // rows + 48
+            for name, column in schema.items()
+        ]
         super().__init__(files, found, selection, schema, sum(each))
+
+    def _member_column(
+        self, name: str, selection: Selection, files: list[File], found: list[Index]
+    ) -> Column:
+        members = [field.member for field in self._fields[name]]
+        column = selection.column(name, Column((), object))
+        if members == ["cls"] and not selection.is_overridden(name):
+            column = Column((), np.int64)
+        is_raw = column.shape and not column.is_text and column.dtype != np.uint8
+        if is_raw and (kind := members[0].rpartition(".")[2]) in _CONTAINERS:
+            warn(
+                f"schema takes all the bytes of {members[0]!r} as {column.dtype}, so a .{kind} "
+                f"file's header becomes data. Pass schema={{{name!r}: bytes}}, and decode it "
+                "with MapRows."
+            )
+        if name in selection.fill:
+            self._fill[name] = selection.as_bytes(name, column)
+        elif len(members) == 1:
+            _require(members[0], name, files, found)
+        return column
+
+    def _inner_column(
+        self, name: str, selection: Selection, values: list[Any], files: list[File]
+    ) -> Column:
+        """Of a value in a JSON member, judged by the `values` of some samples."""
+        given = [value for value in values if value is not None] or [selection.fill.get(name)]
+        if given == [None] and not selection.is_overridden(name):
+            raise DataError(
+                f"None of the first samples of {describe(files)} has {selection.names[name]!r}. "
+                f"Check the name. If few samples have it, pass fill={{{name!r}: value}}."
+            )
+        column = selection.column(name, column_of(name, given))
+        self._fill[name] = selection.fill.get(name, missing_value(column))
+        return column
 
     def units_in(self, shard: int, size: int) -> np.ndarray:
         index = self._indexes[shard]
@@ -76,22 +124,25 @@ class Samples(Shards):
         return group_starts(offsets_of(blocks * BLOCK), size)[:-1]
 
     def decoder(self, names: list[str]) -> Decode:
-        fetcher = MemberFetcher(
-            self.files, self._indexes, {self._selection.names[n] for n in names}
-        )
+        members = {field.member for name in names for field in self._fields[name]}
+        fetcher = MemberFetcher(self.files, self._indexes, members)
 
         def decode(wanted: list[Wanted]) -> Batch:
-            samples = fetcher.fetch(wanted)
-            return {name: self._column(name, samples) for name in names}
+            values = Values(fetcher.fetch(wanted))
+            return {name: self._column(name, values) for name in names}
 
         return decode
 
-    def _column(self, name: str, samples: list[Sample]) -> Any:
-        field, fill = self._selection.names[name], self._fill.get(name)
-        values: list[Any] = [sample.get(field, fill) for sample in samples]
-        if None in values:
-            raise Misfit(values.index(None), f"has no {field!r}, unlike when it was indexed")
+    def _column(self, name: str, found: Values) -> Any:
+        field, fill, samples = self._selection.names[name], self._fill.get(name), found.samples
+        values = [fill if value is None else value for value in found.of(self._fields[name])]
+        for row in (row for row, value in enumerate(values) if value is None):
+            key = samples[row][KEY].decode(errors="replace")
+            raise Misfit(row, f"({key}) has no {field!r}. Pass fill={{{name!r}: value}}")
         column = self.schema[name]
+        if name in self._inner:
+            rows = ({name: value} for value in values)
+            return collect(rows, len(values), {name: column}, as_array)[name]
         if fill is not None and column.nbytes:  # An empty member then holds no value.
             values = [value or fill for value in values]
         try:
@@ -104,6 +155,23 @@ class Samples(Shards):
             elif not values[error.row]:
                 problem = f"is empty. Pass fill={{{name!r}: value}}"
             raise Misfit(error.row, f"does not fit: {member} {problem}") from None
+
+
+def _sample(
+    files: list[File], found: list[Index], fields: dict[str, list[Field]]
+) -> dict[str, list[Any]]:
+    """The values of `fields` in the first samples of a few shards. They are stream data."""
+    filled = [shard for shard, index in enumerate(found) if index.facts["rows"]]
+    members = {field.member for own in fields.values() for field in own}
+
+    def read(shard: int) -> list[list[Any]]:
+        rows = np.arange(min(found[shard].facts["rows"], _SAMPLED_ROWS))
+        values = Values(MemberFetcher(files, found, members).fetch([Wanted(shard, rows)]))
+        with naming(lambda row: f"In {files[shard].path}, sample {row}"):
+            return [values.of(own) for own in fields.values()]
+
+    parts = concurrently(read, filled[:: -(-len(filled) // _SAMPLED_SHARDS)] if fields else [])
+    return {name: [v for part in parts for v in part[at]] for at, name in enumerate(fields)}
 
 
 def _require(field: str, name: str, files: list[File], found: list[Index]) -> None:
@@ -131,6 +199,7 @@ def from_webdataset(
     Args:
         paths: A file, folder, glob, brace range or list, local or any fsspec URL.
         keys: The fields to read: a list, or {new name: stored name}. The default is all.
+            "jpg;png" is the first of these that a sample has, and "json/width" a value in its JSON.
         schema: {name: a dtype, for a number written as text; or (shape, dtype), for raw numbers
             or a .npy file}.
         fill: {name: the value for samples that lack the field}.
