@@ -28,6 +28,7 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index, indexes
 from towerfeed.inputs.files.paths import Paths, describe, expand
@@ -190,6 +191,9 @@ def from_webdataset(
     *,
     schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """The samples in tar shards, plain or gzip. A sample is a shard's members of one key.
 
@@ -204,4 +208,5 @@ def from_webdataset(
             or a .npy file}.
         fill: {name: the value for samples that lack the field}.
     """
+    paths = storage.located(paths, storage_options, download_dir, download_limit)
     return Samples(expand(paths, SUFFIXES), keys, schema, fill)

@@ -8,7 +8,6 @@ import dataclasses
 import itertools
 import json
 import os
-import posixpath
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -55,9 +54,9 @@ def _file(path: str) -> File | None:
 
 def _listings(path: str) -> list[File]:
     """A folder's index.json or, where writers have not merged theirs, the highest ones below."""
-    if own := _file(path) or _file(f"{path.rstrip('/')}/{INDEX}"):
+    if own := _file(path) or _file(os.path.join(path, INDEX)):
         return [own]
-    found = {posixpath.dirname(f.path) + "/": f for f in expand(path) if f.name == INDEX}
+    found = {os.path.dirname(f.path) + "/": f for f in expand(path) if f.name == INDEX}
     if not found:
         raise MissingDataError(
             f"{path} has no {INDEX}, which MDSWriter writes last. Pass the folder that it wrote, "
@@ -85,7 +84,7 @@ def _shard(listing: File, entry: dict[str, Any]) -> _Shard:
     for form, name in [*forms, (entry["raw_data"], "")]:
         if ".." in form["basename"].split("/"):
             raise ValueError(f"{form['basename']} is outside its folder")
-        if file := _file(f"{posixpath.dirname(listing.path)}/{form['basename']}"):
+        if file := _file(os.path.dirname(listing.path) + "/" + form["basename"]):
             if file.size != form["bytes"]:
                 cause = f"has {file.size} bytes, where {listing.path} says {form['bytes']}"
                 raise signatures.unreadable(
@@ -283,7 +282,15 @@ class Mds(Shards):
         return decode
 
 
-def from_mds(path: Paths, keys: Names = None, *, schema: Declared | None = None) -> Source:
+def from_mds(
+    path: Paths,
+    keys: Names = None,
+    *,
+    schema: Declared | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
+) -> Source:
     """MosaicML's MDS shards, plain or compressed, in the order of their index.json.
 
     Pickled columns are refused, and never loaded.
@@ -293,6 +300,7 @@ def from_mds(path: Paths, keys: Names = None, *, schema: Declared | None = None)
         keys: The columns to read: a list, or {new name: stored name}. The default is all.
         schema: {name: a dtype, or (shape, dtype)}. With a shape, bytes are taken as raw numbers.
     """
+    path = storage.located(path, storage_options, download_dir, download_limit)
     given = [path] if isinstance(path, (str, os.PathLike)) else list(path)
     if not given:
         raise ValueError("path is an empty list. If it came from a glob, that matched nothing.")

@@ -68,7 +68,7 @@ def test_any_rows_come_back_in_any_order_and_evaluation_counts_each_once(
     runs = [rng.integers(count, size=9) for _ in range(5)] + [range(count), [count - 1, 0]]
     assert_a_copy_reads(source, runs, right)
     feed = towerfeed.Feed(source.select(["n"]), 50, evaluate=True, lanes=2)
-    assert sorted(np.concatenate([b["n"][b["mask"]] for b in feed])) == right["n"]
+    assert sorted(np.concatenate([b["n"][b["mask"] > 0] for b in feed])) == right["n"]
 
 
 def test_each_encoding_gives_its_values(tmp_path):
