@@ -15,8 +15,9 @@ import numpy as np
 from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import F32, F64, I32, I64, U8, Kernel, Value, Variable
 from towerfeed.inputs.pictures import batch, fused
-from towerfeed.inputs.transforms.images.job import Job, Stage
+from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.masks import FILL
+from towerfeed.inputs.transforms.images.stages import Stage
 
 LANES = 16
 MAX_RADIUS = 255
@@ -136,10 +137,29 @@ def posterize(k: Kernel, image: _Image, terms: Value) -> None:
 
 
 def solarize(k: Kernel, image: _Image, terms: Value) -> None:
+    """Inverts the levels from its term on, which is at most 256."""
+    k.leave_if(k.load(terms) > 255)
     first = (k.load(terms) ^ 128).to(U8)  # Comparisons are signed.
     for at in _pieces(k, image, 4 * LANES):
         values = k.load(at, U8, 4 * LANES)
         k.store(at, ((values ^ 128) < first).choose(values, ~values))
+
+
+def solarize_add(k: Kernel, image: _Image, terms: Value) -> None:
+    """Adds its term, which is at most 128, to the levels below 128."""
+    amount = k.load(terms).to(U8)
+    for at in _pieces(k, image, 4 * LANES):
+        values = k.load(at, U8, 4 * LANES)
+        k.store(at, (values < 0).choose(values, values + amount))
+
+
+def permute(k: Kernel, image: _Image, terms: Value) -> None:
+    """Its terms are the channels that become the first, second and third."""
+    order = [k.constant(0, I32, LANES) + channel.to(I32) for channel in k.fields(terms, 3)]
+    for at in _pieces(k, image, LANES * 3) if image.channels == 3 else ():
+        red, green, blue = _planes(k, at)
+        planes = [c.equals(0).choose(red, c.equals(1).choose(green, blue)) for c in order]
+        _store_planes(k, at, planes)
 
 
 def _by_histogram(k: Kernel, image: _Image) -> Iterator[tuple[Value, Value, Value, Value]]:
@@ -305,7 +325,7 @@ def warp(interpolation: str, k: Kernel, image: _Image, terms: Value) -> None:
 _WARPS = ("nearest", "bilinear", "bicubic")
 _TONES = brightness, contrast, saturation, hue, posterize, solarize, autocontrast, equalize
 _KERNELS: dict[str, Callable[..., None]] = {
-    **{body.__name__: body for body in (*_TONES, sharpness, blur)},
+    **{body.__name__: body for body in (*_TONES, solarize_add, permute, sharpness, blur)},
     **{name: functools.partial(warp, name) for name in _WARPS},  # last, for `move`
 }
 _CODES = {name: code for code, name in enumerate(_KERNELS, 1)}
@@ -376,11 +396,11 @@ class KernelStage(Stage):
         runner(starts, self._sizes[run], len(images), calls, calls.shape[1], scratch.address)
         return images
 
-    def move(self, mask: np.ndarray, row: int) -> np.ndarray:
+    def move(self, mask: np.ndarray, row: int, fill: int = FILL) -> np.ndarray:
         for call in self._calls[row]:
             if call[0] >= _CODES[_WARPS[0]]:
                 mask, terms = mask.copy(), call[1:].copy()
-                fill = np.full(mask.shape[2:], FILL, mask.dtype)
-                terms[-1], scratch = fill.ctypes.data, fused.scratch(mask.nbytes)
-                _kernel("nearest", fill.nbytes)(mask, *mask.shape[:2], scratch.address, terms)
+                pixel = np.full(mask.shape[2:], fill, mask.dtype)
+                terms[-1], scratch = pixel.ctypes.data, fused.scratch(mask.nbytes)
+                _kernel("nearest", pixel.nbytes)(mask, *mask.shape[:2], scratch.address, terms)
         return mask

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
-from towerfeed.inputs.base.checks import sides
+from towerfeed.inputs.base.checks import integer, sides
 from towerfeed.inputs.pictures import batch
 from towerfeed.inputs.pictures.levels import FLOATS, Normalization
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Numbers, Size
 from towerfeed.inputs.transforms.images.geometry import TRIES, first_fit, tried_sides
-from towerfeed.inputs.transforms.images.job import Job, Stage, below, between
+from towerfeed.inputs.transforms.images.job import Job, below, between
 from towerfeed.inputs.transforms.images.kernels import MAX_RADIUS, KernelStage
 from towerfeed.inputs.transforms.images.spec import ImageSpec
+from towerfeed.inputs.transforms.images.stages import Stage
 from towerfeed.inputs.transforms.images.step import DeterministicStep, ImageStep
 
 if TYPE_CHECKING:
@@ -24,6 +27,7 @@ if TYPE_CHECKING:
     import torch
 
 _JITTERS = ("brightness", "contrast", "saturation", "hue")
+_CHANNEL_ORDERS = np.array(list(itertools.permutations(range(3))))
 _SIGMAS = 5  # Weights further out than this add up to less than a thousandth of a level.
 
 
@@ -35,6 +39,11 @@ class ColourStep(ImageStep):
                 "channels. Drop the step, or the further channels."
             )
         return super().after(spec)
+
+
+def _jitter(stage: KernelStage, name: str, where: np.ndarray, values: np.ndarray) -> None:
+    term = (values * 255).astype(np.int64) if name == "hue" else values
+    stage.call(name, where, term[:, None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +75,7 @@ class ColorJitter(ColourStep):
         for number, name in enumerate(_JITTERS):
             if (ends := getattr(self, name)) is not None:
                 values = drawn[name] = between(draws[:, number], ends)
-                term = (values * 255).astype(np.int64) if name == "hue" else values
-                stage.call(name, (turns == number) & on[:, None], term[:, None])
+                _jitter(stage, name, (turns == number) & on[:, None], values)
         job.add(stage)
 
         def changes(row: int) -> list[tuple[str, float]]:
@@ -75,6 +83,103 @@ class ColorJitter(ColourStep):
             return [(name, float(drawn[name][row])) for name in names if name in drawn]
 
         job.note("jitter", on, lambda: map(changes, range(len(on))))
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomPhotometricDistort(ColourStep):
+    """SSD's colour changes, each with the chance `p`, and with that chance a shuffle of channels.
+
+    Each is the (low, high) of a factor, or for `hue` of a shift in turns. Contrast comes before
+    saturation or after hue, with even chances.
+    """
+
+    brightness: tuple[float, float] = (0.875, 1.125)
+    contrast: tuple[float, float] = (0.5, 1.5)
+    saturation: tuple[float, float] = (0.5, 1.5)
+    hue: tuple[float, float] = (-0.05, 0.05)
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        for name in _JITTERS:
+            limits = (-0.5, 0.5) if name == "hue" else (0, 1e6)
+            arguments.store(self, **{name: arguments.interval(name, getattr(self, name), *limits)})
+        arguments.store(self, p=arguments.number("p", self.p, 0, 1))
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        draws, names = job.draw(self, 11), (*_JITTERS, "channels")
+        turns = np.where(draws[:, 9:10] < 0.5, [0, 1, 2, 3, 4], [0, 2, 3, 1, 4])
+        used = np.take_along_axis(draws[:, 4:9] < self.p, turns, 1) & on[:, None]
+        stage, drawn = KernelStage(job, 5), []
+        for number, name in enumerate(_JITTERS):
+            drawn.append(between(draws[:, number], getattr(self, name)))
+            _jitter(stage, name, (turns == number) & used, drawn[number])
+        drawn.append(orders := _CHANNEL_ORDERS[below(draws[:, 10], 6)])
+        stage.call("permute", (turns == 4) & used, *orders.T[..., None])
+        job.add(stage)
+
+        def changes(row: int) -> list[tuple[str, Any]]:
+            return [(names[n], drawn[n][row].tolist()) for n in turns[row, used[row]]]
+
+        job.note("distort", on, lambda: map(changes, range(len(on))))
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomSolarize(ColourStep):
+    """Inverts the levels from `threshold` (of 255) on, in a share `p` of the images."""
+
+    threshold: float
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        threshold = arguments.number("threshold", self.threshold, 0, 256)
+        if 0 < threshold < 1:
+            raise ValueError(
+                f"threshold={threshold} is on the scale of 0 to 1, but RandomSolarize takes uint8 "
+                "images. Multiply it by 255."
+            )
+        arguments.store(self, threshold=threshold, p=arguments.number("p", self.p, 0, 1))
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        solarized, stage = job.draw(self, 1)[:, 0] < self.p, KernelStage(job)
+        stage.call("solarize", solarized & on, math.ceil(self.threshold))
+        job.add(stage)
+        job.note("solarize", on, lambda: solarized)
+
+
+@dataclasses.dataclass(frozen=True)
+class Grayscale(ColourStep, DeterministicStep):
+    """Makes every image grey, in 1 channel or in 3 equal ones."""
+
+    num_output_channels: int = 1
+
+    def __post_init__(self) -> None:
+        count = integer("num_output_channels", self.num_output_channels, None)
+        arguments.choice("num_output_channels", count, 1, 3)
+        arguments.store(self, num_output_channels=count)
+
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        return dataclasses.replace(super().after(spec), channels=self.num_output_channels)
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        stage = KernelStage(job)
+        stage.call("saturation", on, 0.0)
+        job.add(stage)
+        if job.channels != self.num_output_channels:
+            job.add(_GreyStage(self.num_output_channels))
+            job.channels = self.num_output_channels
+            job.render()  # Only a render writes the output.
+
+
+@dataclasses.dataclass
+class _GreyStage(Stage):
+    """Gives grey images another number of channels."""
+
+    channels: int
+
+    def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
+        if isinstance(images, np.ndarray):
+            return np.stack([images[..., 0]] * self.channels, -1)
+        return [self(image, run, failures) for image in images]
 
 
 @dataclasses.dataclass(frozen=True)

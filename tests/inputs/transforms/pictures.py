@@ -1,11 +1,15 @@
 """Images for the steps' tests, and one step of a feed with what was drawn for it."""
 
 import io
+import re
+import types
 
 import numpy as np
+import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
 import towerfeed
+from tests.support import ROOT
 
 SIZES = [(60, 80), (75, 50), (64, 64), (41, 97), (90, 33), (48, 49)]
 
@@ -56,6 +60,25 @@ def distance(ours, right):
     return np.abs(np.atleast_3d(ours).astype(float) - right).max()
 
 
+def pages(*names):
+    """What the code on these pages of the reference defines."""
+    scope = {}
+    for name, count in (("order", 1), ("photo-draws", None), *((name, None) for name in names)):
+        text = (ROOT / f"docs/reference/{name}.md").read_text()
+        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)[:count]), scope)
+    return types.SimpleNamespace(**scope)
+
+
+def near(pairs):
+    return [(name, value if value is None else pytest.approx(value)) for name, value in pairs]
+
+
+def ramps(size=(23, 31)):
+    """An image that is the same with every version of every library."""
+    y, x, c = np.indices((*size, 3))
+    return ((y * y + 5 * x * (c + 1) + x * y * c) % 211 + 20).astype(np.uint8)
+
+
 def pillow_op(image, name, amount, kind, fill):
     """One of RandAugment's operations."""
     warps = {
@@ -72,4 +95,8 @@ def pillow_op(image, name, amount, kind, fill):
         return getattr(ImageEnhance, name)(image).enhance(amount)
     if name == "Identity":
         return image
+    if name == "SolarizeAdd":
+        return image.point(lambda level: level + amount * (level < 128))
+    if name == "Posterize":  # Pillow refuses 0 bits.
+        return image.point(lambda level: level >> 8 - amount << 8 - amount)
     return getattr(ImageOps, name.lower())(image, *[] if amount is None else [amount])

@@ -18,6 +18,7 @@ from towerfeed import transforms as T
 from towerfeed.inputs.pictures import fused
 from towerfeed.inputs.runtime import builder
 from towerfeed.inputs.transforms.images import kernels, mixing
+from towerfeed.inputs.transforms.images.pixels import RandomPhotometricDistort
 
 PIXELS, SCRATCH, ORDERS, *TERMS = (Guarded() for _ in range(5))
 NAMES = {code: name for name, code in kernels._CODES.items()}
@@ -65,8 +66,8 @@ def checked_call(stage, images, run, failures):
     return images
 
 
-def checked_move(stage, mask, row):
-    right = move(stage, mask, row)
+def checked_move(stage, mask, *row):
+    right = move(stage, mask, *row)
     for at_end in (True, False):
 
         class Placed(np.ndarray):
@@ -74,7 +75,7 @@ def checked_move(stage, mask, row):
                 COUNTS["mask"] += 1
                 return PIXELS.copy(np.array(self), at_end).view(type(self))
 
-        assert np.array_equal(guarded(move, at_end, stage, mask.view(Placed), row), right)
+        assert np.array_equal(guarded(move, at_end, stage, mask.view(Placed), *row), right)
     return right
 
 
@@ -98,6 +99,8 @@ def main(seed, rounds):
         kernel = [int(rng.choice([1, 3, 23, 511])) for _ in range(2)]
         steps = [
             T.ColorJitter(0.9, 0.9, 0.9, 0.5),
+            RandomPhotometricDistort(),
+            T.RandAugment.timm("rand-n3-mstd101-mmax30", fill=9),
             T.GaussianBlur(kernel, (0.1, 99)),
             T.RandAugment(4, rng.integers(31), fill=9),
             *(T.TrivialAugmentWide(interpolation=kind) for kind in ("bilinear", "bicubic")),

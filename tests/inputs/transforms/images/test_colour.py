@@ -1,21 +1,32 @@
 """Each step that changes pixels, held to Pillow as torchvision calls it."""
 
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
+from scipy import stats
 
 from tests.inputs.transforms.pictures import (
     distance,
     explained,
     feed_of,
     files,
+    near,
     opened,
+    pages,
     pictures,
     pillow_op,
+    ramps,
 )
 from tests.support import ROOT, python
 from towerfeed import transforms as T
 from towerfeed.inputs.transforms.images import kernels
+from towerfeed.inputs.transforms.images.pixels import (
+    Grayscale,
+    RandomPhotometricDistort,
+    RandomSolarize,
+)
 
 RGB, GREY = pictures(size=(37, 45)), pictures(size=(37, 45), channels=1)
 
@@ -33,6 +44,8 @@ def jittered(image, changes):
     for name, value in changes:
         if name == "hue":
             image = shifted_hue(image, value)
+        elif name == "channels":
+            image = opened(np.asarray(image)[..., value]) if image.mode == "RGB" else image
         else:
             image = getattr(ImageEnhance, enhancers[name])(image).enhance(value)
     return image
@@ -50,6 +63,128 @@ def test_hue_gives_pillows_levels_all_over_the_cube():
     cube[0, :100] = cube[0, :100] // 51 * 51
     for _, out, draws in explained(feed_of(cube, T.ColorJitter(hue=0.5), 3)):
         assert distance(out, jittered(opened(cube[0]), draws["jitter"])) == 0
+
+
+@pytest.mark.parametrize("images", [RGB, GREY], ids=["rgb", "grey"])
+def test_distortion_and_solarising_draw_as_the_page_says_and_give_pillows_levels(images):
+    page, options = pages("colour-draws"), {"brightness": (0.2, 2), "hue": (-0.4, 0.1), "p": 0.7}
+    recipe = T.RandomApply([RandomPhotometricDistort(**options), RandomSolarize(99.5, 0.3)], 0.8)
+    for position, (index, out, draws) in enumerate(explained(feed_of(images, recipe, 60))):
+        right, image = {"apply": draws["apply"]}, opened(images[index])
+        if draws["apply"]:
+            u = page.draws(3, "RandomPhotometricDistort", 0, position)
+            right["distort"] = near(changes := page.photometric_distort(u, **options))
+            right["solarize"] = page.happens(page.draws(3, "RandomSolarize", 0, position), 0.3)
+            image = ImageOps.solarize(jittered(image, changes), 99.5 if right["solarize"] else 256)
+        assert draws == right and distance(out, image) == 0
+
+
+def distorted_ramps():
+    recipe = [RandomPhotometricDistort(), RandomSolarize(128), Grayscale(3)]
+    return [explained(feed_of(ramps()[None], recipe[:count], 16)) for count in (2, 3)]
+
+
+# The checksums of torchvision's pixels for the draws of `distorted_ramps`.
+TORCHVISIONS = [1833934629, 1358535935]
+
+
+def test_the_recorded_stream_of_distortion_solarising_and_grey():
+    both = distorted_ramps()
+    assert both[0][0][2] == {
+        "distort": [*near([("brightness", 0.8844708)]), ("channels", [1, 2, 0])],
+        "solarize": True,
+    }
+    assert [zlib.crc32(np.stack([out for _, out, _ in rows])) for rows in both] == TORCHVISIONS
+
+
+def test_torchvision_gives_the_recorded_pixels():
+    v2, found = pytest.importorskip("torchvision.transforms.v2"), []
+    for *_, draws in distorted_ramps()[0]:
+        changes = dict(draws["distort"])
+        names = "brightness", "contrast", "saturation", "hue"
+        given = {f"{name}_factor": changes.get(name) for name in names}
+        given["contrast_before"] = [*(name for name in changes if name in names[1:]), ""][
+            0
+        ] == "contrast"
+        given["channel_permutation"] = changes.get("channels")
+        image = v2.RandomPhotometricDistort().transform(opened(ramps()), given)
+        found.append(v2.RandomSolarize(128, float(draws["solarize"]))(image))
+    greys = list(map(v2.Grayscale(3), found))
+    assert [zlib.crc32(np.stack(images)) for images in (found, greys)] == TORCHVISIONS
+
+
+def test_distortion_has_torchvisions_distribution():
+    v2, torch = pytest.importorskip("torchvision.transforms.v2"), pytest.importorskip("torch")
+    feed = feed_of(pictures(2, (2, 2)), RandomPhotometricDistort(), 3000)
+    ours = [dict(row["draws"]["distort"]) for row in feed.explain(0)]
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        step, image = v2.RandomPhotometricDistort(), opened(ramps())
+        theirs = [step.make_params([image]) for _ in ours]
+    pairs = [
+        ([row.get(name, 9) for row in ours], [row[f"{name}_factor"] or 9 for row in theirs])
+        for name in ("brightness", "contrast", "saturation", "hue")
+    ]
+    orders = [row["channel_permutation"] for row in theirs]
+    pairs += [
+        (
+            [np.dot(row.get("channels", [0] * 3), [9, 3, 1]) for row in ours],
+            [0 if order is None else np.dot(order.tolist(), [9, 3, 1]) for order in orders],
+        ),
+        (
+            [
+                str(row).find("contrast") < str(row).find("hue")
+                for row in ours
+                if {"contrast", "hue"} <= set(row)
+            ],
+            [row["contrast_before"] for row in theirs],
+        ),
+    ]
+    assert all(
+        stats.ks_2samp(*map(np.float64, pair), method="asymp").pvalue > 1e-3 for pair in pairs
+    )
+
+
+@pytest.mark.parametrize("threshold", [0, 1, 128, 255, 256])
+def test_solarising_inverts_from_its_threshold_on(threshold):
+    levels = np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1)
+    [(_, out, _)] = explained(feed_of(levels, RandomSolarize(threshold, 1), 1))
+    assert distance(out, ImageOps.solarize(opened(levels[0]), threshold)) == 0
+
+
+@pytest.mark.parametrize("evaluate", [False, True])
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("images", [RGB, GREY, files()], ids=["rgb", "grey", "files"])
+def test_grayscale_gives_its_channels_to_the_steps_after_it(images, channels, evaluate):
+    recipe = [
+        T.ColorJitter((0.5, 0.5)),
+        Grayscale(channels),
+        RandomSolarize(60, 1),
+        T.CenterCrop(30),
+        T.Normalize([0] * channels, layout="CHW"),
+    ]
+    for index, out, _ in explained(feed_of(images, recipe, 6, evaluate=evaluate)):
+        image = jittered(opened(images[index]), [("brightness", 1 if evaluate else 0.5)])
+        grey = np.asarray(ImageOps.solarize(image.convert("L"), 256 if evaluate else 60))
+        top, left = (round((side - 30) / 2) for side in grey.shape)
+        assert distance(out, [grey[top : top + 30, left : left + 30] / 255] * channels) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: RandomSolarize(0.5), "scale of 0 to 1.*Multiply it by 255"),
+        (lambda: RandomSolarize(300), "threshold .* from 0 to 256"),
+        (lambda: Grayscale(2), "num_output_channels must be one of"),
+        (lambda: RandomPhotometricDistort(brightness=0.4), r"brightness must be \(low, high\)"),
+        (lambda: RandomPhotometricDistort(hue=(-1, 1)), "hue .* from -0.5 to 0.5"),
+        (lambda: [T.Normalize(), RandomSolarize(128)], "Put it before Normalize"),
+        (lambda: [Grayscale(), T.Normalize((0.1, 0.2, 0.3))], "images have 1 channels"),
+    ],
+)
+def test_wrong_colour_arguments_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        feed_of(RGB, make())
 
 
 def test_grayscale_keeps_three_channels():
