@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable
 
 from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
 
@@ -14,6 +15,14 @@ _RELEASED_NAMES = {
     Role.SPARE_LABEL: ("spare_label",),
 }
 _PADDED_WITH_MINUS_ONE = ("index", "label", "spare_label", "part")  # if one signed integer a row
+
+
+class Categories(list[str]):
+    """A source's `classes`, with the id that COCO's file gives each. They are passed on as one."""
+
+    def __init__(self, names: Iterable[str], ids: Iterable[int | str]) -> None:
+        super().__init__(names)
+        self.ids = list(ids)
 
 
 def with_released_roles(schema: Schema) -> Schema:

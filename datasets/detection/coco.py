@@ -1,0 +1,37 @@
+"""Photos with annotations in COCO's JSON."""
+
+import functools
+
+from towerfeed.datasets.detection.annotated import Annotated
+from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.sources.content import files_key
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.source import Source
+
+_WORTH_STORING = 2**21  # bytes of JSON
+
+
+def from_coco(
+    images: storage.PathLike,
+    annotations: storage.PathLike,
+    masks: bool = False,
+    keypoints: bool = False,
+) -> Source:
+    """`image`, `image_id`, `original_size`, and each object's `boxes`, `labels` and `crowd`.
+
+    Rows follow the file's `images`. `labels` are places in `.classes` and `.category_ids`.
+
+    Args:
+        images: The folder of the photos.
+        annotations: The JSON file.
+        masks: Adds `masks`, each object's `segmentation` as JSON, which image steps decode.
+        keypoints: Adds `keypoints`, with x, y and visibility.
+    """
+    parse = optional("towerfeed.datasets.detection.coco_json", "detection").parse
+    folder = storage.normalise(images, "images")
+    file = File.at(storage.normalise(annotations, "annotations"))
+    options = folder, bool(masks), bool(keypoints)
+    key = fingerprint_of(files_key([file]), options) if file.size >= _WORTH_STORING else None
+    return Annotated(file.path, functools.partial(parse, file, *options), key)
