@@ -2,7 +2,7 @@
 
 Whatever its schema says, such a column may be held at a fixed width or as an array of `bytes`
 objects. A fixed width cannot hold a value that ends in zero, and gives every row the size of
-the longest. Batches always have objects.
+the longest. Windows and loaded tables may also hold a PackedText. Batches always have objects.
 """
 
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns.kind import Dense
+from towerfeed.inputs.columns.packed_text import PackedText
 from towerfeed.inputs.columns.schema import Column, Placed
 
 
@@ -55,7 +56,13 @@ class Text(Dense):
     def blank(self, column: Column, count: int) -> np.ndarray:
         return np.full((count, *column.shape), b"", object)
 
+    def join(self, parts: Sequence[Any], allocate: Allocate = np.empty) -> Any:
+        packed = all(isinstance(part, PackedText) for part in parts)
+        return (PackedText.joined if packed else super().join)(parts, allocate)
+
     def size(self, values: Any) -> int:
+        if isinstance(values, PackedText):
+            return int(values.spans[:, 1].sum())
         return int(lengths(values).sum()) if values.dtype.hasobject else values.nbytes
 
     def conform(self, values: Any, column: Column) -> Any:
