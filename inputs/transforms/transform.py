@@ -58,10 +58,21 @@ class Transform:
 
 
 class Target(NamedTuple):
-    """The image column that a step works on (None finds it), and those that follow its geometry."""
+    """The image column that a step works on (None finds it), and those that Compose names."""
 
     key: str | None = None
     masks: tuple[str, ...] = ()
+    boxes: str | None = None
+    box_format: str = "xyxy"
+    keypoints: str | None = None
+    keypoint_pairs: tuple[tuple[int, int], ...] | None = None
+    objects: tuple[str, ...] = ()
+    images: tuple[str, ...] = ()
+
+    @property
+    def followers(self) -> tuple[str, ...]:
+        single = filter(None, (self.boxes, self.keypoints))
+        return *self.masks, *single, *self.objects, *self.images
 
 
 @dataclasses.dataclass(frozen=True)

@@ -111,6 +111,11 @@ class _RandomBranch(ImageStep):
         specs = [branch.after(spec) for branch in self.inner()]
         if any(after.dtype != spec.dtype for after in specs):
             raise ValueError(f"Every row needs Normalize. Put it after {type(self).__name__}.")
+        if any(after.channels != spec.channels for after in specs):
+            raise ValueError(
+                f"Every row needs the same channels. Put Grayscale after {type(self).__name__}, or "
+                f"give it num_output_channels={spec.channels}."
+            )
         alike = len({after.size for after in specs}) == 1
         return dataclasses.replace(
             spec,

@@ -10,7 +10,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers, Size
-from towerfeed.inputs.transforms.images.job import Job, PadStage, below, between
+from towerfeed.inputs.transforms.images.job import Job, below, between
 from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.images.step import DeterministicStep, ImageStep
 
@@ -107,7 +107,7 @@ class CenterCrop(DeterministicStep):
     def plan(self, job: Job, on: np.ndarray) -> None:
         lack = np.maximum(0, self.size - job.sizes) * on[:, None]
         if lack.any():
-            job.add(PadStage(np.stack([lack // 2, (lack + 1) // 2], 2)), job.sizes + lack)
+            job.pad(np.stack([lack // 2, (lack + 1) // 2], 2))
         job.crop(on, np.rint((job.sizes - self.size) / 2).astype(np.int64), self.size)
 
 
@@ -168,7 +168,7 @@ class RandomCrop(ImageStep):
             raise DataError(self._too_small(job.rows.describe(row), framed[row]))
         borders = (self._border() + lack[:, :, None]) * on[:, None, None]
         if borders.any():
-            job.add(PadStage(borders, self.fill, self.padding_mode), job.sizes + borders.sum(2))
+            job.pad(borders, self.fill, self.padding_mode)
         corners = below(job.draw(self, 2), job.sizes - self.size + 1)
         job.crop(on, corners, self.size)
         job.note("crop", on, lambda: np.hstack([corners - borders[:, :, 0], job.sizes]))

@@ -1,143 +1,18 @@
-"""The plan for one image column of some rows: every draw, and the stages that follow from them.
-
-A stage works on a run of images: an array [n, ...], or a list if sizes may differ.
-"""
+"""The plan for one image column of some rows: every draw, and all that follows from them."""
 
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.base.buffers import Allocate
-from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.limits import MAX_PIXELS
 from towerfeed.inputs.base.seeds import hash64
-from towerfeed.inputs.pictures import batch
-from towerfeed.inputs.pictures.levels import Normalization
-from towerfeed.inputs.transforms.images.masks import FILL
+from towerfeed.inputs.transforms.images.objects import Objects
 from towerfeed.inputs.transforms.images.spec import ImageSpec
+from towerfeed.inputs.transforms.images.stages import Stage, Stages
 from towerfeed.inputs.transforms.rows import Rows
-
-# Pairs of a geometry's columns.
-_CORNER, _BOX, _RESIZED, _WINDOW = (
-    slice(first, first + 2)
-    for first in (batch.TOP, batch.HEIGHT, batch.RESIZED_HEIGHT, batch.WINDOW_TOP)
-)
-
-
-class Stage:
-    """Holds its parameters for all rows of a Job."""
-
-    def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
-        """The images of the rows `run` after it. Adds to `failures`, by place in the run."""
-        raise NotImplementedError
-
-    def move(self, mask: np.ndarray, row: int) -> np.ndarray:
-        """A row's mask after it. The one given is not changed."""
-        return mask
-
-    def absorb(self, following: Stage) -> bool:
-        """Takes on the work of the next stage, if it can."""
-        return False
-
-
-@dataclasses.dataclass
-class _RenderStage(Stage):
-    """Decodes, crops, resizes, flips and normalises, in one pass."""
-
-    geometry: np.ndarray
-    sizes: np.ndarray
-    interpolation: str
-    levels: Normalization | None
-    spec: ImageSpec
-    empty: Allocate
-
-    def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
-        sizes = self.sizes[run].tolist()
-        if sizes.count(sizes[0]) == len(sizes):
-            out = self.empty((len(sizes), *self._shape(*sizes[0])), self.spec.dtype)
-            return self.into(out, images, run, failures)
-        outs = [np.empty(self._shape(*size), self.spec.dtype) for size in sizes]
-        for at, out in enumerate(outs):
-            failed, row = batch.Failures(), run.start + at
-            self.into(out[None], images[at : at + 1], slice(row, row + 1), failed)
-            if failed:
-                failures[at] = failed[0]
-        return outs
-
-    def _shape(self, height: int, width: int) -> tuple[int, ...]:
-        if height * width > MAX_PIXELS:
-            raise DataError(
-                f"A step would make an image of {height} x {width}, past the limit of {MAX_PIXELS} "
-                "pixels. Give Resize a max_size, or crop straight after it."
-            )
-        channels = self.spec.channels
-        return (channels, height, width) if self.spec.layout == "CHW" else (height, width, channels)
-
-    def into(self, out: np.ndarray, images: Any, run: slice, failures: batch.Failures) -> Any:
-        failures |= batch.render(
-            images,
-            self.geometry[run],
-            out,
-            interpolation=self.interpolation,
-            levels=self.levels,
-            layout=self.spec.layout,
-        )
-        return out
-
-    def move(self, mask: np.ndarray, row: int) -> np.ndarray:
-        top, left, height, width, tall, wide, down, across, flip = self.geometry[row].tolist()
-        mask, (rows, columns) = mask[top : top + height, left : left + width], self.sizes[row]
-        if (height, width) == (tall, wide):
-            mask = mask[down : down + rows, across : across + columns]
-        else:
-            mask = mask[_nearest(height, tall, down + rows)[down:]]
-            mask = mask.take(_nearest(width, wide, across + columns)[across:], 1)
-        return mask[:, ::-1] if flip else mask
-
-
-def _nearest(old: int, new: int, count: int) -> np.ndarray:
-    """The pixels under the first `count` new centres. A running sum breaks ties as Pillow does."""
-    steps = np.full(count, old / new)
-    steps[0] /= 2
-    return steps.cumsum().astype(np.intp)
-
-
-@dataclasses.dataclass
-class PadStage(Stage):
-    """`borders` is [rows, 2, 2]: above and below, left and right."""
-
-    borders: np.ndarray
-    fill: Any = 0
-    mode: Any = "constant"
-
-    def __call__(self, images: Any, run: slice, failures: batch.Failures) -> Any:
-        borders = self.borders[run].tolist()
-        if isinstance(images, np.ndarray) and borders.count(borders[0]) == len(borders):
-            return self._padded(images, borders[0], self.fill)
-        pairs = zip(images, borders, strict=True)
-        return [self._padded(image[None], border, self.fill)[0] for image, border in pairs]
-
-    def move(self, mask: np.ndarray, row: int) -> np.ndarray:
-        padded = self._padded(np.atleast_3d(mask)[None], self.borders[row].tolist(), FILL)[0]
-        return padded if mask.ndim == 3 else padded[..., 0]
-
-    def _padded(self, images: np.ndarray, border: Any, fill: Any) -> np.ndarray:
-        (top, bottom), (left, right) = border
-        if not top + bottom + left + right:
-            return images
-        if self.mode != "constant":
-            return np.pad(images, [(0, 0), *border, (0, 0)], self.mode)
-        count, height, width, channels = images.shape
-        line = np.full((left + width + right, channels), fill, images.dtype)
-        out = np.empty((count, top + height + bottom, *line.shape), images.dtype)
-        out[:] = line
-        out[:, top : top + height, left : left + width] = images
-        return out
 
 
 class Draws:
@@ -172,13 +47,14 @@ def below(draws: np.ndarray, limit: Any) -> np.ndarray:
     return (draws * limit).astype(np.int64)
 
 
-class Job(Draws):
-    """Crops, a resize and flips gather in one geometry, until a stage needs the pixels.
-
-    They gather only where that changes no pixel, so no row depends on those beside it.
+class Job(Draws, Stages):
+    """Steps move pixels only by its methods. Each gives one matrix a row, which objects follow.
 
     Attributes:
-        sizes: Each row's (height, width) after the steps so far.
+        objects: The rows' boxes and points after the steps so far, if they have any.
+        warps: For the stage that is added next, each warp's (interpolation, where, matrix, fill).
+            `where` is [rows] or [rows, turns]. A matrix takes an output's (x, y, 1) to the input.
+        moves: The name and arguments of each move so far, for further pictures to repeat.
     """
 
     def __init__(
@@ -188,82 +64,51 @@ class Job(Draws):
         prefix: str,
         sizes: np.ndarray,
         spec: ImageSpec,
+        objects: Objects | None = None,
     ) -> None:
-        super().__init__(rows, seen, prefix, rows.positions)
-        self.sizes, self.channels, self.dtype = sizes, spec.channels, spec.dtype
-        self.stages: list[Stage] = []
-        self._geometry, self._interpolation = batch.whole(sizes), "bilinear"
-        self._pending = spec.dtype == np.uint8
-        self.layout = "HWC" if self._pending else spec.layout
+        Draws.__init__(self, rows, seen, prefix, rows.positions)
+        Stages.__init__(self, sizes, spec, rows.work.empty)
+        self.objects = objects
+        self.warps: list[tuple[str, np.ndarray, np.ndarray, Any]] = []
+        self.moves: list[tuple[Any, ...]] = []
 
     def crop(self, on: np.ndarray, corners: np.ndarray, sizes: Any) -> None:
-        sizes = np.where(on[:, None], sizes, self.sizes)
-        corners = corners * on[:, None]
-        mirrored = self.sizes[:, 1] - sizes[:, 1] - corners[:, 1]
-        corners[:, 1] = np.where(self._geometry[:, batch.FLIP], mirrored, corners[:, 1])
-        self._geometry[:, _WINDOW] += corners
-        self.sizes, self._pending = sizes, True
+        super().crop(on, corners, sizes)
+        self.moves.append(("crop", on, corners, sizes))
+        if self.objects:
+            self.objects.scale(on, 1, -corners, self.sizes)
+
+    def pad(
+        self, borders: np.ndarray, fill: tuple[int, ...] = (0,), mode: str = "constant"
+    ) -> None:
+        super().pad(borders, fill, mode)
+        self.moves.append(("pad", borders, fill, mode))
+        if self.objects:
+            self.objects.scale(borders.any((1, 2)), 1, borders[:, :, 0], self.sizes)
 
     def resize(self, on: np.ndarray, sizes: Any, interpolation: str) -> None:
-        geometry = self._geometry
-        resized = (geometry[:, _BOX] != geometry[:, _RESIZED]).any(1)
-        waiting = resized if interpolation != self._interpolation else resized & on
-        if waiting.any() or (geometry[:, batch.FLIP] * on).any():
-            self.render()
-        sizes = np.where(on[:, None], sizes, self.sizes)
-        fresh = batch.whole(self.sizes)
-        fresh[:, _CORNER] = self._geometry[:, _CORNER] + self._geometry[:, _WINDOW]
-        fresh[:, _RESIZED] = sizes
-        self._geometry = np.where(on[:, None], fresh, self._geometry)
-        self.sizes, self._pending, self._interpolation = sizes, True, interpolation
+        before = self.sizes
+        super().resize(on, sizes, interpolation)
+        self.moves.append(("resize", on, sizes, interpolation))
+        if self.objects:
+            self.objects.scale(on, self.sizes / before, 0, self.sizes)
 
-    def flip(self, on: np.ndarray) -> None:
-        self._geometry[:, batch.FLIP] ^= on
-        self._pending = True
+    def flip(self, on: np.ndarray, vertical: bool = False) -> None:
+        super().flip(on, vertical)
+        self.moves.append(("flip", on, vertical))
+        if self.objects:
+            axis = np.array([vertical, not vertical])
+            self.objects.scale(on, 1 - 2 * axis, self.sizes * axis, self.sizes)
 
-    def render(
-        self, levels: Normalization | None = None, dtype: Any = np.uint8, layout: str = "HWC"
-    ) -> None:
-        """Carries out what has gathered, into new memory."""
-        self.dtype, self.layout = np.dtype(dtype), layout
-        spec = ImageSpec(None, self.channels, self.dtype, layout)
-        empty = self.rows.work.empty
-        self.stages.append(
-            _RenderStage(self._geometry, self.sizes, self._interpolation, levels, spec, empty)
-        )
-        self._geometry, self._pending = batch.whole(self.sizes), False
-
-    def add(self, stage: Stage, sizes: np.ndarray | None = None) -> None:
-        """A stage that changes pixels in place, or that gives new images of these `sizes`."""
-        self.finish()
-        if not (self.stages and self.stages[-1].absorb(stage)):
-            self.stages.append(stage)
-        if sizes is not None:
-            self.sizes, self._geometry, self._pending = sizes, batch.whole(sizes), True
-
-    def finish(self) -> None:
-        if self._pending:
-            self.render()
-
-    def run(self, images: Any, start: int, stop: int, out: np.ndarray) -> batch.Failures:
-        """Writes these rows of `out`, which holds objects if their sizes may differ."""
-        failures, run, fixed = batch.Failures(), slice(start, stop), not out.dtype.hasobject
-        last = next((stage for stage in self.stages[::-1] if isinstance(stage, _RenderStage)), None)
-        if last is None and fixed:
-            out[run] = images
-            images = out[run]
-        elif last is None:
-            images = [image.copy() for image in images]
-        for stage in self.stages:
-            if stage is last and last and fixed:
-                images = last.into(out[run], images, run, failures)
-            else:
-                images = stage(images, run, failures)
-        for row, image in enumerate(() if fixed else images, start):
-            out[row] = image
-        return failures
-
-    def move(self, mask: np.ndarray, row: int) -> np.ndarray:
-        for stage in self.stages:
-            mask = stage.move(mask, row)
-        return mask
+    def add(self, stage: Stage) -> None:
+        super().add(stage)
+        count, turns = len(self.sizes), []
+        for interpolation, where, matrix, fill in self.warps:
+            where, matrix = where.reshape(count, -1), matrix.reshape(count, -1, 2, 3)
+            for turn in np.flatnonzero(where.any(0)).tolist():
+                turns.append((turn, interpolation, where[:, turn], matrix[:, turn], fill))
+        self.warps.clear()
+        for _, interpolation, on, matrix, fill in sorted(turns, key=lambda warp: warp[0]):
+            self.moves.append(("warp", interpolation, on, matrix, fill))
+            if self.objects:
+                self.objects.warp(on, matrix, self.sizes)

@@ -84,14 +84,14 @@ def _remedy(name: str, column: Column, layout: str | None) -> str:
 
 
 def image_of(context: BindContext) -> str:
-    """The name of the column that an image step works on. Checks its masks' names too."""
-    key, masks = context.target
+    """The name of the column that an image step works on. Checks Compose's other names too."""
+    key, masks = context.target.key, context.target.followers
     columns = {name: column for name, column in context.schema.items() if name != "index"}
     for name in masks if key is None else (key, *masks):
         if name not in columns:
             raise ValueError(f"Compose names {name!r}, but the columns are {describe(columns)}.")
     if (named := key or "image") in masks:
-        raise ValueError(f"{named!r} is the image, so it cannot be one of `masks`. Take it out.")
+        raise ValueError(f"{named!r} is the image, so it cannot also follow it. Take it out.")
     try:
         return key or image_key({n: column for n, column in columns.items() if n not in masks})
     except ValueError:

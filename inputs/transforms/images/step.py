@@ -26,6 +26,9 @@ _RUN_PIXELS = 2**19  # of small images, whose runs are longer
 
 
 class ImageStep(Step):
+    needs_boxes = False  # Its plan reads `job.objects`.
+    drops_objects = False
+
     @property
     def takes_any_size(self) -> bool:
         return all(step.takes_any_size for step in self.inner())
