@@ -292,22 +292,33 @@ def warp(interpolation: str, k: Kernel, image: _Image, terms: Value) -> None:
     stride, fill = w * c, k.load(fill_at, U8, c)
     k.copy(old, pixels, h * stride)
 
-    def taps(at: Value, size: Value) -> tuple[list[Value], Value]:
+    taps, between = (2, _linear) if interpolation == "bilinear" else (4, _cubic)
+    wide = max(4, c)  # the lanes of one tap
+    line, patch = wide * taps, k.stack(wide * taps * taps)
+
+    def first_tap(at: Value) -> tuple[Value, Value]:
         at = at - (1 << _POINT - 1)
-        steps = range(2) if interpolation == "bilinear" else range(-1, 3)
-        places = [(at.shift_signed(_POINT) + step).at_least(0).at_most(size - 1) for step in steps]
-        return places, floats((at >> _POINT - 24) & 2**24 - 1) * 2.0**-24
+        part = floats((at >> _POINT - 24) & 2**24 - 1) * 2.0**-24
+        return at.shift_signed(_POINT) - (taps // 2 - 1), part
 
     def pixel(x: Value, y: Value) -> Value:
         if interpolation == "nearest":
             return k.load(old + (y >> _POINT) * stride + (x >> _POINT) * c, U8, c)
-        (columns, across), (rows, down) = taps(x, w), taps(y, h)
-        between = _linear if interpolation == "bilinear" else _cubic
-        lines = [
-            between([floats(k.load(old + r * stride + at * c, U8, 4)) for at in columns], across)
-            for r in rows
-        ]
-        return _clipped(between(lines, down)).to(U8).pick(range(c))
+        (left, across), (top, down) = first_tap(x), first_tap(y)
+        corner, step = Variable(old + top * stride + left * c), Variable(stride)
+        with k.when((left | top | (w - taps - left) | (h - taps - top)) < 0):
+            for i in k.range(taps):  # Past an edge, the last pixel repeats.
+                start = old + (top + i).at_least(0).at_most(h - 1) * stride
+                for j in range(taps):
+                    at = start + (left + j).at_least(0).at_most(w - 1) * c
+                    k.store(patch + i * line + j * c, k.load(at, U8, wide))
+            corner.set(patch)
+            step.set(k.constant(line))
+        near = jit.join([k.load(corner.get() + step.get() * i, U8, line) for i in range(taps)])
+        lanes = np.add.outer(np.arange(taps) * line, np.arange(wide)).ravel()
+        lines = between([floats(near.pick((lanes + j * c).tolist())) for j in range(taps)], across)
+        value = between([lines.pick(range(i, i + wide)) for i in range(0, line, wide)], down)
+        return _clipped(value).to(U8).pick(range(c))
 
     for row in k.range(h):
         x, y = Variable(first_x + row * x_by_row), Variable(first_y + row * y_by_row)
