@@ -372,6 +372,7 @@ class KernelStage(Stage):
         self._scratch = int(scratch_bytes(job.sizes[:, 0], job.sizes[:, 1], job.channels).max())
         self._calls = np.zeros((len(job.sizes), turns, _WORDS), np.int64)
         self._names, self.held = frozenset[str](), list[np.ndarray]()
+        self._warps = job.warps  # The job itself holds its stages.
 
     def call(self, name: str, where: np.ndarray, *terms: Any) -> None:
         """Runs a kernel `where`, [rows, turns] or [rows]. Terms broadcast to that shape."""
@@ -383,6 +384,7 @@ class KernelStage(Stage):
 
     def warp(self, name: str, where: np.ndarray, matrix: np.ndarray, fill: Any) -> None:
         """`matrix` [..., 2, 3] takes an output's (x, y, 1) to the input's x and y."""
+        self._warps.append((name, where, matrix, fill))
         matrix = matrix.copy()
         matrix[..., 2] += (matrix[..., 0] + matrix[..., 1]) / 2  # the first pixel's centre
         fixed = np.floor(matrix * 2.0**_POINT).astype(np.int64)
