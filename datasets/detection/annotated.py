@@ -5,6 +5,7 @@ import functools
 import json
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.roles import Categories
 from towerfeed.inputs.columns.schema import Batch, Column, Role, Schema
 from towerfeed.inputs.columns.text import objects
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.mapped_index import LEAST_ROWS, mapped_index
 from towerfeed.inputs.pictures import batch as pictures
@@ -53,32 +55,26 @@ def texts(name: str, values: Sequence[Any]) -> dict[str, np.ndarray]:
     return {name: np.frombuffer(b"".join(values), np.uint8), f"{name}/offsets": ends}
 
 
-def first_bad_box(boxes: np.ndarray) -> tuple[int, str] | None:
-    """The place of a box of corners that cannot be meant, and what is wrong with it."""
-    finite = (np.abs(boxes) <= np.finfo(np.float32).max).all(1)
-    if not len(bad := np.flatnonzero(~finite | (boxes[:, 2:] < boxes[:, :2]).any(1))):
-        return None
-    return int(bad[0]), "has a negative width or height" if finite[bad[0]] else "is not finite"
-
-
 class Annotated(Source):
     """Photos with their objects.
 
     Args:
+        root: A path in the photos' store, with its options.
         parse: Gives the `tables`. It must pickle.
         key: If parsing takes long, a hash of all that decides the tables. They are then stored,
             and mapped by all ranks.
     """
 
-    def __init__(self, name: str, parse: Callable[[], Index], key: str | None) -> None:
+    def __init__(self, name: str, root: str, parse: Callable[[], Index], key: str | None) -> None:
         self.name, self._parse, self._key = name, parse, key
         self._about = json.loads(self._arrays["about"].tobytes())
-        self.paths = os.fsdecode(self._arrays["paths"].tobytes()).split("\0")
+        paths = os.fsdecode(self._arrays["paths"].tobytes()).split("\0")
+        self.paths = [storage.like(root, path) for path in paths]
         self._photos = EncodedImages(ImageList(self.paths), None)
         super().__init__(name, self._schema(), len(self.paths), self._photos.access)
         names, ids = self._about["classes"], self._about.get("category_ids")
         self.classes = names if ids is None else Categories(names, ids)
-        for message in self._about["warnings"]:
+        for message in self._about.get("warnings", ()):
             warn(message)
         if self._sizes.any():
             self.read(np.arange(0, len(self), -(-len(self) // _CHECKED_AT_OPEN)))
@@ -178,10 +174,11 @@ class Annotated(Source):
                     "If the objects were drawn on the photo as it is stored, remove its EXIF "
                     "orientation. If they fit it upright,"
                 )
-            entry = self._about["entry"].format(row=rows[at])
+            path = self.paths[rows[at]]
+            entry = self._about["entry"].format(row=rows[at], stem=Path(path).stem)
             raise DataError(
-                f"{self.name} gives {entry} the width {told_width} and the height {told_height}, "
-                f"but {self.paths[rows[at]]} is {width} wide and {height} high when upright. "
+                f"In {self.name}, {entry} has the width {told_width} and the height {told_height}, "
+                f"but {path} is {width} wide and {height} high when upright. "
                 f"{cause} correct the recorded size."
             )
         return sizes

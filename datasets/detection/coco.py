@@ -18,6 +18,10 @@ def from_coco(
     annotations: storage.PathLike,
     masks: bool = False,
     keypoints: bool = False,
+    *,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """`image`, `image_id`, `original_size`, and each object's `boxes`, `labels` and `crowd`.
 
@@ -30,8 +34,9 @@ def from_coco(
         keypoints: Adds `keypoints`, with x, y and visibility.
     """
     parse = optional("towerfeed.datasets.detection.coco_json", "detection").parse
-    folder = storage.normalise(images, "images")
-    file = File.at(storage.normalise(annotations, "annotations"))
+    store = storage_options, download_dir, download_limit
+    folder = storage.normalise(storage.located(images, *store), "images").rstrip("/")
+    file = File.at(storage.normalise(storage.located(annotations, *store), "annotations"))
     options = folder, bool(masks), bool(keypoints)
     key = fingerprint_of(files_key([file]), options) if file.size >= _WORTH_STORING else None
-    return Annotated(file.path, functools.partial(parse, file, *options), key)
+    return Annotated(file.path, folder, functools.partial(parse, file, *options), key)

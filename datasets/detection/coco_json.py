@@ -10,7 +10,8 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from towerfeed.datasets.detection import annotated, folders
+from towerfeed.datasets.detection import annotated
+from towerfeed.datasets.detection.folders import Folders
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
@@ -18,9 +19,10 @@ from towerfeed.inputs.files.signatures import refuse_pointer
 
 Id = int | float | str
 Side = Annotated[float, msgspec.Meta(ge=-1, le=2**31)] | None  # Tools write 0 or -1 for unknown.
+_LARGEST = 2**31  # coordinate
 _NONE = msgspec.Raw(b"[]")
 _SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
-_SIDE = re.compile(r"left|right|(?<![a-z])[lr](?![a-z])")
+_SIDE_PATTERNS = ("left|right", "(?<![a-z])[lr](?![a-z])", "^[lr]", "[lr]$")
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -124,10 +126,13 @@ class _Parser:
     def boxes(self) -> np.ndarray:
         numbers = itertools.chain.from_iterable([each.bbox for each in self.objects])
         boxes = np.fromiter(numbers, np.float64, 4 * len(self.objects)).reshape(-1, 4)
-        with np.errstate(all="ignore"):
-            boxes[:, 2:] += boxes[:, :2]
-        if bad := annotated.first_bad_box(boxes):
-            raise self.error(bad[0], f"its bbox {list(self.objects[bad[0]].bbox)} {bad[1]}")
+        for bad, cause in (
+            (~(np.abs(boxes) < _LARGEST), "is not finite, or far too large"),
+            (boxes[:, 2:] < 0, "has a negative width or height"),
+        ):
+            for at in np.flatnonzero(bad.any(1)):
+                raise self.error(at, f"its bbox {list(self.objects[at].bbox)} {cause}")
+        boxes[:, 2:] += boxes[:, :2]
         return boxes.astype(np.float32)
 
     def masks(self, order: np.ndarray) -> dict[str, np.ndarray]:
@@ -174,7 +179,7 @@ class _Parser:
                 "them, such as COCO's person_keypoints_train2017.json."
             )
         points = np.zeros((0, 3 * count)) if points is None else points
-        for at in np.flatnonzero(~(np.abs(points) <= np.finfo(np.float32).max).all(1)):
+        for at in np.flatnonzero(~(np.abs(points) < _LARGEST).all(1)):
             raise self.error(at, "its `keypoints` are not finite numbers")
         return points.astype(np.float32).reshape(-1, count, 3)
 
@@ -182,8 +187,11 @@ class _Parser:
 def _mirror(names: list[str]) -> list[int] | None:
     """For each point, the place of the one on the other side, or its own. None if none has one."""
     places = {name: place for place, name in enumerate(names)}
-    others = [_SIDE.sub(lambda side: _SIDES[side[0]], name) for name in names]
-    order = [places.get(other, place) for place, other in enumerate(others)]
+    order = list(range(len(names)))
+    for pattern in _SIDE_PATTERNS:
+        others = [re.sub(pattern, lambda side: _SIDES[side[0]], name) for name in names]
+        for place, other in enumerate(others):
+            order[place] = places.get(other, place) if order[place] == place else order[place]
     return order if len(places) == len(names) and order != sorted(order) else None
 
 
@@ -221,4 +229,5 @@ def parse(file: File, folder: str, masks: bool, keypoints: bool) -> Index:
                 f"The `categories` of {file.path} do not name their `keypoints`, so a flip cannot "
                 "swap left and right points. List them there, as in 'left_eye' and 'right_eye'."
             )
-    return annotated.tables(folders.located(folder, names, file.path), rows, about, **arrays)
+    paths = Folders(folder).photos(folder, names, file.path)
+    return annotated.tables(paths, rows, about, **arrays)

@@ -1,12 +1,17 @@
 """Finding photos and their annotation files, in the folders that labelling tools write."""
 
+import io
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
-from towerfeed.datasets.images.image_files import FolderWalk, nfc
+from towerfeed.datasets.images.image_files import SUFFIXES, FolderWalk, nfc
 from towerfeed.datasets.images.images import _read_files as read_files
 from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.files import storage
+from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files import storage, urls
+from towerfeed.inputs.files.files import File, find
+from towerfeed.inputs.files.lines import line_runs
 from towerfeed.inputs.sources.content import paths_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
@@ -23,84 +28,130 @@ def spellings(split: str) -> list[str]:
     return list(dict.fromkeys([split, *(_VALIDATION if split in _VALIDATION else ())]))
 
 
-def photos_in(folder: str) -> list[str]:
-    """The photos in and below a folder, sorted."""
-    return sorted(FolderWalk().below(folder, (os.path.realpath(folder),)), key=nfc)
-
-
-def _parts(name: str) -> list[str]:
+def parts(name: str) -> list[str]:
     return [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
 
 
 def join(folder: str, name: str) -> str:
     """The path that a file in `folder` means by `name`. It never leads to another store."""
     name = name.replace("\\", "/")
-    if not storage.is_url(folder):
-        return os.path.normpath(os.path.join(folder, name))
-    scheme, _, path = folder.rpartition("://")
-    host, _, path = path.partition("/")
-    return f"{scheme}://{host}{os.path.normpath(f'/{path}/{name}'.replace('//', '/'))}"
+    if folder.startswith("/"):
+        return os.path.normpath(name if name.startswith("/") else f"{folder}/{name}")
+    scheme, _, rest = folder.rpartition("://")
+    host, _, path = rest.partition("/")
+    return f"{scheme}://{host}/{os.path.normpath(f'/{path}/{name}').lstrip('/')}"
 
 
-def located(folder: str, names: Sequence[str], listed_in: str) -> list[str]:
-    """The photo that each of `names` means. Locally, all must be there.
-
-    Tools write names that start with folders of their own. If no name leads to a file, all lose
-    their first folders, as few as it takes.
-    """
-    tried = names[:: -(-len(names) // _TRIED)]
-    paths = [join(folder, name) for name in names]
-    if not any(storage.exists(join(folder, name)) for name in tried):
-        for kept in range(max(len(_parts(name)) for name in tried), 0, -1):
-            if any(storage.exists(join(folder, "/".join(_parts(n)[-kept:]))) for n in tried):
-                paths = [join(folder, "/".join(_parts(name)[-kept:])) for name in names]
-                break
-    owners: dict[str, str] = {}
-    for path, name in zip(paths, names, strict=True):
-        if (owner := owners.setdefault(path, name)) != name and _parts(owner) != _parts(name):
-            raise DataError(
-                f"{listed_in} lists {owner!r} and {name!r}, and both would be {path}. Pass the "
-                "folder that these names start from."
-            )
-    wanted = paths[:: -(-len(paths) // _TRIED)] if storage.is_url(folder) else paths
-    if missing := [path for path in wanted if not storage.exists(path)]:
-        raise MissingDataError(
-            f"{listed_in} lists {names[paths.index(missing[0])]!r}, but {missing[0]} does not "
-            f"exist ({len(missing)} of {len(wanted)} photos looked for are missing). Pass the "
-            "folder that the names start from, or remove the entries of photos that you lack."
-        )
-    return paths
+def lines(path: str, content: bytes) -> Iterator[tuple[int, str]]:
+    """The lines that are neither blank nor comments, with their numbers."""
+    for first, run in line_runs(io.BytesIO(content), path):
+        for number, line in enumerate(map(str.strip, run), first):
+            if line and not line.startswith("#"):
+                yield number, line
 
 
-class Listings(dict[str, dict[str, str]]):
-    """For each folder that is asked for, the paths in it, by `_key`."""
-
-    def __missing__(self, folder: str) -> dict[str, str]:
-        try:
-            names = storage.names(folder)
-        except NotADirectoryError:
-            names = []
-        self[folder] = {_key(name): f"{folder}/{name}" for name in names if name[0] != "."}
-        return self[folder]
-
-    def find(self, *paths: str) -> str | None:
-        """The first of `paths` that is there, but for its suffix's case and its accents' form."""
-        splits = (path.rpartition("/") for path in paths)
-        return next(filter(None, (self[top].get(_key(name)) for top, _, name in splits)), None)
+def warn_if_unlabelled(photos: list[str], files: list[str], split: str, example: str) -> None:
+    if not files and not split.startswith("test"):
+        warn(f"No photo like {photos[0]} has an annotation file, as {example} would be.")
 
 
-def _key(name: str) -> str:
+def _spelling(name: str) -> str:
+    """What stays the same if a file's accents, or the case of its suffix, are written otherwise."""
     stem, dot, suffix = nfc(name).rpartition(".")
     return stem + dot + suffix.lower() if dot else suffix
 
 
-def contents(paths: Sequence[str]) -> Iterator[tuple[str, bytes]]:
-    """Each path with its file's bytes."""
-    for at in range(0, len(paths), _RUN):
-        run = list(paths[at : at + _RUN])
-        yield from zip(run, read_files(run), strict=True)
+class Folders:
+    """The store that `root` lies in. Its methods take plain text, and add a URL's options."""
 
+    def __init__(self, root: str) -> None:
+        self.root, self._listings = root, dict[str, dict[str, str]]()
 
-def key_of(files: Sequence[str], *parts: object) -> str | None:
-    """What the tables made from these annotation files and JSON values are stored under."""
-    return fingerprint_of(paths_key(files), *parts) if len(files) >= _WORTH_STORING else None
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Folders, (self.root,)
+
+    def _at(self, path: str) -> str:
+        return storage.like(self.root, path)
+
+    def first(self, folder: str, *names: str) -> str | None:
+        """The path of the first of `names` that is in `folder`."""
+        paths = (f"{folder}/{name}" for name in names)
+        return next((path for path in paths if self.exists(path)), None)
+
+    def exists(self, path: str) -> bool:
+        return storage.exists(self._at(path))
+
+    def is_file(self, path: str) -> bool:
+        return find(self._at(path)) is not None
+
+    def read(self, path: str) -> bytes:
+        return File.at(self._at(path)).read()
+
+    def contents(self, paths: Sequence[str]) -> Iterator[tuple[str, bytes]]:
+        """Each path with its file's bytes."""
+        for at in range(0, len(paths), _RUN):
+            run = list(map(self._at, paths[at : at + _RUN]))
+            yield from zip(run, read_files(run), strict=True)
+
+    def listing(self, folder: str) -> dict[str, str]:
+        """The names in a folder, by their `_spelling`. It is listed once."""
+        if folder not in self._listings:
+            names = storage.names(self._at(folder)) if not os.path.isfile(folder) else []
+            self._listings[folder] = {_spelling(name): name for name in names if name[0] != "."}
+        return self._listings[folder]
+
+    def find(self, *paths: str) -> str | None:
+        """The first of `paths` that is in its folder's listing, as it is spelt there."""
+        for folder, _, name in (path.rpartition("/") for path in paths):
+            if found := self.listing(folder).get(_spelling(name)):
+                return f"{folder}/{found}"
+        return None
+
+    def below(self, folder: str) -> tuple[list[str], list[str]]:
+        """The sorted photos in and below a folder, and the other files."""
+        walk = FolderWalk()
+        photos = walk.below(self._at(folder), (os.path.realpath(folder),))
+        if unread := walk.unread_pictures():
+            warn(f"Passing over {unread.partition(' Or pass')[0]}")
+        return sorted(map(str, photos), key=nfc), list(map(str, walk.others))
+
+    def has_photos(self, folder: str) -> bool:
+        return any(name.endswith(SUFFIXES) for name in self.listing(folder))
+
+    def photos(self, folder: str, names: Sequence[str], listed_in: str) -> list[str]:
+        """The photo that each of `names` means. All must be there; at a URL, a few are tried.
+
+        Tools write names that start with folders of their own. If none leads to a file, all lose
+        their first folders, as few as it takes.
+        """
+
+        def path(name: str, kept: int) -> str:
+            return join(folder, "/".join(parts(name)[-kept:]) if kept else name)
+
+        step = -(-len(names) // _TRIED)
+        depths = (0, *range(max(len(parts(name)) for name in names[::step]), 0, -1))
+        kept = next((k for k in depths if any(self.exists(path(n, k)) for n in names[::step])), 0)
+        paths, owners = [path(name, kept) for name in names], dict[str, str]()
+        for own, name in zip(paths, names, strict=True) if kept else ():
+            if parts(owner := owners.setdefault(own, name)) != parts(name):
+                raise DataError(
+                    f"{listed_in} lists {owner!r} and {name!r}, and both would be {own}. Pass the "
+                    "folder that these names start from."
+                )
+        tried = range(0, len(paths), step if storage.is_url(folder) else 1)
+        missing = [at for at in tried if not self.exists(paths[at])]
+        for at in missing:
+            if storage.is_url(folder) or not (found := self.find(paths[at])):
+                raise MissingDataError(
+                    f"{listed_in} lists {names[at]!r}, but {paths[at]} does not exist, like "
+                    f"{len(missing) - 1} more of {len(tried)} photos. Pass the folder that the "
+                    "names start from, or remove the entries of the photos that you lack."
+                )
+            paths[at] = found
+        return paths
+
+    def key(self, files: Sequence[str], *values: object) -> str | None:
+        """A key for the tables that follow from these files and JSON values, if worth storing."""
+        if len(files) < _WORTH_STORING:
+            return None
+        return fingerprint_of(urls.key(self.root), paths_key(list(map(self._at, files))), *values)
