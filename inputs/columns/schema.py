@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 from towerfeed.inputs.base.limits import MAX_ROW_BYTES
-from towerfeed.inputs.columns.widths import Width
+from towerfeed.inputs.columns.widths import Sides, Width
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -58,7 +58,8 @@ class Column:
     change, and enter no fingerprint. `padding` is the value of the rows that fill up a step, or
     for a ragged column, of the places that fill up a row. `width` is that of a `padded` column.
     `mirror` is the order of a keypoint column's points in a mirrored picture, where left and right
-    change places: `points[:, mirror]`.
+    change places: `points[:, mirror]`. `sides` is the height and width of images that are dense,
+    at a size of their own in each step. `box_format` says what a box's four numbers are.
     """
 
     shape: tuple[Any, ...]
@@ -70,6 +71,8 @@ class Column:
     lengths: Lengths = dataclasses.field(default=Lengths.STORED, repr=False, compare=False)
     width: Width | None = dataclasses.field(default=None, repr=False, compare=False)
     mirror: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
+    sides: Sides | None = dataclasses.field(default=None, repr=False, compare=False)
+    box_format: str = dataclasses.field(default="xyxy", repr=False, compare=False)
 
     def __init__(
         self,
@@ -83,6 +86,8 @@ class Column:
         lengths: Lengths = Lengths.STORED,
         width: Width | None = None,
         mirror: tuple[int, ...] | None = None,
+        sides: Sides | None = None,
+        box_format: str = "xyxy",
     ) -> None:
         given: Any = getattr(dtype, "as_numpy_dtype", dtype)
         own = np.dtype(given)
@@ -92,6 +97,7 @@ class Column:
         sizes = tuple(None if size is None else int(size) for size in shape)
         vars(self).update(shape=sizes, dtype=own, layout=layout, sparse=sparse)
         vars(self).update(role=role, padding=padding, lengths=lengths, width=width, mirror=mirror)
+        vars(self).update(box_format=box_format, sides=sides)
 
     @property
     def ragged(self) -> bool:
@@ -108,7 +114,7 @@ class Column:
 
         Steps may pass these to one another, but no batch can hold them.
         """
-        return None in self.shape[1:]
+        return None in self.shape[1:] and self.sides is None
 
     @property
     def even(self) -> bool:
