@@ -30,6 +30,7 @@ PUBLIC = {
     for name in names
     if not prefix or (name[0] != "_" and callable(getattr(owner, name)))
 }
+STORE = "storage_options=None, download_dir=None, download_limit=None"
 PRIVATE_ARGUMENTS = {"Column": {"role", "padding", "lengths", "width"}}  # the engine's own
 
 
@@ -92,4 +93,5 @@ def test_the_index_gives_the_real_arguments():
     for name, printed in calls:
         real, private = getattr(*PUBLIC[name]), PRIVATE_ARGUMENTS.get(name, ())
         public = [each for each in arguments(real) if each[0] not in private]
-        assert arguments(eval(f"lambda {printed[1:-1]}: None")) == public, name
+        printed = printed[1:-1].replace("**store", STORE if "*, " in printed else f"*, {STORE}")
+        assert arguments(eval(f"lambda {printed}: None")) == public, name
