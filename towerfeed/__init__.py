@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from towerfeed import flags as flags
     from towerfeed import hf as hf
     from towerfeed import transforms as transforms
+    from towerfeed.datasets.detection.coco import from_coco
+    from towerfeed.datasets.detection.voc import from_voc
+    from towerfeed.datasets.detection.yolo import from_yolo
     from towerfeed.datasets.discovery.any_path import from_path
     from towerfeed.datasets.formats.nnef import from_nnef, write_nnef
     from towerfeed.datasets.images.caffe import from_lmdb
@@ -76,6 +79,7 @@ __all__ = [
     "fit",
     "from_arrays",
     "from_arrow",
+    "from_coco",
     "from_csv",
     "from_dataset",
     "from_generator",
@@ -92,7 +96,9 @@ __all__ = [
     "from_tfrecords",
     "from_token_file",
     "from_tokens",
+    "from_voc",
     "from_webdataset",
+    "from_yolo",
     "get_features",
     "load",
     "mix",
@@ -108,6 +114,9 @@ __all__ = [
 
 _MODULES = "flags", "hf", "transforms"
 _LAZY = {
+    "from_voc": "datasets.detection.voc",
+    "from_yolo": "datasets.detection.yolo",
+    "from_coco": "datasets.detection.coco",
     "from_mds": "datasets.tables.mds",
     "tokenize": "datasets.text.tokenize",
     "tokenize_chat": "datasets.text.chat",

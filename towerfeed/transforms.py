@@ -18,9 +18,12 @@ from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp
 from towerfeed.inputs.transforms.images.pixels import (
     ColorJitter,
     GaussianBlur,
+    Grayscale,
     Normalize,
     RandomErasing,
     RandomGrayscale,
+    RandomPhotometricDistort,
+    RandomSolarize,
 )
 from towerfeed.inputs.transforms.sequences.pad import PadSequences
 from towerfeed.inputs.transforms.user.map_batch import MapBatch
@@ -33,6 +36,7 @@ __all__ = [
     "CutMix",
     "Decode",
     "GaussianBlur",
+    "Grayscale",
     "InterpolationMode",
     "MapBatch",
     "MapRows",
@@ -46,7 +50,9 @@ __all__ = [
     "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomPhotometricDistort",
     "RandomResizedCrop",
+    "RandomSolarize",
     "Resize",
     "TrivialAugmentWide",
     "Views",
