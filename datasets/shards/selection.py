@@ -12,6 +12,7 @@ import numpy as np
 from towerfeed.datasets.formats import npy
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns import text
+from towerfeed.inputs.columns.patterns import matching
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import RESERVED, Column
 from towerfeed.inputs.rows.failures import Misfit
@@ -25,7 +26,7 @@ class Selection:
 
     `keys` is a list of stored names, or {new name: stored name}; None takes them all. `schema`
     and `fill` are dicts by new or stored name. A `fill` value stands in where a row has none.
-    It pickles.
+    Its key may be a pattern: a name wins over those, and the first of them over others. It pickles.
 
     Attributes:
         names: {new name: stored name}, in the order of the source's schema.
@@ -53,7 +54,18 @@ class Selection:
                     f"as in keys={{'stored_{new}': {name!r}, ...}}, or leave it out of keys."
                 )
         self._schema = self._by_name("schema", parse_schema(schema))
-        self.fill = self._by_name("fill", fill)
+        self.fill: dict[str, Any] = {}
+        if isinstance(fill, Mapping):
+            fill = {k: v for k, v in fill.items() if k in stored or not self._fill_by_pattern(k, v)}
+        self.fill |= self._by_name("fill", fill)
+
+    def _fill_by_pattern(self, key: Any, value: Any) -> bool:
+        """Gives `value` to the columns that `key` matches and that have none. Whether any match."""
+        if not isinstance(key, str) or key in self.names:
+            return False
+        found = [new for new, name in self.names.items() if matching(key, (new, name))]
+        self.fill = dict.fromkeys(found, value) | self.fill
+        return bool(found)
 
     def _by_name(self, argument: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
         if not isinstance(given, Mapping | None):

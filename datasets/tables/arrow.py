@@ -144,7 +144,7 @@ class ArrowFiles(TableFiles):
 def _json_file(folder: str, name: str) -> dict[str, Any]:
     """A JSON file of Hugging Face's, or {} if there is none."""
     try:
-        content = File.at(f"{folder.rstrip('/')}/{name}").read()
+        content = File.at(os.path.join(folder, name)).read()
     except FileNotFoundError:
         return {}
     try:
@@ -162,10 +162,10 @@ def _files(path: storage.PathLike) -> list[File]:
                     f"{path} holds the splits {', '.join(splits)}. Pass the folder of one, such as "
                     f"{path}/{splits[0]}."
                 )
-            return _files(f"{path}/{splits[0]}")
+            return _files(os.path.join(path, splits[0]))
         state = _json_file(path, "state.json")
         names = [entry["filename"] for entry in state.get("_data_files") or ()]
-        listed = [f"{path.rstrip('/')}/{name}" for name in names]
+        listed = [path.rstrip("/") + f"/{name}" for name in names]
         if state.get("_indices_data_files"):  # Today's datasets would silently ignore them.
             raise DataError(
                 f"{path} keeps its choice and order of rows in a table of indices, which cannot be "
@@ -183,6 +183,9 @@ def from_arrow(
     *,
     schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """Arrow data, in place. The other arguments, and the columns, are as in `from_parquet`.
 
@@ -191,6 +194,7 @@ def from_arrow(
     """
     if not isinstance(data, (str, os.PathLike, list, tuple)):
         return InMemoryTable(data, keys, schema, fill)
-    listed = data if isinstance(data, (list, tuple)) else [data]
+    given = list(data) if isinstance(data, (list, tuple)) else [data]
+    listed = storage.located(given, storage_options, download_dir, download_limit)
     files = [file for path in listed for file in _files(path)] or expand([])
     return ArrowFiles(files, keys, schema, fill)

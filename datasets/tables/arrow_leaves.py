@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.columns.packed_text import PackedText
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 pa: Any = optional("pyarrow", "arrow")
@@ -32,7 +33,7 @@ class Leaf(NamedTuple):
         sizes: For each list around the values, outermost first, the length that its type fixes.
         tensor: The shape that the innermost list stands for, if its type has one.
         number: Its place among all leaves, which is Parquet's column number.
-        role: "file" or "path" in Hugging Face's {bytes, path} struct.
+        role: "file" or "path" in Hugging Face's {bytes, path} struct; "folder" for one of Hive's.
         classes: A hash of its Hugging Face class names.
     """
 
@@ -96,7 +97,9 @@ _NUMBERS = {
     pa.from_numpy_dtype(np.dtype(code)): code
     for code in ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8")
 }
-_NUMBER_IDS = {kind.id for kind in _NUMBERS}  # A type is slow to hash or compare.
+# A type is slow to hash or compare.
+_NUMBER_IDS = {kind.id: np.dtype(code) for kind, code in _NUMBERS.items()}
+_OFFSET_TYPES = {kind.id: np.dtype(code) for kind, code in zip(_TEXTS, "iiqq", strict=False)}
 
 
 def _as_list(kind: Any) -> Any:
@@ -171,6 +174,36 @@ def to_numpy(values: Any) -> np.ndarray:
     return array if array.flags.writeable else array.copy()
 
 
+def _items_in(values: Any, dtype: np.dtype, count: int) -> np.ndarray:
+    return np.frombuffer(values.buffers()[1], dtype, count, values.offset * dtype.itemsize)
+
+
+def viewed(values: Any, dtype: np.dtype) -> np.ndarray | None:
+    """Numbers where they lie, if they are stored as `dtype`. A null may be any number."""
+    stored = _NUMBER_IDS.get(values.type.id)
+    same = stored is not None and stored == dtype and dtype.kind != "b" and len(values)
+    return _items_in(values, dtype, len(values)) if same else None
+
+
+def packed(values: Any) -> PackedText | None:
+    """Text where it lies, if it is plain strings or binary. A null may be any text."""
+    if (dtype := _OFFSET_TYPES.get(values.type.id)) is None:
+        return None
+    return PackedText.of(values.buffers()[2] or b"", _items_in(values, dtype, len(values) + 1))
+
+
+def compact(values: Any) -> Any:
+    """`values`, copied if they are a slice that would keep much more memory than it needs."""
+    wasteful = values.get_total_buffer_size() > 1.25 * values.nbytes
+    return pa.concat_arrays([values]) if wasteful else values
+
+
+def null_mask(values: Any) -> np.ndarray:
+    nulls = values.is_null()
+    bits = np.frombuffer(nulls.buffers()[1], np.uint8)
+    return np.unpackbits(bits, bitorder="little")[nulls.offset :][: len(nulls)].view(bool)
+
+
 def take(batch: Any, rows: np.ndarray) -> Any:
     """Ascending, distinct rows of a record batch."""
     if rows[-1] - rows[0] == len(rows) - 1:
@@ -203,7 +236,7 @@ def has_dictionary(kind: Any) -> bool:
 
 
 def first_null(array: Any) -> int:
-    return int(array.is_null().to_numpy(False).argmax())
+    return int(null_mask(array).argmax())
 
 
 @dataclasses.dataclass

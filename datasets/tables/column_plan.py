@@ -17,12 +17,17 @@ from towerfeed.datasets.shards.selection import Names, Selection, convert
 from towerfeed.datasets.tables.arrow_leaves import (
     Leaf,
     Statistics,
+    compact,
+    null_mask,
     pa,
+    packed,
     to_numpy,
     unnest,
+    viewed,
 )
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns import text
+from towerfeed.inputs.columns.packed_text import PackedText
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.rows.failures import Misfit
@@ -32,10 +37,11 @@ _DOCUMENT_BYTES = 256  # From this mean size on, Python's lists are as quick a w
 
 
 class TableLeaves(NamedTuple):
-    """A file or table that has rows."""
+    """A file or table that has rows. `folders` has the one value of each leaf of that role."""
 
     name: str
     leaves: dict[str, Leaf]
+    folders: Mapping[str, int | bytes | None] = {}
 
 
 # Given a stored name and whether the lengths of its lists are needed: those of each shard.
@@ -46,18 +52,24 @@ EmptyIn = Callable[[str, list[int]], list[bool]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _ColumnDecoder:
-    """How one column is read. `leaf` is what its shards agree on, and `filler` stands for nulls."""
+    """How one column is read. `leaf` is what its shards agree on, and `filler` stands for nulls.
+
+    One that `lends` gives Arrow's own memory where it can: see `Source.lend`.
+    """
 
     name: str
     column: Column
     filler: np.ndarray | None
     leaf: Leaf
+    lends: bool = False
 
     def rows(self, array: Any, path: list[str]) -> Any:
         """The rows of the leaf at `path` in a field. Raises Misfit."""
         (levels, values), column = unnest(array, path), self.column
+        if self.lends and not column.nbytes:  # A table copies the other columns at once.
+            values = compact(values)
         if not levels and not column.ragged:
-            return self._items(values, column)
+            return self._packed(values) or self._items(values, column)
         if values.null_count == len(values) and (
             len(levels) < len(self.leaf.sizes) or (pa.types.is_null(values.type) and not levels)
         ):  # In this shard, nulls stand for lists.
@@ -93,18 +105,34 @@ class _ColumnDecoder:
         """`lists`, with the filler for a `column` in each that is null in `stored`."""
         if not stored.null_count:
             return lists
-        gaps = stored.is_null().to_numpy(False)
+        gaps = null_mask(stored)
         filler = self._filler(column, int(gaps.argmax())).ravel()
+        if not len(filler):
+            return lists
         places = np.repeat(lists.offsets[:-1][gaps], len(filler))
         items = np.insert(lists.values, places, np.tile(filler, gaps.sum()))
         return Ragged.from_lengths(np.where(gaps, len(filler), lists.lengths), items)
 
+    def _packed(self, values: Any) -> PackedText | None:
+        column = self.column
+        found = packed(values) if self.lends and column.is_text and not column.shape else None
+        if found and values.null_count:
+            nulls = null_mask(values)
+            found.replace(np.flatnonzero(nulls), self._filler(column, int(nulls.argmax())).item())
+        return found
+
     def _items(self, values: Any, column: Column) -> np.ndarray:
+        stored = None if column.shape else viewed(values, column.dtype)
         if not values.null_count:
+            if stored is not None:
+                return stored if self.lends else stored.copy()
             return _converted(values, column) if len(values) else _empty(0, column)
-        nulls = values.is_null().to_numpy(False)
+        nulls = null_mask(values)
+        filler = self._filler(column, int(nulls.argmax()))
+        if stored is not None:
+            return np.where(nulls, filler, stored)
         items = _empty(len(values), column)
-        items[nulls] = self._filler(column, int(nulls.argmax()))
+        items[nulls] = filler
         try:
             items[~nulls] = self._items(values.drop_null(), column)
         except Misfit as error:
@@ -294,6 +322,12 @@ class ColumnPlan:
             other.labelled = None
         return other
 
+    def lending(self, names: Sequence[str]) -> "ColumnPlan":
+        """One that decodes these columns for `Source.lend`, from batches that never change."""
+        other = copy.copy(self)
+        other._decoders = {n: dataclasses.replace(self._decoders[n], lends=True) for n in names}
+        return other
+
     @property
     def size(self) -> int:
         """The bytes of all rows, once decoded, in columns that have no fixed size."""
@@ -304,18 +338,23 @@ class ColumnPlan:
         return sum(c.nbytes for c in self.schema.values()) + varying + self.size // max(1, rows)
 
     def leaves(self, names: list[str], shard: int) -> dict[str, Leaf]:
-        """The leaves of a shard that the named columns need, by stored name."""
-        stored, leaves = map(self.selection.names.__getitem__, names), self.shards[shard].leaves
-        return {name: leaves[name] for name in stored if name in leaves}
+        """The leaves of a shard that must be read for the named columns, by stored name."""
+        (_, leaves, folders), stored = self.shards[shard], (self.selection.names[n] for n in names)
+        return {name: leaves[name] for name in stored if name in leaves and name not in folders}
 
-    def decode(self, names: list[str], leaves: dict[str, Leaf], batch: Any, count: int) -> Batch:
-        """The named columns of `count` rows in a record batch. Raises Misfit."""
-        columns = {}
+    def decode(
+        self, names: list[str], leaves: dict[str, Leaf], batch: Any, count: int, shard: int = 0
+    ) -> Batch:
+        """The named columns of `count` rows in a record batch of a shard. Raises Misfit."""
+        columns, folders = {}, self.shards[shard].folders
         for name in names:
-            leaf = leaves.get(self.selection.names[name])
-            array = batch.column(leaf.path[0]) if leaf else pa.nulls(count)
+            stored, decoder = self.selection.names[name], self._decoders[name]
             try:
-                columns[name] = self._decoders[name].rows(array, leaf.path if leaf else [])
+                if leaf := leaves.get(stored):
+                    columns[name] = decoder.rows(batch.column(leaf.path[0]), leaf.path)
+                else:  # All rows are alike.
+                    one = decoder.rows(pa.array([folders.get(stored)]), [])
+                    columns[name] = one[:][np.zeros(count, np.intp)]  # `[:]` makes one object.
             except Misfit as error:
                 raise Misfit(error.row, f"of {name!r} {error.cause}") from None
         return columns

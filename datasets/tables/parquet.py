@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from towerfeed.datasets.shards.selection import Names
+from towerfeed.datasets.shards.selection import Names, Selection
 from towerfeed.datasets.shards.spans import merged
-from towerfeed.datasets.tables import table_files
+from towerfeed.datasets.tables import hive, table_files
 from towerfeed.datasets.tables.arrow_leaves import (
     OBJECT_BYTES,
     Leaf,
@@ -27,19 +27,24 @@ from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, 
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File, FileStream, read_views
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.files.signatures import unreadable
 from towerfeed.inputs.rows.schemas import Declared
+from towerfeed.inputs.sources import fact_passes
+from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
-from towerfeed.inputs.sources.source import Source
+from towerfeed.inputs.sources.source import Keys, Reader, Source
+from towerfeed.inputs.sources.subset import Subset
 
 pq: Any = optional("pyarrow.parquet", "arrow")
 
 MAX_FOOTER_BYTES = 2**28
 _FETCHED_BYTES = 2**26  # The most that is fetched at once. Larger row groups are streamed.
 _STREAMED_BYTES = 2**22
+_SPARE_PART = 10  # Remotely, up to a tenth more than the wanted columns is fetched.
 _BATCH_BYTES = 2**23  # decoded at a time
 _KEPT_FOOTER_BYTES = 2**23  # Parsed, they are about ten times as large.
 _SAMPLED_ROWS = 64
@@ -71,7 +76,10 @@ class _PrefetchedFile(FileStream):
 
     def fetch(self, ranges: list[tuple[int, int]]) -> None:
         """Holds these ascending (start, size) ranges, in place of the last ones."""
-        ranges = merged(ranges, gap=1023)  # Some writers put a chunk's metadata after it.
+        gap = 1023  # Some writers put a chunk's metadata after it.
+        if self._file.is_remote and ranges:  # A few more bytes cost less than another request.
+            gap = max(gap, sum(size for _, size in ranges) // len(ranges) // _SPARE_PART)
+        ranges = merged(ranges, gap)
         self._starts = self._runs = ()
         self._runs = read_views([(self._file, start, size) for start, size in ranges])
         self._starts = [start for start, _ in ranges]
@@ -236,6 +244,11 @@ def _statistics(
     files: list[File], found: list[Index], shards: list[TableLeaves], name: str, shaped: bool
 ) -> list[Statistics]:
     statistics = [Statistics() for _ in files]
+    if name in shards[0].folders:
+        for seen, shard, index in zip(statistics, shards, found, strict=True):
+            seen.null = "the folder" if shard.folders[name] is None else ""
+            seen.size = 8 * index.facts["rows"]  # Rows share one object.
+        return statistics
     leaves = {n: shard.leaves[name] for n, shard in enumerate(shards) if name in shard.leaves}
     if unknown := [n for n, leaf in leaves.items() if shaped and None in leaf.sizes]:
         scans = _scans([files[unknown[0]]], name, True)
@@ -269,12 +282,18 @@ class ParquetFiles(TableFiles):
         "comes before it. For full speed, write smaller row groups."
     )
 
-    def __init__(self, files: list[File], int96_unit: str, *choices: Any) -> None:
+    def __init__(self, files: list[File], int96_unit: str, partitions: bool, *choices: Any) -> None:
         self._int96_unit, usual = int96_unit, int96_unit == "ns"
         version = "parquet1" if usual else f"parquet1-{int96_unit}"
         files, found = indexed(files, self.kind, version, functools.partial(_index, int96_unit))
         shards = table_files.stored_leaves(files, found)
-        selection = select(shards, describe(files), *choices)
+
+        def choose(shards: list[TableLeaves]) -> Selection:
+            return select(shards, describe(files), *choices)
+
+        shards, selection = (
+            hive.partitioned(shards, choose) if partitions else (shards, choose(shards))
+        )
         seen = functools.partial(_statistics, files, found, shards)
         plan = ColumnPlan(shards, selection, seen, table_files.empty_in(files, self.kind, _values))
         if usual and any(index.facts.get("int96", True) for index in found):
@@ -283,9 +302,30 @@ class ParquetFiles(TableFiles):
         for index in found:
             del index.arrays["items"], index.arrays["sizes"], index.arrays["nulls"]
         super().__init__(files, found, plan)
-        if not usual:
-            self.options = int96_unit
-            self.fingerprint = fingerprint_of(self.fingerprint, int96_unit)
+        self.options = self.chosen_options()
+        if self.options:
+            self.fingerprint = fingerprint_of(self.fingerprint, self.options)
+
+    def chosen_options(self) -> object:
+        unit = None if self._int96_unit == "ns" else self._int96_unit
+        shards, stored = self._plan.shards, self._plan.selection.names.values()
+        names = sorted(set(stored).intersection(shards[0].folders))
+        values = [repr([shard.folders[name] for name in names]) for shard in shards if names]
+        return [unit, fingerprint_of(values)] if names else unit
+
+    def lender(self, keys: Keys) -> Reader:
+        names = self.names(keys)
+        decode = self._decoder_by(self._plan.lending(names), names)
+        return contextlib.nullcontext(lambda rows: self._read(decode, rows) if names else {})
+
+    def fact(self, fact: Fact) -> np.ndarray:
+        """One of folders alone is computed once for each file, which is not read."""
+        names, folders = self._plan.selection.names, self._plan.shards[0].folders
+        if not all(names[key] in folders for key in fact.keys):
+            return super().fact(fact)
+        firsts = Subset(self, self.part_starts[:-1])
+        found = fact_passes.of_runs(firsts, fact, np.array([0, len(firsts)]), 1)
+        return found.repeat(np.diff(self.part_starts))
 
     def arrow_schema(self, shard: int) -> Any:
         return self._reader(shard).schema
@@ -320,6 +360,10 @@ def from_parquet(
     schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
     int96_unit: str = "ns",
+    partitions: bool = False,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """The rows of Parquet files. A row group is read whole, but only its columns in `keys`.
 
@@ -330,19 +374,27 @@ def from_parquet(
         paths: A file, folder, glob, brace range or list, local or any fsspec URL.
         keys: The columns to read: a list, or {new name: stored name}. The default is all.
         schema: {name: a dtype, or (shape, dtype)}. With a shape, bytes are taken as raw numbers.
-        fill: {name: the value for a null}. Without it, a null is NaN for floats, else an error.
+        fill: {name or pattern: the value for a null}. Without it, a null is NaN for floats, and
+            otherwise an error.
         int96_unit: What Spark's and Hive's INT96 timestamps count: "ns", or "us" to reach dates
             before 1677 and after 2262.
+        partitions: Makes a column of each folder named like day=3: int64 if all its values are
+            whole numbers, else bytes. A `filter` whose `keys` are such columns reads no rows.
+        storage_options: The arguments of a URL's fsspec file system, such as keys.
+        download_dir: A local folder that keeps what was fetched, up to `download_limit` bytes.
     """
     if int96_unit not in ("ns", "us"):
         raise ValueError(f"int96_unit must be 'ns' or 'us', not {int96_unit!r}.")
+    if not isinstance(partitions, (bool, np.bool_)):
+        raise ValueError(f"partitions must be True or False, not {partitions!r}. keys picks them.")
+    paths = storage.located(paths, storage_options, download_dir, download_limit)
     files = expand(paths, (".parquet",))
-    source = ParquetFiles(files, int96_unit, keys, schema, fill)
-    folders = [{part for part in file.path.split("/")[:-1] if "=" in part} for file in files]
-    differing = {part.split("=")[0] for part in set.union(*folders) - set.intersection(*folders)}
+    source = ParquetFiles(files, int96_unit, partitions, keys, schema, fill)
+    folders = [set(hive.folders_of(file.path).items()) for file in files]
+    differing = {name for name, _ in set.union(*folders) - set.intersection(*folders)}
     if keys is None and (lost := sorted(differing - source.schema.keys())):
         warn(
             f"{source.name} lie in folders named {lost[0]}=..., which does not become a column. To "
-            "have it, read each folder as a towerfeed.Part with its own constants, and mix them."
+            "have it, pass partitions=True."
         )
     return source

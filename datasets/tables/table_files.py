@@ -184,6 +184,9 @@ class TableFiles(Shards):
         return np.concatenate([at + np.arange(n) * length // n for at, length, n in runs if n])
 
     def decoder(self, names: list[str]) -> Decode:
+        return self._decoder_by(self._plan, names)
+
+    def _decoder_by(self, plan: ColumnPlan, names: list[str]) -> Decode:
         cursor, batches = ForwardReader(), self.batches()
 
         def counted(shard: int, piece: int, leaves: dict[str, Leaf]) -> Iterator[tuple[int, Any]]:
@@ -204,13 +207,13 @@ class TableFiles(Shards):
         def decode(wanted: list[Wanted]) -> Batch:
             parts, done = [], 0
             for shard, rows in wanted:
-                leaves = self._plan.leaves(names, shard)
+                leaves = plan.leaves(names, shard)
                 with _naming_errors(self.files[shard], self.kind):
                     for batch, count in (
                         picked(shard, rows, leaves) if leaves else [(None, len(rows))]
                     ):
                         try:
-                            parts.append(self._plan.decode(names, leaves, batch, count))
+                            parts.append(plan.decode(names, leaves, batch, count, shard))
                         except Misfit as error:
                             raise Misfit(done + error.row, error.cause) from None
                         done += count

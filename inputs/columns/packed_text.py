@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
+from towerfeed.inputs.columns.schema import Placed
 from towerfeed.inputs.native.jit import Kernel, Value, compiled
 
 _AHEAD = 4  # rows in flight
@@ -63,6 +64,19 @@ class PackedText:
         spans = allocate((sum(map(len, parts)), 2), np.int64)
         np.concatenate([part.spans for part in parts], out=spans)
         return cls(spans, [part.owners for part in parts])
+
+    @classmethod
+    def assembled(cls, parts: Sequence[Placed]) -> PackedText:
+        """Rows of several, each part in its slots."""
+        spans = np.empty((sum(len(slots) for _, slots in parts), 2), np.int64)
+        for (table, rows), slots in parts:
+            spans[slots] = table.spans.take(rows, 0)
+        return cls(spans, [take.table.owners for take, _ in parts])
+
+    def replace(self, rows: np.ndarray, value: bytes) -> None:
+        other = PackedText.of(value, np.array([0, len(value)]))
+        self.spans.view("V16")[rows, 0] = other.spans.view("V16")[0, 0]  # Pairs are slow to assign.
+        self.owners = self.owners, value
 
     def __len__(self) -> int:
         return len(self.spans)

@@ -1,7 +1,7 @@
 """Sequences of windows, each of which is read whole and then gives its rows."""
 
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -43,10 +43,16 @@ class WindowSequence:
 
     def __init__(self, source: Source, table: Source | None, end: int | None = None) -> None:
         self._source, self._table, self._end = source, table, end
+        self._latest: tuple[Any, ...] = 0, 0  # A whole Window would be in a cycle with this.
 
     def window(self, place: int) -> Window:
         """The window that holds `place`."""
         raise NotImplementedError
+
+    def _window_at(self, place: int) -> Window:
+        if not (fields := self._latest)[0] <= place < fields[1]:
+            fields = self._latest = self.window(place)[1:]
+        return Window(self, *fields)
 
     def after(self, window: Window) -> Window | None:
         return None if window.stop == self._end else self.window(window.stop)
@@ -56,7 +62,7 @@ class WindowSequence:
         done = 0
         while done < len(places):
             check_cancelled()
-            window = self.window(int(places[done]))
+            window = self._window_at(int(places[done]))
             end = int(places.searchsorted(window.stop))
             local = places[done:end] - window.start
             if window.key is not None:

@@ -69,6 +69,9 @@ class Joined(PartedSource):
     def open_part(self, part: int, keys: Keys) -> Reader:
         return self.made_from[part].open(keys)
 
+    def lender(self, keys: Keys) -> Reader:
+        return self._reader_by(lambda part, keys: self.made_from[part].lend(keys), keys)
+
     def origin(self, row: int) -> str | None:
         part, row = self.part_of(row)
         return self.made_from[part].origin(row)

@@ -46,15 +46,18 @@ class PartedSource(Source):
         part = int(self.part_starts.searchsorted(row, "right")) - 1
         return part, int(row - self.part_starts[part])
 
+    def reader(self, keys: Keys) -> Reader:
+        return self._reader_by(self.open_part, keys)
+
     @contextlib.contextmanager
-    def reader(self, keys: Keys) -> Iterator[Read]:
+    def _reader_by(self, open_part: Callable[[int, Keys], Reader], keys: Keys) -> Iterator[Read]:
         opened: dict[int, Read] = {}
 
         def read_part(part: int, rows: np.ndarray) -> Batch:
             if part not in opened:
                 opened.clear()
                 stack.close()
-                opened[part] = stack.enter_context(self.open_part(part, keys))
+                opened[part] = stack.enter_context(open_part(part, keys))
             batch = opened[part](rows - self.part_starts[part])
             return batch if keys is None else {name: batch[name] for name in keys}
 

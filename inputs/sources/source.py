@@ -6,7 +6,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import TYPE_CHECKING, Any
@@ -19,7 +18,9 @@ from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
 from towerfeed.inputs.base.threads import Lock, Threads
 from towerfeed.inputs.columns.batches import blank, count_rows, declared, mean_row_bytes
 from towerfeed.inputs.columns.interleaved import takes_of
+from towerfeed.inputs.columns.packed_text import PackedText
 from towerfeed.inputs.columns.schema import Batch, Schema, Take, check_schema, describe
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.rows.identity import value_key
 from towerfeed.inputs.rows.processes import Hold, ProcessPool
 from towerfeed.inputs.rows.schemas import Declared
@@ -163,15 +164,27 @@ class Source:
         return filter_source(self, fn, keys, batched, processes, version)
 
     def cache(
-        self, folder: str | os.PathLike[str] | None = None, *, executor: Executor | None = None
+        self,
+        folder: storage.PathLike | None = None,
+        *,
+        executor: Executor | None = None,
+        storage_options: storage.StorageOptions | None = None,
+        download_dir: storage.PathLike | None = None,
+        download_limit: int | None = None,
     ) -> Source:
-        """These rows, computed once and stored in `folder`, or in the user's cache folder.
+        """These rows, computed once and stored in `folder`, a path or URL, or in the user's cache.
 
         Processes that make the same call share the work. `executor` runs it elsewhere.
         """
         from towerfeed.inputs.caching.cache import cache
 
+        folder = storage.located(folder, storage_options, download_dir, download_limit)
         return cache(self, folder, executor)
+
+    @functools.cached_property
+    def category_ids(self) -> list[int | str] | None:
+        """COCO's id of each of `classes`, or None."""
+        return getattr(self.classes, "ids", None)
 
     @property
     def access(self) -> Access:
@@ -237,6 +250,17 @@ class Source:
     def open(self, keys: Keys = None) -> Reader:
         """`reader`, from memory if the rows have been loaded."""
         return (self if self._held is None else self._held).reader(keys)
+
+    def lend(self, keys: Keys = None) -> Reader:
+        """`open`, for ascending rows of a table from which rows are only ever copied.
+
+        So it may give views of a decoder's own buffers, and text as a PackedText.
+        """
+        return self.open(keys) if self.loaded else self.lender(keys)
+
+    def lender(self, keys: Keys) -> Reader:
+        """`lend`, of rows that are not in memory."""
+        return self.open(keys)
 
     def read(self, rows: Sequence[int] | np.ndarray) -> Batch:
         """{name: array} for the given rows, in the given order."""
@@ -336,7 +360,7 @@ class Source:
         if not len(self):
             return blank({n: c for n, c in self.schema.items() if keys is None or n in keys}, 0)
         runs = self.access.runs
-        builder = TableBuilder(self, runs[:-1], np.diff(runs), keys=keys)
+        builder = TableBuilder(self, runs[:-1], np.diff(runs), keys=keys, private=keys is None)
         _run(builder.shares, self.access.threads)
         return builder.finish()
 
@@ -454,7 +478,8 @@ class Table(Source):
         return {name: Take(self.columns[name], rows) for name in keys}
 
     def content_key(self) -> str:
-        return value_key([arrays_key(self.columns), schema_key(self.schema), self.classes])
+        columns = {n: v[:] if isinstance(v, PackedText) else v for n, v in self.columns.items()}
+        return value_key([arrays_key(columns), schema_key(self.schema), self.classes])
 
 
 class _HeldLazily(Source):

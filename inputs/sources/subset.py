@@ -56,6 +56,11 @@ class Subset(Derived):
         with base.open(keys) as read:
             yield lambda rows: read(rows_at(self._rows, rows))
 
+    @contextlib.contextmanager
+    def lender(self, keys: Keys) -> Iterator[Read]:
+        with (self._base.lend if self.access.in_units else self._base.open)(keys) as read:
+            yield lambda rows: read(rows_at(self._rows, rows))
+
     def take(self, rows: np.ndarray) -> dict[str, Take]:
         return self._base.in_memory().take(rows_at(self._rows, rows))
 

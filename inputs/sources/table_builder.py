@@ -27,10 +27,13 @@ class Readable(Protocol):
     def access(self) -> Access: ...
 
     def open(self, keys: Keys = None) -> Reader: ...
+    def lend(self, keys: Keys = None) -> Reader: ...
 
 
 class TableBuilder:
     """The rows of ascending runs, given by their `firsts` and `lengths`, end to end.
+
+    Unless it is `private`, the table may be handed to users. See `Source.lend`.
 
     Attributes:
         shares: Functions to call, on any threads, before `finish`.
@@ -43,7 +46,9 @@ class TableBuilder:
         lengths: np.ndarray,
         allocate: Allocate = np.empty,
         keys: Keys = None,
+        private: bool = True,
     ) -> None:
+        self._open = source.lend if private else source.open
         self._source, self._keys, self._room = source, keys, allocate
         self._firsts, self._lengths, groups = _by_unit(firsts, lengths, source.access.units)
         self._offsets = offsets_of(self._lengths)
@@ -64,7 +69,7 @@ class TableBuilder:
         )
 
     def _fill(self, share: np.ndarray) -> None:
-        with self._source.open(self._keys) as read:
+        with self._open(self._keys) as read:
             for run in share:
                 check_cancelled()
                 first, count, at = self._firsts[run], self._lengths[run], self._offsets[run]
