@@ -10,22 +10,28 @@ import numpy as np
 import numpy.typing as npt
 
 from towerfeed.inputs.base import checks
+from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.base.messages import warn
 
 
 class InterpolationMode(enum.Enum):
-    """Steps also take these as strings, torchvision's own enum, and Pillow's constants."""
+    """Steps also take these as strings, torchvision's own enum, and Pillow's constants.
+
+    Both NEAREST and NEAREST_EXACT are Pillow's: the pixel under the new one's centre.
+    """
 
     NEAREST = "nearest"
+    NEAREST_EXACT = "nearest-exact"
     BILINEAR = "bilinear"
     BICUBIC = "bicubic"
+    LANCZOS = "lanczos"
 
 
 Size = int | Sequence[int]
 Numbers = npt.ArrayLike
 Interpolation = str | int | enum.Enum
 
-_SPELLINGS = {0: "nearest", 2: "bilinear", 3: "bicubic", "nearest-exact": "nearest"}
+_SPELLINGS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", "nearest-exact": "nearest"}
 
 
 def store(step: object, **fields: Any) -> None:
@@ -48,9 +54,10 @@ def interpolation(given: Any, *known: str) -> str:
 
 
 def resizing(given: Any, antialias: bool | None) -> dict[str, Any]:
-    if antialias is False:
+    name = interpolation(given, "nearest", "bilinear", "bicubic", "lanczos")
+    if antialias is False and name != "nearest":
         warn("antialias=False is ignored: resizing is always antialiased, as Pillow's is.")
-    return {"interpolation": interpolation(given, "bilinear", "bicubic"), "antialias": True}
+    return {"interpolation": name, "antialias": True}
 
 
 def size(given: Any) -> tuple[int, int]:
@@ -84,3 +91,13 @@ def interval(name: str, given: Any, low: float, high: float) -> tuple[float, flo
 
 def fill(given: Any) -> tuple[int, ...]:
     return tuple(map(int, floats("fill", 0 if given is None else given, 0, 255)))
+
+
+def padding(given: Any, colour: Any, mode: str) -> dict[str, Any]:
+    """`padding` becomes (left, top, right, bottom)."""
+    widths = given if isinstance(given, (list, tuple)) else [given or 0]
+    if len(widths) not in (1, 2, 4):
+        raise ValueError(f"padding must be 1, 2 or 4 widths, not {given!r}.")
+    choice("padding_mode", mode, "constant", "edge", "reflect", "symmetric")
+    widths = tuple(checks.integer("padding", width, 0, MAX_SIDE) for width in widths)
+    return {"padding": widths * (4 // len(widths)), "fill": fill(colour)}

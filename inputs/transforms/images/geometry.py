@@ -1,13 +1,13 @@
-"""The steps that crop, resize and flip."""
+"""The steps that crop, pad, resize and flip."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers, Size
 from towerfeed.inputs.transforms.images.job import Job, below, between
@@ -16,7 +16,6 @@ from towerfeed.inputs.transforms.images.step import DeterministicStep, ImageStep
 
 TRIES = 10
 _CROP_SHARE = 0.875
-_PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +24,14 @@ class Decode(DeterministicStep):
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         pass
+
+
+@dataclasses.dataclass(frozen=True)
+class AnySize(Decode):
+    """Stands in evaluation for a skipped step that draws sizes, so that the columns are alike."""
+
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        return super().after(spec).resized(None)
 
 
 class _Resizing(DeterministicStep):
@@ -45,7 +52,7 @@ class _Resizing(DeterministicStep):
 class Resize(_Resizing):
     """Resizes to `size`: (height, width), or the short side, with the long one at most `max_size`.
 
-    `interpolation` is "bilinear" or "bicubic". It is always antialiased.
+    `interpolation` is "nearest", or "bilinear", "bicubic" or "lanczos", which are antialiased.
     """
 
     size: Size | None
@@ -82,12 +89,18 @@ class Resize(_Resizing):
 
 @dataclasses.dataclass(frozen=True)
 class _Cover(_Resizing):
-    """The least resize that keeps the aspect and covers `size`. For a square, Resize(side)."""
+    """The least resize that keeps the aspect and covers `size`. For a square, Resize(side).
+
+    The other side is cut to a whole number, unless it is to be `rounded`.
+    """
 
     size: tuple[int, int]
     interpolation: str
+    rounded: bool = False
 
     def sizes(self, sizes: np.ndarray) -> np.ndarray:
+        if self.rounded:
+            return np.rint(sizes / (sizes / self.size).min(1, keepdims=True)).astype(np.int64)
         return np.maximum(*(self.size[axis] * sizes // sizes[:, [axis]] for axis in range(2)))
 
 
@@ -111,6 +124,31 @@ class CenterCrop(DeterministicStep):
         job.crop(on, np.rint((job.sizes - self.size) / 2).astype(np.int64), self.size)
 
 
+def _border(padding: Any) -> np.ndarray:
+    left, top, right, bottom = padding
+    return np.array([[top, bottom], [left, right]])
+
+
+@dataclasses.dataclass(frozen=True)
+class Pad(DeterministicStep):
+    """Adds a border. Its arguments are those of RandomCrop's."""
+
+    padding: Size
+    fill: Numbers | None = 0
+    padding_mode: str = "constant"
+
+    def __post_init__(self) -> None:
+        arguments.store(self, **arguments.padding(self.padding, self.fill, self.padding_mode))
+
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        spec.check_channels("fill", self.fill)
+        size = spec.size and tuple((spec.size + _border(self.padding).sum(1)).tolist())
+        return super().after(spec).resized(size)
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        job.pad(_border(self.padding) * on[:, None, None], self.fill, self.padding_mode)
+
+
 @dataclasses.dataclass(frozen=True)
 class RandomCrop(ImageStep):
     """A random window of `size`. Evaluation takes `CenterCrop(size)`.
@@ -130,17 +168,8 @@ class RandomCrop(ImageStep):
     padding_mode: str = "constant"
 
     def __post_init__(self) -> None:
-        given = self.padding if isinstance(self.padding, (list, tuple)) else [self.padding or 0]
-        if len(given) not in (1, 2, 4):
-            raise ValueError(f"padding must be 1, 2 or 4 widths, not {self.padding!r}.")
-        arguments.choice("padding_mode", self.padding_mode, *_PADDING_MODES)
-        padding = tuple(integer("padding", width, 0, MAX_SIDE) for width in given)
-        arguments.store(
-            self,
-            size=arguments.size(self.size),
-            padding=padding * (4 // len(padding)),
-            fill=arguments.fill(self.fill),
-        )
+        padding = arguments.padding(self.padding, self.fill, self.padding_mode)
+        arguments.store(self, size=arguments.size(self.size), **padding)
 
     def _too_small(self, what: str, size: Any) -> str:
         return (
@@ -148,25 +177,21 @@ class RandomCrop(ImageStep):
             "Resize first, or pass pad_if_needed=True."
         )
 
-    def _border(self) -> np.ndarray:
-        left, top, right, bottom = np.asarray(self.padding)
-        return np.array([[top, bottom], [left, right]])
-
     def after(self, spec: ImageSpec) -> ImageSpec:
         spec.check_channels("fill", self.fill)
         if spec.size and not self.pad_if_needed:
-            framed = spec.size + self._border().sum(1)
+            framed = spec.size + _border(self.padding).sum(1)
             if (framed < self.size).any():
                 raise ValueError(self._too_small("the images", framed))
         return super().after(spec).resized(arguments.size(self.size))
 
     def plan(self, job: Job, on: np.ndarray) -> None:
-        framed = job.sizes + self._border().sum(1)
+        framed = job.sizes + _border(self.padding).sum(1)
         lack = np.maximum(0, self.size - framed) * on[:, None]
         if lack.any() and not self.pad_if_needed:
             row = lack.any(1).argmax()
             raise DataError(self._too_small(job.rows.describe(row), framed[row]))
-        borders = (self._border() + lack[:, :, None]) * on[:, None, None]
+        borders = (_border(self.padding) + lack[:, :, None]) * on[:, None, None]
         if borders.any():
             job.pad(borders, self.fill, self.padding_mode)
         corners = below(job.draw(self, 2), job.sizes - self.size + 1)
@@ -197,6 +222,7 @@ class RandomResizedCrop(ImageStep):
     Attributes:
         scale: The range of the box's share of the area.
         ratio: The range of its width over its height.
+        crop_pct: Makes evaluation timm's, which resizes to `floor(size / crop_pct)`.
     """
 
     size: Size
@@ -204,8 +230,11 @@ class RandomResizedCrop(ImageStep):
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     interpolation: Interpolation = "bilinear"
     antialias: bool | None = True
+    crop_pct: float | None = dataclasses.field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        if self.crop_pct is not None:
+            arguments.store(self, crop_pct=arguments.number("crop_pct", self.crop_pct, 0.01, 2))
         arguments.store(
             self,
             size=arguments.size(self.size),
@@ -233,15 +262,16 @@ class RandomResizedCrop(ImageStep):
         job.note("crop", on, lambda: np.hstack([corners, boxes]))
 
     def in_evaluation(self) -> tuple[ImageStep, ...]:
-        height, width = (round(side / _CROP_SHARE) for side in arguments.size(self.size))
-        return _Cover((height, width), str(self.interpolation)), CenterCrop(self.size)
+        share, whole = (self.crop_pct, math.floor) if self.crop_pct else (_CROP_SHARE, round)
+        height, width = (max(1, whole(side / share)) for side in arguments.size(self.size))
+        rounded = self.crop_pct is not None and height != width
+        return _Cover((height, width), str(self.interpolation), rounded), CenterCrop(self.size)
 
 
 @dataclasses.dataclass(frozen=True)
-class RandomHorizontalFlip(ImageStep):
-    """Mirrors a share `p` of the images, left to right."""
-
+class _RandomFlip(ImageStep):
     p: float = 0.5
+    _vertical = False
 
     def __post_init__(self) -> None:
         arguments.store(self, p=arguments.number("p", self.p, 0, 1))
@@ -251,5 +281,17 @@ class RandomHorizontalFlip(ImageStep):
 
     def plan(self, job: Job, on: np.ndarray) -> None:
         flips = job.draw(self, 1)[:, 0] < self.p
-        job.flip(flips & on)
-        job.note("flip", on, lambda: flips)
+        job.flip(flips & on, self._vertical)
+        job.note("vertical_flip" if self._vertical else "flip", on, lambda: flips)
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomHorizontalFlip(_RandomFlip):
+    """Mirrors a share `p` of the images, left to right."""
+
+
+@dataclasses.dataclass(frozen=True)
+class RandomVerticalFlip(_RandomFlip):
+    """Mirrors a share `p` of the images, top to bottom."""
+
+    _vertical = True

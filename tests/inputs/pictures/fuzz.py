@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.inputs.pictures.samples import any_geometry, any_jpeg, noise, saved
-from towerfeed.inputs.pictures import batch, fused, picture
+from towerfeed.inputs.pictures import batch, fused, picture, resample
 from towerfeed.inputs.pictures.levels import Normalization
 
 ROOM = 2**24
@@ -76,7 +76,12 @@ def main(seed, rounds, *paths):
             continue
         window = rng.integers(1, 40, 2)
         geometry = [any_geometry(rng, size, window)]
-        options = {"interpolation": rng.choice(["bilinear", "bicubic"])}
+        geometry[0][batch.FLIP] = rng.integers(8)
+        options = {"interpolation": rng.choice(list(resample.REACH))}
+        if rng.random() < 0.3:
+            options["fill"] = (1, 2, 3)
+            for column in batch.WINDOW_TOP, batch.WINDOW_LEFT:
+                geometry[0][column] += rng.integers(-40, 40)
         expected = np.zeros((1, *window, 3), np.uint8)
         if rng.random() < 0.3:
             options |= {"levels": Normalization(), "layout": "CHW"}

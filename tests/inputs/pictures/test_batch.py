@@ -10,8 +10,10 @@ from PIL import Image
 
 from tests.inputs.pictures.samples import any_geometry, any_jpeg, by_pillow, noise, saved
 from towerfeed.inputs.pictures import batch
+from towerfeed.inputs.pictures.fused import BOX_MIRRORED, MIRRORED, UPSIDE_DOWN
 from towerfeed.inputs.pictures.levels import Normalization, terms
 
+FILTERS = ["nearest", "bilinear", "bicubic", "lanczos"]
 LEVELS = Normalization((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
 
@@ -34,7 +36,14 @@ def pillow_window(pixels, geometry, window, interpolation):
 
 @pytest.mark.parametrize(
     ("interpolation", "channels"),
-    [("bilinear", 3), ("bicubic", 3), ("bilinear", 1), ("bicubic", 5)],
+    [
+        ("bilinear", 3),
+        ("bicubic", 3),
+        ("bilinear", 1),
+        ("bicubic", 5),
+        ("lanczos", 3),
+        ("nearest", 3),
+    ],
 )
 def test_a_resize_is_within_two_levels_of_pillow_and_unbiased(interpolation, channels):
     rng, errors = np.random.default_rng(0), []
@@ -45,7 +54,7 @@ def test_a_resize_is_within_two_levels_of_pillow_and_unbiased(interpolation, cha
         geometry = any_geometry(rng, pixels.shape[:2], window)
         (found,) = rendered([pixels], [geometry], window, channels, interpolation=interpolation)
         errors.append(found - pillow_window(pixels, geometry, window, interpolation).astype(int))
-        assert abs(errors[-1]).max() <= 2, geometry
+        assert abs(errors[-1]).max() <= 2 * (interpolation != "nearest"), geometry
     assert abs(np.concatenate(errors, None).mean()) < 0.02
 
 
@@ -64,6 +73,34 @@ def test_a_pixel_does_not_depend_on_the_window_the_flip_or_the_encoding(interpol
             assert batch.sizes(form)[0].tolist() == [list(pixels.shape[:2])] * 5
             for found in rendered(form, [geometry] * 5, window, **options):
                 np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("interpolation", FILTERS)
+def test_flips_and_borders_equal_those_of_numpy(interpolation):
+    rng, options = np.random.default_rng(6), {"interpolation": interpolation}
+    for _ in range(60):
+        data, window, flip = any_jpeg(rng), rng.integers(1, 60, 2), rng.integers(8)
+        pixels = by_pillow(data)
+        top, left, height, width, *size = any_geometry(rng, pixels.shape[:2], (1, 1))[:6]
+        box = pixels[top : top + height, left : left + width]
+        box = box[:, ::-1] if flip & BOX_MIRRORED else box
+        (whole,) = rendered([box], [[0, 0, height, width, *size, 0, 0, 0]], size, **options)
+        canvas = np.full((size[0] + 200, size[1] + 200, 3), (9, 8, 7), np.uint8)
+        canvas[100:-100, 100:-100] = whole
+        y, x = rng.integers(-window - 3, np.add(size, 3))
+        right = canvas[y + 100 :, x + 100 :][: window[0], : window[1]]
+        right = right[:: -1 if flip & UPSIDE_DOWN else 1, :: -1 if flip & MIRRORED else 1]
+        run, geometry = [data, pixels], [[top, left, height, width, *size, y, x, flip]] * 2
+        assert (rendered(run, geometry, window, fill=(9, 8, 7), **options) == right).all()
+        floats = np.empty((2, *window, 3), np.float32)
+        batch.render(run, geometry, floats, fill=(9, 8, 7), levels=LEVELS, **options)
+        assert (floats == normalised(right, LEVELS)).all()
+
+
+def test_a_window_that_is_all_fill_still_finds_an_unreadable_file():
+    png, out = saved(noise(np.random.default_rng(7), 9, 9), "PNG"), np.empty((2, 4, 4, 3), np.uint8)
+    failures = batch.render([png, png[:-40]], [[0, 0, 9, 9, 9, 9, -8, 20, 0]] * 2, out, fill=[5])
+    assert list(failures) == [1] and (out[0] == 5).all()
 
 
 def normalised(pixels, levels):
@@ -153,7 +190,7 @@ def sample():
     rng = np.random.default_rng(5)
     run, out = [any_jpeg(rng) for _ in range(40)], np.empty((40, 3, 20, 24), np.float16)
     geometry = [any_geometry(rng, size, (20, 24)) for size in batch.sizes(run)[0]]
-    batch.render(run, geometry, out, interpolation="bicubic", levels=LEVELS, layout="CHW")
+    batch.render(run, geometry, out, interpolation="lanczos", levels=LEVELS, layout="CHW")
     return out.tobytes()
 
 

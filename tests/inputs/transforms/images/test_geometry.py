@@ -15,8 +15,9 @@ from tests.inputs.transforms.pictures import (
 from towerfeed import DataError, Feed, from_arrays
 from towerfeed import transforms as T
 
+pytestmark = pytest.mark.usefixtures("short_calls")
 FILES = files()
-FILTERS = {"bilinear": Image.BILINEAR, "bicubic": Image.BICUBIC}
+FILTERS = {n: Image.Resampling[n.upper()] for n in ("nearest", "bilinear", "bicubic", "lanczos")}
 
 
 def cut(image, box):
@@ -68,6 +69,55 @@ def test_evaluation_of_an_oblong_crop_keeps_the_aspect():
 
 
 @pytest.mark.parametrize(
+    ("size", "crop_pct", "resized"),
+    [(28, 0.95, (29, 38)), (30, 0.875, (34, 45)), ((20, 31), 0.9, (26, 34)), (28, 1.15, (24, 32))],
+)
+def test_crop_pct_evaluates_at_the_sizes_that_timm_gave(size, crop_pct, resized):
+    step = T.RandomResizedCrop(size, crop_pct=crop_pct)
+    [(_, out, _)] = explained(feed_of(FILES[:1], step, evaluate=True))
+    right = opened(FILES[0]).resize(resized[::-1], Image.BILINEAR)
+    assert distance(out, centre(right, *step.size)) <= 2
+
+
+@pytest.mark.parametrize("size", [28, 31, (20, 31), (33, 17)])
+@pytest.mark.parametrize("crop_pct", [0.875, 0.95, 1.0, 1.15])
+def test_crop_pct_gives_timms_own_evaluation(size, crop_pct):
+    timm = pytest.importorskip("timm.data.transforms_factory")
+    theirs = timm.transforms_imagenet_eval(size, crop_pct, interpolation="bicubic", normalize=False)
+    step = T.RandomResizedCrop(size, interpolation="bicubic", crop_pct=crop_pct)
+    for index, out, _ in explained(feed_of(FILES, step, evaluate=True)):
+        assert distance(out, theirs(opened(FILES[index])).permute(1, 2, 0)) <= 2
+
+
+def test_a_state_knows_crop_pct_only_if_it_is_given():
+    state = feed_of(FILES, T.RandomResizedCrop(8)).state(0)
+    assert state["options"]["recipe"] == [{"RandomResizedCrop": {"size": [8, 8]}}]
+    with pytest.raises(ValueError, match="recipe differs"):
+        feed_of(FILES, T.RandomResizedCrop(8, crop_pct=0.9)).restore(state)
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "symmetric"])
+@pytest.mark.parametrize("evaluate", [False, True])
+def test_pad_adds_its_border_in_training_and_in_evaluation(mode, evaluate):
+    level = {"constant_values": 9} if mode == "constant" else {}
+    for index, out, _ in explained(
+        feed_of(pictures(), T.Pad((1, 2, 3, 4), 9, mode), evaluate=evaluate)
+    ):
+        assert (
+            distance(out, np.pad(pictures()[index], [(2, 4), (1, 3), (0, 0)], mode, **level)) == 0
+        )
+
+
+def test_a_vertical_flip_turns_some_upside_down_and_none_in_evaluation():
+    rows = explained(feed_of(pictures(), T.RandomVerticalFlip()))
+    for index, out, draws in rows:
+        assert distance(out, pictures()[index, :: -1 if draws["vertical_flip"] else 1]) == 0
+    assert {draws["vertical_flip"] for *_, draws in rows} == {False, True}
+    feed = feed_of(pictures(), T.RandomVerticalFlip(1), 6, evaluate=True)
+    assert np.array_equal(next(feed.numpy())["image"], pictures())
+
+
+@pytest.mark.parametrize(
     ("step", "size"),
     [
         (T.Resize(20), (20, 26)),
@@ -115,6 +165,7 @@ def test_a_random_crop_names_an_image_that_is_too_small():
 
 def test_steps_in_any_order_equal_the_same_steps_one_at_a_time():
     rng = np.random.default_rng(0)
+    either = [T.Resize(40), T.RandomShortestSize([20, 50], 60, "lanczos"), T.Pad(5)]
     steps = [
         T.Resize(37),
         T.Resize((30, 45), "bicubic"),
@@ -122,13 +173,23 @@ def test_steps_in_any_order_equal_the_same_steps_one_at_a_time():
         T.RandomCrop(26, 2, pad_if_needed=True),
         T.RandomResizedCrop(33),
         T.RandomHorizontalFlip(),
+        T.RandomHorizontalFlip(0.8),
+        T.RandomVerticalFlip(),
+        T.Pad((1, 2, 3, 4), 200),
+        T.Compose([T.RandomApply([T.Pad(3, padding_mode="reflect")]), T.CenterCrop(41)]),
+        T.RandomZoomOut((1, 2, 3), (1, 2)),
+        T.ScaleJitter(50, (0.3, 1.5), "nearest"),
+        T.Compose([T.RandomChoice(either), T.RandomCrop(39, pad_if_needed=True)]),
+        T.RandomRotation(40, expand=True),
     ]
-    for _ in range(15):
-        recipe = [steps[i] for i in rng.integers(0, 6, 4)] + [T.CenterCrop(30)]
+    source = from_arrays({"x": pictures(), "m": pictures()[..., 0]})
+    for _ in range(60):
+        recipe = [*rng.choice(steps, 5), T.CenterCrop(36)]
         # Steps fuse only when they are aimed alike, and these two ways name the same column.
-        apart = [T.Compose(s, key="x") if i % 2 else s for i, s in enumerate(recipe)]
-        feeds = [Feed(from_arrays({"x": pictures()}), 6, seed=1, recipe=r) for r in (recipe, apart)]
-        assert np.array_equal(*(next(feed.numpy())["x"] for feed in feeds)), recipe
+        apart = [T.Compose(s, ["image", "x"][i % 2], "m") for i, s in enumerate(recipe)]
+        feeds = [Feed(source, 6, seed=1, recipe=r) for r in (T.Compose(recipe, "x", "m"), apart)]
+        fused, single = (next(feed.numpy()) for feed in feeds)
+        assert all(np.array_equal(fused[key], single[key]) for key in "xm"), recipe
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 300), (300, 2)])
@@ -143,7 +204,9 @@ def test_interpolation_is_spelt_as_torchvision_spells_it():
     theirs = enum.Enum("InterpolationMode", {"BICUBIC": "bicubic"}).BICUBIC
     for spelling in (theirs, T.InterpolationMode.BICUBIC, Image.Resampling.BICUBIC, 3):
         assert T.Resize(8, spelling) == T.Resize([8], "bicubic")
-    with pytest.raises(ValueError, match=r"bilinear.*bicubic.*lanczos"):
-        T.Resize(8, "lanczos")
+    assert T.Resize(8, Image.LANCZOS) == T.Resize(8, T.InterpolationMode.LANCZOS)
+    assert T.Resize(8, T.InterpolationMode.NEAREST_EXACT) == T.Resize(8, 0, antialias=False)
+    with pytest.raises(ValueError, match=r"bilinear.*bicubic.*hamming"):
+        T.Resize(8, "hamming")
     with pytest.warns(UserWarning, match="always antialiased"):
         T.RandomResizedCrop(8, antialias=False)
