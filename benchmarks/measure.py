@@ -17,7 +17,7 @@ PEER_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "peers")
 class Settings:
     """`scale` shrinks every data set, for checking that the benchmark runs.
 
-    Without a folder of real `photos`, or a `corpus` of real text, they are generated.
+    Without a folder of real `photos`, a `corpus` of real text or `coco`'s files, they are made up.
     """
 
     rounds: int
@@ -28,6 +28,7 @@ class Settings:
     peer_folder: str = PEER_FOLDER
     peer_pythons: Sequence[str] = ()
     corpus: str | None = None
+    coco: str | None = None
 
     def rows(self, full: float) -> int:
         return max(2 * BATCH, round(full * self.scale))

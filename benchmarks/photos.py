@@ -90,6 +90,14 @@ def _peer_rate(command: list[str]) -> float:
     return json.loads(output.splitlines()[-1])["images_per_s"]
 
 
+def python_with(module: str, settings: Settings) -> str | None:
+    check = f"import importlib.util as u; assert u.find_spec({module!r})"
+    for python in [*settings.peer_pythons, sys.executable]:
+        if not subprocess.run([python, "-c", check], capture_output=True).returncode:
+            return python
+    return None
+
+
 def _peers(
     folder: str, settings: Settings, wanted: dict[str, Any]
 ) -> dict[str, Callable[[], float]]:
@@ -99,12 +107,9 @@ def _peers(
         return {}
     found = {}
     for peer, (module, _) in wanted.items():
-        check = f"import importlib.util as u; assert u.find_spec({module!r})"
-        for python in [*settings.peer_pythons, sys.executable]:
-            if not subprocess.run([python, "-c", check], capture_output=True).returncode:
-                command = [python, script, peer, str(2 * settings.seconds), folder]
-                found[peer] = functools.partial(_peer_rate, command)
-                break
+        if python := python_with(module, settings):
+            command = [python, script, peer, str(2 * settings.seconds), folder]
+            found[peer] = functools.partial(_peer_rate, command)
         else:
             print(f"Not installed, so left out: {peer}", file=sys.stderr)
     return dict(found)
