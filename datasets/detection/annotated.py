@@ -133,11 +133,11 @@ class Annotated(Source):
         return source_key(self, self._photos.content_key(), self._content)
 
     def fact(self, fact: Fact) -> np.ndarray:
-        """Counts of objects, and recorded aspects, need no photo."""
+        """Counts of objects, and recorded sizes, need no photo."""
         if fact.name == "lengths" and all(self.schema[key].ragged for key in fact.keys):
             return np.diff(self._arrays["offsets"]).astype(fact.dtype)
-        if fact.name == "aspects" and list(fact.keys) == ["image"] and self._sizes.all():
-            return (self._sizes[:, 1] / self._sizes[:, 0]).astype(fact.dtype)
+        if fact.name == "sizes" and list(fact.keys) == ["image"] and self._sizes.all():
+            return self._sizes[:, 0] << 32 | self._sizes[:, 1]
         return super().fact(fact)
 
     @contextlib.contextmanager

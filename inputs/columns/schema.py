@@ -60,6 +60,7 @@ class Column:
     `mirror` is the order of a keypoint column's points in a mirrored picture, where left and right
     change places: `points[:, mirror]`. `sides` is the height and width of images that are dense,
     at a size of their own in each step. `box_format` says what a box's four numbers are.
+    `picture` names the image column whose objects it holds, if that is not the main one.
     """
 
     shape: tuple[Any, ...]
@@ -73,6 +74,7 @@ class Column:
     mirror: tuple[int, ...] | None = dataclasses.field(default=None, repr=False)
     sides: Sides | None = dataclasses.field(default=None, repr=False, compare=False)
     box_format: str = dataclasses.field(default="xyxy", repr=False, compare=False)
+    picture: str | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __init__(
         self,
@@ -88,6 +90,7 @@ class Column:
         mirror: tuple[int, ...] | None = None,
         sides: Sides | None = None,
         box_format: str = "xyxy",
+        picture: str | None = None,
     ) -> None:
         given: Any = getattr(dtype, "as_numpy_dtype", dtype)
         own = np.dtype(given)
@@ -97,7 +100,7 @@ class Column:
         sizes = tuple(None if size is None else int(size) for size in shape)
         vars(self).update(shape=sizes, dtype=own, layout=layout, sparse=sparse)
         vars(self).update(role=role, padding=padding, lengths=lengths, width=width, mirror=mirror)
-        vars(self).update(box_format=box_format, sides=sides)
+        vars(self).update(box_format=box_format, sides=sides, picture=picture)
 
     @property
     def ragged(self) -> bool:
