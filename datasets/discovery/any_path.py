@@ -1,8 +1,10 @@
 """Picking the call that reads a path."""
 
 import collections
+import contextlib
 import glob
 import importlib
+import itertools
 import json
 import os
 import re
@@ -60,21 +62,39 @@ _BINARY = re.compile(rb"[\0-\x08]")
 _OWN_FORMAT = "For your own format, use towerfeed.from_dataset or from_generator."
 _ANNOTATION = (".json", ".xml", ".txt")
 _NOTE = re.compile(r"\.(md|rst|pbtxt|py|ya?ml|html?|xml|svg)$|^(readme|licen[cs]e)", re.I)
+# How the start of each kind of annotation file looks, and the call that reads it.
+_OBJECTS = {
+    ".json": (
+        rb'(?s)\W*\{\s*"(info|licenses|images|categories|annotations)"\s*:(?!.*\}\s*\n\{)'
+        rb'.*"(file_name|coco_url|bbox|supercategory|contributor|licenses)"',
+        "from_coco(images, annotations)",
+    ),
+    ".xml": (rb"(?s).{0,200}<annotation[\s>].*<(size|object)>", "from_voc(root, split)"),
+    ".txt": (rb"\W*\d+([ \t]+[01](\.\d+)?){4,}\s*(\d|$)", "from_yolo(path, split)"),
+}
+# Where such files lie that a walk would reach only after the photos, or take for hidden.
+_BEHIND_PHOTOS = ("labels/*.txt", "labels/*/*.txt", "*/labels/*.txt", "*/_annotations.coco.json")
 
 
-def from_path(path: Paths) -> Source:
+def from_path(
+    path: Paths,
+    *,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
+) -> Source:
     """Opens whatever `path` holds, with the `from_*` call for it. Content decides, where it can.
 
     If that call needs another argument, a DataError names the call and the argument.
     """
+    path, files = storage.located(path, storage_options, download_dir, download_limit), []
     if isinstance(path, (str, os.PathLike)):
         path = storage.normalise(path, "path")
         if (source := _described_folder(path)) is not None:
             return source
         files = _telling(_files_in(path)) if os.path.isdir(path) else []
-    else:
-        path, files = list(path) if isinstance(path, Iterator) else path, []
     files = files or _telling(expand(path))
+    _warn_of_objects(path, files)
     kinds = concurrently(_kind, files) if files[0].is_remote else list(map(_kind, files))
     examples = dict(zip(kinds[::-1], files[::-1], strict=True))
     calls = {_SHARDS[kind]: file for kind, file in examples.items() if kind in _SHARDS}
@@ -118,6 +138,22 @@ def from_path(path: Paths) -> Source:
         f"{file.path} is in no format that from_path knows. For MNIST and the other named data "
         "sets, use towerfeed.load; for your own format, towerfeed.from_dataset or from_generator."
     )
+
+
+def _warn_of_objects(path: Paths, files: list[File]) -> None:
+    """from_path does not read objects, since it gives these folders as it always has."""
+    if not any(file.name.lower().endswith(image_files.SUFFIXES) for file in files):
+        return
+    found = [file for file in files if file.name.endswith(_ANNOTATION)]
+    for pattern in (*_BEHIND_PHOTOS, "_annotations.coco.json") if isinstance(path, str) else ():
+        names = itertools.islice(glob.iglob(f"{glob.escape(str(path))}/{pattern}"), _UNPACKED)
+        found += (File.at(name) for name in names if os.path.isfile(name))
+    for suffix, (start, call) in _OBJECTS.items():
+        for file in [file for file in found if file.name.endswith(suffix)][-_UNPACKED:]:
+            with contextlib.suppress(OSError):
+                if re.match(start, file.head(4096)):
+                    warn(f"from_path leaves out the objects in {file.path}. Use towerfeed.{call}.")
+                    return
 
 
 def _call(name: str, *arguments: Any) -> Source:
@@ -174,7 +210,7 @@ def _table(call: str, path: Paths, table: File) -> Source:
 
 def _member(folder: str, name: str) -> File | None:
     try:
-        return find(f"{folder.rstrip('/')}/{name}")
+        return find(folder.rstrip("/") + f"/{name}")
     except MissingDataError:
         return None
 
@@ -247,7 +283,7 @@ def _kind(file: File) -> str | None:
     if name.removesuffix(".gz").endswith((".csv", ".tsv")):
         return "csv"
     if name.endswith(".bin"):
-        indexed = _member(file.path.rpartition("/")[0], file.name[:-4] + ".idx")
+        indexed = _member(os.path.dirname(file.path), file.name[:-4] + ".idx")
         return "megatron" if indexed else "bin"
     head = b"" if kind else file.head(4096)
     found = next((kind for kind, start in _CONTENT.items() if re.match(start, head)), None)
