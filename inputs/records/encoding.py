@@ -13,6 +13,7 @@ import xxhash
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.columns.batches import declared, join, kind_of, pick
+from towerfeed.inputs.columns.roles import Categories
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.columns.text import lengths
 from towerfeed.inputs.records import manifest
@@ -120,7 +121,10 @@ class Format1(Encoding):
 
 @dataclasses.dataclass
 class Format2(Encoding):
-    """Rows of any size. Blocks are cut by their bytes, and large rows get an index."""
+    """Rows of any size. Blocks are cut by their bytes, and large rows get an index.
+
+    Format 3 differs only in its manifest.
+    """
 
     shrinking: Shrinking | None = None
 
@@ -195,7 +199,8 @@ class Format2(Encoding):
                 shards[number], rest = shard._replace(blocks=[block]), rest[size:]
         fingerprint = fingerprint_of(schema_parts(source.schema), self._hash.hexdigest())
         facts = len(source), row_bytes, fingerprint, self.compression, source.schema
-        return manifest.Entry(*facts, shards, 2, class_names(source)), index
+        version = 3 if _needs_format_3(source) else 2
+        return manifest.Entry(*facts, shards, version, class_names(source)), index
 
 
 def _stored_row_bytes(source: Source) -> int:
@@ -208,13 +213,22 @@ def _stored_row_bytes(source: Source) -> int:
 
 def class_names(source: Source) -> list[str] | None:
     """A user's own source may keep anything under `classes`."""
-    classes = source.classes
+    if isinstance(classes := source.classes, Categories):
+        return classes
     listed = isinstance(classes, (list, tuple, np.ndarray))
     return list(map(str, classes)) if listed and all(isinstance(c, str) for c in classes) else None
 
 
+def _needs_format_3(source: Source) -> bool:
+    """Whether it declares what no source of release 09bda0f did, which cannot read format 3."""
+    declares = any(c.role or (c.ragged and c.padding) for c in source.schema.values())
+    return declares or isinstance(source.classes, Categories)
+
+
 def fits_format_1(source: Source) -> bool:
     """Sources that are read in blocks get format 1 even if they have `classes`, which it lacks."""
+    if _needs_format_3(source):
+        return False
     if class_names(source) is not None and (source.access.singly or source.access.in_units):
         return False
     return has_fixed_size(source.schema)

@@ -7,18 +7,20 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import xxhash
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_ROWS
-from towerfeed.inputs.columns.schema import Column, Schema, check_schema
+from towerfeed.inputs.columns.roles import Categories
+from towerfeed.inputs.columns.schema import Column, Role, Schema, check_schema
 from towerfeed.inputs.files import files, storage
 from towerfeed.inputs.files.signatures import refuse_pointer
 from towerfeed.inputs.sources import blocks
 
 FILE_NAME = "towerfeed-manifest.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_MANIFEST_BYTES = 2**30
 MAX_BLOCKS = 2**24  # More would pass that.
 MAX_BLOCK_BYTES = 2**31
@@ -53,7 +55,8 @@ class Entry:
     """One table of records, such as a data set's split.
 
     Attributes:
-        version: The format of this table. Version 1 has neither of the next two.
+        version: The format of this table. Version 1 has neither of the next two, and only
+            version 3 has its columns' roles and its classes' ids.
         index: The file that says where each row is, if rows are read singly. Each shard is then
             one block.
     """
@@ -77,15 +80,22 @@ def checksum(tables: Any) -> str:
     return block_hash(json.dumps(tables, sort_keys=True, separators=(",", ":")).encode())
 
 
+def _fields(name: str, c: Column, version: int) -> dict[str, Any]:
+    fields = dict(name=name, shape=c.shape, dtype=c.dtype.str, layout=c.layout, sparse=c.sparse)
+    if version < 3:
+        return fields
+    role, padding = c.role and c.role.name.lower(), np.asarray(c.padding).item()
+    return fields | {"role": role, "padding": padding, "mirror": c.mirror}
+
+
 def _table(entry: Entry) -> dict[str, Any]:
     later = ("version", "classes", "index") if entry.version == 1 else ()
-    return {key: value for key, value in vars(entry).items() if key not in later} | {
-        "schema": [
-            dict(name=key, shape=c.shape, dtype=c.dtype.str, layout=c.layout, sparse=c.sparse)
-            for key, c in entry.schema.items()
-        ],
-        "shards": [shard._asdict() for shard in entry.shards],
-    }
+    table = {key: value for key, value in vars(entry).items() if key not in later}
+    table["schema"] = [_fields(*column, entry.version) for column in entry.schema.items()]
+    table["shards"] = [shard._asdict() for shard in entry.shards]
+    if entry.version > 2:
+        table["category_ids"] = getattr(entry.classes, "ids", None)
+    return table
 
 
 def write(folder: str, entries: Mapping[str, Entry]) -> None:
@@ -127,13 +137,23 @@ def read(folder: str) -> dict[str, Entry]:
 
 
 def _column(
-    version: int, /, name: str, shape: Any, dtype: Any, layout: Any, sparse: Any
+    version: int, /, name: str, shape: Any, dtype: Any, layout: Any, sparse: Any, **meaning: Any
 ) -> tuple[str, Column]:
     known = re.fullmatch(r"[<|][biufcS]\d{1,8}", dtype) or (version > 1 and dtype == "|O")
     if not known or (sparse and (len(shape) != 1 or dtype == "|O")):
         raise ValueError(f"column {name!r} has an unknown type")
     sizes = [None if n is None and version > 1 else integer("shape", n, 1) for n in shape]
-    return name, Column(tuple(sizes), dtype, layout, bool(sparse))
+    declared = _meaning(sizes, **meaning) if version > 2 else {}
+    return name, Column(tuple(sizes), dtype, layout, bool(sparse), **declared)
+
+
+def _meaning(shape: list[Any], role: Any, padding: Any, mirror: Any) -> dict[str, Any]:
+    if not isinstance(padding, (int, float)):
+        raise ValueError(f"padding is {padding!r}")
+    if mirror and sorted(mirror) != list(range(shape[1])):
+        raise ValueError("mirror is no order of the points")
+    role, mirror = role and Role[role.upper()], tuple(mirror) if mirror else None
+    return {"role": role, "padding": padding, "mirror": mirror}
 
 
 def _file(name: str) -> str:
@@ -164,6 +184,8 @@ def _entry(table: Any, highest: int) -> Entry:
     classes, index = (table["classes"], table["index"]) if version > 1 else (None, None)
     if classes is not None and classes != list(map(str, classes)):
         raise ValueError("classes is not a list of names")
+    if version > 2 and table["category_ids"] is not None:
+        classes = Categories(classes, table["category_ids"])
     shards = [_shard(s["file"], s["blocks"], index is not None) for s in table["shards"]]
     rows = sum(block.rows for shard in shards for block in shard.blocks)
     schema = check_schema(dict(_column(version, **column) for column in table["schema"]))

@@ -1,20 +1,27 @@
 """Which columns `max_side` and `quality` change, and the change itself."""
 
 import dataclasses
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
-from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.roles import column_with, with_released_roles
 from towerfeed.inputs.columns.schema import Batch, Role, describe
 from towerfeed.inputs.columns.text import objects
-from towerfeed.inputs.pictures import encode, picture
+from towerfeed.inputs.pictures import coco_masks, encode, picture
 from towerfeed.inputs.pictures.batch import sizes as sizes_of
 from towerfeed.inputs.pictures.picture import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.sources.source import Source
+
+_FOLLOWING = (Role.BOXES, Role.KEYPOINTS, Role.INSTANCE_MASKS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,24 +31,50 @@ class Shrinking:
     masks: Sequence[str]
     max_side: int | None
     quality: int
+    objects: Sequence[str] = ()
 
     def __call__(self, batch: Batch, rows: np.ndarray) -> Batch:
-        """The source's `rows`, with new photos and masks. Raises `picture.Unreadable`."""
+        """The source's `rows`, with new photos and what follows them. Raises DataError."""
         changed = {}
         for name in (self.key, *self.masks):
             pairs = zip(batch[name].tolist(), rows.tolist(), strict=True)
             changed[name] = objects([self._one(name, data, row) for data, row in pairs])
+        if self.objects:
+            old, new = (sizes_of(each[self.key].tolist())[0] for each in (batch, changed))
+            changed |= {n: self._scaled(n, batch[n], old, new, rows) for n in self.objects}
         return batch | changed
 
-    def _one(self, name: str, data: bytes, row: int) -> bytes:
-        def where() -> str:
-            return f"{self.source.origin(row) or self.source.name} (row {row})"
+    def _where(self, row: int) -> str:
+        return f"{self.source.origin(row) or self.source.name} (row {row})"
 
+    def _scaled(
+        self, name: str, given: Any, old: np.ndarray, new: np.ndarray, rows: np.ndarray
+    ) -> Any:
+        """A column of boxes, points or COCO's masks, for photos that had the sizes `old`."""
+        column, count = self.source.schema[name], len(rows)
+        values = np.array(given.values if column.ragged else given)
+        places = np.arange(count).repeat(given.lengths if column.ragged else 1)
+        if column.role is Role.INSTANCE_MASKS:
+            for at in np.ndindex(values.shape):
+                place = places[at[0]]
+                try:
+                    values[at] = _scaled_mask(values[at], old[place], new[place])
+                except (ValueError, TypeError) as error:
+                    where = self._where(int(rows[place]))
+                    raise DataError(f"A mask of {where} is not COCO's: {error}.") from error
+        else:
+            scale = (new / old)[places, ::-1].reshape(-1, *[1] * (values.ndim - 2), 2)
+            scale = np.tile(scale, 2) if column.role is Role.BOXES else scale
+            scaled = values[..., : scale.shape[-1]] * scale
+            values[..., : scale.shape[-1]] = scaled if column.dtype.kind == "f" else scaled.round()
+        return Ragged(values, given.offsets) if column.ragged else values
+
+    def _one(self, name: str, data: bytes, row: int) -> bytes:
         def check(data: bytes) -> None:
             if cause := picture.hidden_damage(data):
                 warn(
-                    f"{where()} is damaged ({cause}), which its new copy no longer shows to "
-                    "`verify`. Replace it, or remove it, and convert again."
+                    f"{self._where(row)} is damaged ({cause}), which its new copy no longer shows "
+                    "to `verify`. Replace it, or remove it, and convert again."
                 )
 
         check_cancelled()
@@ -50,8 +83,23 @@ class Shrinking:
                 return encode.shrink_mask(data, max_side=self.max_side)
             return encode.reencode(data, max_side=self.max_side, quality=self.quality, check=check)
         except picture.Unreadable as error:
-            named = where() if name == self.key else f"The mask {name!r} of {where()}"
-            raise picture.Unreadable(named, error.cause) from error
+            start = "" if name == self.key else f"The mask {name!r} of "
+            raise picture.Unreadable(start + self._where(row), error.cause) from error
+
+
+def _scaled_mask(text: bytes, old: np.ndarray, new: np.ndarray) -> bytes:
+    """Polygons are scaled, and run lengths become those of the nearest pixels."""
+    if (old == new).all():
+        return text
+    if isinstance(mask := json.loads(text), dict):
+        pixels = Image.fromarray(coco_masks.decode(text, (int(old[0]), int(old[1]))))
+        flat = np.asarray(pixels.resize(new[::-1].tolist(), Image.Resampling.NEAREST)).ravel("F")
+        ends = np.flatnonzero(np.diff(flat, prepend=0, append=2))
+        mask = {"size": new.tolist(), "counts": np.diff(ends, prepend=0).tolist()}
+    else:
+        scale = (new / old)[::-1]
+        mask = [(each * np.resize(scale, len(each))).round(3).tolist() for each in mask]
+    return json.dumps(mask, separators=(",", ":")).encode()
 
 
 def shrinking(
@@ -71,7 +119,8 @@ def shrinking(
         first = read(np.arange(min(len(source), SAMPLED_ROWS))) if encoded else {}
     pictures = [name for name in encoded if holds_pictures(first[name])]
     if masks is None:
-        masks = [name for name in pictures if name == column_with(source.schema, Role.MASK)]
+        roles = with_released_roles(source.schema)
+        masks = [name for name in pictures if roles[name].role is Role.MASK]
     masks = [masks] if isinstance(masks, str) else list(masks)
     if key is None:
         found, image = (
@@ -91,9 +140,13 @@ def shrinking(
             f"max_side shrinks {key!r}, but the pictures in {others[0]!r} keep their size. If they "
             f"are masks, pass masks={[*masks, *others]!r}."
         )
-    if max_side:
-        _warn_of_arrays(source, key, first[key], max_side)
-    return Shrinking(source, key, masks if max_side else [], max_side, quality)
+    if not max_side:
+        return Shrinking(source, key, [], None, quality)
+    roles = {name: column.role for name, column in source.schema.items()}
+    followed = roles[key] is Role.IMAGE or Role.IMAGE not in roles.values()
+    moving = [name for name, role in roles.items() if followed and role in _FOLLOWING]
+    _warn_of_arrays(source, key, first[key], max_side)
+    return Shrinking(source, key, masks, max_side, quality, moving)
 
 
 def _warn_of_arrays(source: Source, key: str, files: np.ndarray, max_side: int) -> None:
