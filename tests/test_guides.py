@@ -102,6 +102,12 @@ def test_photos(photos, capsys):
     assert capsys.readouterr().out == "accuracy 1.0\n"
     assert test["image"].shape == (32, 3, 224, 224) and test["mask"].sum() == 6
     assert modern["image"].shape == (32, 3, 224, 224) and np.allclose(modern["label"].sum(1), 1)
+    deit, dino = first(names["deit"]), first(names["dino"])
+    assert (
+        deit["image"].shape == (48, 3, 224, 224)
+        and np.ptp(deit["index"].reshape(-1, 3), 1).max() == 0
+    )
+    assert dino["global_1"].shape == (8, 3, 224, 224) and dino["local_7"].shape == (8, 3, 96, 96)
     assert set(pairs) == {"first", "second", "index", "mask"}
     assert np.unique(masked["segmentation"]).tolist() == [0, 1, 2]
 

@@ -75,6 +75,7 @@ def test_the_classifier_example_learns_on_two_towers_and_resumes(folder, tmp_pat
     [
         ("--recipe=modern --photos=D/train", "image bfloat16 (8, 3, 224, 224)"),
         ("--recipe=views --photos=D/images", "second float32 (8, 224, 224, 3)"),
+        ("--recipe=dino --photos=D/images", "local_7 float32 (8, 96, 96, 3)"),
         (
             "--recipe=segmentation --photos=D/images --masks=D/masks",
             "segmentation uint8 (8, 480, 480)",

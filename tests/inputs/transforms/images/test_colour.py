@@ -179,6 +179,7 @@ def test_grayscale_gives_its_channels_to_the_steps_after_it(images, channels, ev
         (lambda: RandomPhotometricDistort(brightness=0.4), r"brightness must be \(low, high\)"),
         (lambda: RandomPhotometricDistort(hue=(-1, 1)), "hue .* from -0.5 to 0.5"),
         (lambda: [T.Normalize(), RandomSolarize(128)], "Put it before Normalize"),
+        (lambda: T.RandomApply([Grayscale()]), "give it num_output_channels=3"),
         (lambda: [Grayscale(), T.Normalize((0.1, 0.2, 0.3))], "images have 1 channels"),
     ],
 )

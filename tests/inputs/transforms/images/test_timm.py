@@ -163,6 +163,32 @@ def test_operations_and_amounts_have_timms_distribution(config, monkeypatch):
         assert stats.ks_2samp(*both, method="asymp").pvalue > 1e-4, name
 
 
+def test_the_guides_erasing_and_mixing_have_timms_distributions(monkeypatch):
+    data, torch = pytest.importorskip("timm.data"), pytest.importorskip("torch")
+    erasing = T.RandomErasing(0.25, (0.02, 1 / 3), (0.3, 1 / 0.3), value="random")
+    recipe = [T.Normalize(), erasing, T.RandomChoice([T.MixUp(0.8, 2), T.CutMix(1.0, 2)])]
+    feed = feed_of(pictures(2, (96, 96), 1), recipe, 2000, {"label": np.arange(2)})
+    ours = [row["draws"] for row in feed.explain(0)]
+    monkeypatch.setattr("timm.data.random_erasing.random", random.Random(0))
+    for name in ("rand", "beta", "randint"):
+        monkeypatch.setattr(np.random, name, getattr(np.random.RandomState(len(name)), name))
+    erase, boxes = data.random_erasing.RandomErasing(0.25, device="cpu"), []
+    for _ in ours:
+        y, x = np.nonzero(erase(torch.ones(1, 96, 96))[0].numpy() == 0)
+        boxes.append([y[0], x[0], np.ptp(y) + 1, np.ptp(x) + 1] if len(y) else [-1] * 4)
+    mix = data.Mixup(0.8, 1.0, mode="pair", label_smoothing=0, num_classes=2)
+    labels = mix(torch.zeros(2000, 1, 96, 96), torch.arange(2000) // 1000)[1]
+    pairs = [
+        *zip(
+            np.transpose([row.get("erase", [-1] * 4) for row in ours]),
+            np.transpose(boxes),
+            strict=True,
+        ),
+        ([row.get("mixup", row.get("cutmix")) for row in ours[::2]], labels[:1000, 0].numpy()),
+    ]
+    assert all(stats.ks_2samp(*pair, method="asymp").pvalue > 1e-3 for pair in pairs)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
