@@ -157,7 +157,16 @@ def _contest(
 def photos(work: str, settings: Settings) -> Iterator[Figure]:
     """Photos in place: images a second at batch 128, and ratios"""
     folder = folder_of(work, settings)
-    yield from _contest(functools.partial(_listed, paths_in(folder)), folder, IN_PLACE, settings)
+    open_source = functools.partial(_listed, paths_in(folder))
+    yield from _contest(open_source, folder, IN_PLACE, settings)
+    yield _with_timms_augment(open_source(), settings)
+
+
+def _with_timms_augment(source: Any, settings: Settings) -> Figure:
+    recipes = {"with": [transforms.RandAugment.timm("rand-m9-mstd0.5-inc1")], "without": []}
+    runs = {name: Rate(_steps(source, *more), BATCH, settings) for name, more in recipes.items()}
+    rates = interleave(runs, min(settings.rounds, _MOST_ROUNDS))
+    return Figure("with timm's RandAugment / without", rates["with"] / rates["without"])
 
 
 def photo_records(work: str, settings: Settings) -> Iterator[Figure]:
