@@ -19,7 +19,7 @@ from tests.inputs.transforms.pictures import (
     pillow_op,
     ramps,
 )
-from tests.support import ROOT, python
+from tests.support import ROOT, assert_same, python
 from towerfeed import transforms as T
 from towerfeed.inputs.transforms.images import kernels
 from towerfeed.inputs.transforms.images.pixels import (
@@ -168,6 +168,28 @@ def test_grayscale_gives_its_channels_to_the_steps_after_it(images, channels, ev
         grey = np.asarray(ImageOps.solarize(image.convert("L"), 256 if evaluate else 60))
         top, left = (round((side - 30) / 2) for side in grey.shape)
         assert distance(out, [grey[top : top + 30, left : left + 30] / 255] * channels) < 1e-6
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_row_does_not_depend_on_its_batch_in_any_order_of_colour_steps(seed):
+    rng, steps = (
+        np.random.default_rng(seed),
+        [
+            RandomPhotometricDistort(),
+            T.RandomApply([RandomSolarize(128)]),
+            Grayscale(1),
+            Grayscale(3),
+            T.RandAugment.timm("rand-m9-mstd0.5-inc1", fill=9),
+            T.RandomCrop(20, padding=2),
+        ],
+    )
+    views = T.Views(**{name: rng.permutation(steps).tolist() for name in "ab"})
+    options = {"repeats": 3, "on_error": "mask"}
+    with pytest.warns(UserWarning, match="row 6"):
+        whole, parts = (feed_of([*files(), b"broken"], views, n, **options) for n in (21, 7))
+        right, steps = next(whole.numpy()), [next(parts.numpy(step)) for step in range(3)]
+    assert right["mask"].sum() == 18
+    assert_same(right, {name: np.concatenate([step[name] for step in steps]) for name in right})
 
 
 @pytest.mark.parametrize(

@@ -79,6 +79,11 @@ def test_masks_follow_its_warps_and_evaluation_skips_it():
     assert np.array_equal(next(feed.for_evaluation(feed.source).numpy())["image"][:6], images)
 
 
+def test_with_no_picks_it_changes_nothing():
+    for _, out, draws in ramp_rows("rand-n0"):
+        assert draws == {"ops": []} and np.array_equal(out, ramps())
+
+
 def ramp_rows(config, **options):
     return explained(feed_of(ramps()[None], T.RandAugment.timm(config, **options), 80))
 
