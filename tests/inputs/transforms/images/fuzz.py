@@ -18,7 +18,6 @@ from towerfeed import transforms as T
 from towerfeed.inputs.pictures import fused
 from towerfeed.inputs.runtime import builder
 from towerfeed.inputs.transforms.images import kernels, mixing
-from towerfeed.inputs.transforms.images.pixels import RandomPhotometricDistort
 
 PIXELS, SCRATCH, ORDERS, *TERMS = (Guarded() for _ in range(5))
 NAMES = {code: name for name, code in kernels._CODES.items()}
@@ -99,7 +98,7 @@ def main(seed, rounds):
         kernel = [int(rng.choice([1, 3, 23, 511])) for _ in range(2)]
         steps = [
             T.ColorJitter(0.9, 0.9, 0.9, 0.5),
-            RandomPhotometricDistort(),
+            T.RandomPhotometricDistort(),
             T.RandAugment.timm("rand-n3-mstd101-mmax30", fill=9),
             T.GaussianBlur(kernel, (0.1, 99)),
             T.RandAugment(4, rng.integers(31), fill=9),

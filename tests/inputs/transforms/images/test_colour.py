@@ -22,11 +22,6 @@ from tests.inputs.transforms.pictures import (
 from tests.support import ROOT, assert_same, python
 from towerfeed import transforms as T
 from towerfeed.inputs.transforms.images import kernels
-from towerfeed.inputs.transforms.images.pixels import (
-    Grayscale,
-    RandomPhotometricDistort,
-    RandomSolarize,
-)
 
 RGB, GREY = pictures(size=(37, 45)), pictures(size=(37, 45), channels=1)
 
@@ -68,7 +63,9 @@ def test_hue_gives_pillows_levels_all_over_the_cube():
 @pytest.mark.parametrize("images", [RGB, GREY], ids=["rgb", "grey"])
 def test_distortion_and_solarising_draw_as_the_page_says_and_give_pillows_levels(images):
     page, options = pages("colour-draws"), {"brightness": (0.2, 2), "hue": (-0.4, 0.1), "p": 0.7}
-    recipe = T.RandomApply([RandomPhotometricDistort(**options), RandomSolarize(99.5, 0.3)], 0.8)
+    recipe = T.RandomApply(
+        [T.RandomPhotometricDistort(**options), T.RandomSolarize(99.5, 0.3)], 0.8
+    )
     for position, (index, out, draws) in enumerate(explained(feed_of(images, recipe, 60))):
         right, image = {"apply": draws["apply"]}, opened(images[index])
         if draws["apply"]:
@@ -80,7 +77,7 @@ def test_distortion_and_solarising_draw_as_the_page_says_and_give_pillows_levels
 
 
 def distorted_ramps():
-    recipe = [RandomPhotometricDistort(), RandomSolarize(128), Grayscale(3)]
+    recipe = [T.RandomPhotometricDistort(), T.RandomSolarize(128), T.Grayscale(3)]
     return [explained(feed_of(ramps()[None], recipe[:count], 16)) for count in (2, 3)]
 
 
@@ -115,7 +112,7 @@ def test_torchvision_gives_the_recorded_pixels():
 
 def test_distortion_has_torchvisions_distribution():
     v2, torch = pytest.importorskip("torchvision.transforms.v2"), pytest.importorskip("torch")
-    feed = feed_of(pictures(2, (2, 2)), RandomPhotometricDistort(), 3000)
+    feed = feed_of(pictures(2, (2, 2)), T.RandomPhotometricDistort(), 3000)
     ours = [dict(row["draws"]["distort"]) for row in feed.explain(0)]
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
@@ -148,7 +145,7 @@ def test_distortion_has_torchvisions_distribution():
 @pytest.mark.parametrize("threshold", [0, 1, 128, 255, 256])
 def test_solarising_inverts_from_its_threshold_on(threshold):
     levels = np.arange(256, dtype=np.uint8).reshape(1, 16, 16, 1)
-    [(_, out, _)] = explained(feed_of(levels, RandomSolarize(threshold, 1), 1))
+    [(_, out, _)] = explained(feed_of(levels, T.RandomSolarize(threshold, 1), 1))
     assert distance(out, ImageOps.solarize(opened(levels[0]), threshold)) == 0
 
 
@@ -158,8 +155,8 @@ def test_solarising_inverts_from_its_threshold_on(threshold):
 def test_grayscale_gives_its_channels_to_the_steps_after_it(images, channels, evaluate):
     recipe = [
         T.ColorJitter((0.5, 0.5)),
-        Grayscale(channels),
-        RandomSolarize(60, 1),
+        T.Grayscale(channels),
+        T.RandomSolarize(60, 1),
         T.CenterCrop(30),
         T.Normalize([0] * channels, layout="CHW"),
     ]
@@ -175,10 +172,10 @@ def test_a_row_does_not_depend_on_its_batch_in_any_order_of_colour_steps(seed):
     rng, steps = (
         np.random.default_rng(seed),
         [
-            RandomPhotometricDistort(),
-            T.RandomApply([RandomSolarize(128)]),
-            Grayscale(1),
-            Grayscale(3),
+            T.RandomPhotometricDistort(),
+            T.RandomApply([T.RandomSolarize(128)]),
+            T.Grayscale(1),
+            T.Grayscale(3),
             T.RandAugment.timm("rand-m9-mstd0.5-inc1", fill=9),
             T.RandomCrop(20, padding=2),
         ],
@@ -195,14 +192,14 @@ def test_a_row_does_not_depend_on_its_batch_in_any_order_of_colour_steps(seed):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: RandomSolarize(0.5), "scale of 0 to 1.*Multiply it by 255"),
-        (lambda: RandomSolarize(300), "threshold .* from 0 to 256"),
-        (lambda: Grayscale(2), "num_output_channels must be one of"),
-        (lambda: RandomPhotometricDistort(brightness=0.4), r"brightness must be \(low, high\)"),
-        (lambda: RandomPhotometricDistort(hue=(-1, 1)), "hue .* from -0.5 to 0.5"),
-        (lambda: [T.Normalize(), RandomSolarize(128)], "Put it before Normalize"),
-        (lambda: T.RandomApply([Grayscale()]), "give it num_output_channels=3"),
-        (lambda: [Grayscale(), T.Normalize((0.1, 0.2, 0.3))], "images have 1 channels"),
+        (lambda: T.RandomSolarize(0.5), "scale of 0 to 1.*Multiply it by 255"),
+        (lambda: T.RandomSolarize(300), "threshold .* from 0 to 256"),
+        (lambda: T.Grayscale(2), "num_output_channels must be one of"),
+        (lambda: T.RandomPhotometricDistort(brightness=0.4), r"brightness must be \(low, high\)"),
+        (lambda: T.RandomPhotometricDistort(hue=(-1, 1)), "hue .* from -0.5 to 0.5"),
+        (lambda: [T.Normalize(), T.RandomSolarize(128)], "Put it before Normalize"),
+        (lambda: T.RandomApply([T.Grayscale()]), "give it num_output_channels=3"),
+        (lambda: [T.Grayscale(), T.Normalize((0.1, 0.2, 0.3))], "images have 1 channels"),
     ],
 )
 def test_wrong_colour_arguments_are_refused(make, message):
