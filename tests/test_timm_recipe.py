@@ -43,4 +43,4 @@ def test_it_learns_and_resumes_on_other_ranks_as_the_unbroken_run(tmp_path):
         np.load(tmp_path / "whole/checkpoint.npz") as one,
         np.load(tmp_path / "parts/checkpoint.npz") as two,
     ):
-        np.testing.assert_allclose(one["arr_0"], two["arr_0"], atol=2e-3)
+        np.testing.assert_allclose(one["arr_0"], two["arr_0"], atol=1e-4)
