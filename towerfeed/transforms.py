@@ -3,15 +3,18 @@
 Image steps have torchvision's names, arguments and distributions. See docs/reference/steps.md.
 """
 
+from towerfeed.inputs.transforms.images.affine import RandomAffine, RandomRotation
 from towerfeed.inputs.transforms.images.arguments import InterpolationMode
 from towerfeed.inputs.transforms.images.augment import RandAugment, TrivialAugmentWide
 from towerfeed.inputs.transforms.images.compose import Compose, RandomApply, RandomChoice, Views
 from towerfeed.inputs.transforms.images.geometry import (
     CenterCrop,
     Decode,
+    Pad,
     RandomCrop,
     RandomHorizontalFlip,
     RandomResizedCrop,
+    RandomVerticalFlip,
     Resize,
 )
 from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp
@@ -24,6 +27,12 @@ from towerfeed.inputs.transforms.images.pixels import (
     RandomGrayscale,
     RandomPhotometricDistort,
     RandomSolarize,
+)
+from towerfeed.inputs.transforms.images.scales import (
+    RandomIoUCrop,
+    RandomShortestSize,
+    RandomZoomOut,
+    ScaleJitter,
 )
 from towerfeed.inputs.transforms.sequences.pad import PadSequences
 from towerfeed.inputs.transforms.user.map_batch import MapBatch
@@ -42,18 +51,26 @@ __all__ = [
     "MapRows",
     "MixUp",
     "Normalize",
+    "Pad",
     "PadSequences",
     "RandAugment",
+    "RandomAffine",
     "RandomApply",
     "RandomChoice",
     "RandomCrop",
     "RandomErasing",
     "RandomGrayscale",
     "RandomHorizontalFlip",
+    "RandomIoUCrop",
     "RandomPhotometricDistort",
     "RandomResizedCrop",
+    "RandomRotation",
+    "RandomShortestSize",
     "RandomSolarize",
+    "RandomVerticalFlip",
+    "RandomZoomOut",
     "Resize",
+    "ScaleJitter",
     "TrivialAugmentWide",
     "Views",
 ]
