@@ -103,16 +103,17 @@ def _stored_stride(header: JpegHeader, channels: int) -> Value:
     return (header.width * channels).rounded_up(32)
 
 
-@jit.compiled(10)
+@jit.compiled(12)
 def _window(channels: int, interpolation: str, files: bool, k: Kernel, *arguments: Value) -> None:
-    """Leaves one row's window at the start of the scratch, as uint8 HWC."""
+    """Writes uint8 HWC to `window`, with `step` bytes from row to row.
+
+    The window lies within the resized image, or has no rows, which is a BAD_WINDOW.
+    """
     data, length, array_height, array_width, array_stride, geometry = arguments[:6]
-    out_height, out_width, scratch, scratch_bytes = arguments[6:]
+    window, step, out_height, out_width, scratch, scratch_bytes = arguments[6:]
     top, left, height, width, tall, wide, window_top, window_left, flip = k.fields(geometry, 9)
-    for start, count, side in ((window_top, out_height, tall), (window_left, out_width, wide)):
-        k.leave_if(
-            (start < 0) | (side < 1) | (side > _LONGEST) | (start > side - count), BAD_WINDOW
-        )
+    for side in (tall, wide):
+        k.leave_if((out_height < 1) | (side < 1) | (side > _LONGEST), BAD_WINDOW)
     is_file, header_at = length.differs(_ARRAY), k.stack(HEADER_BYTES)
     sides = [Variable(array_height), Variable(array_width)]
     work_bytes, stored_bytes = k.variable(), k.variable()
@@ -135,10 +136,10 @@ def _window(channels: int, interpolation: str, files: bool, k: Kernel, *argument
     resize, values = resample.Resampler(rows, columns, channels), out_width * channels
     staged_bytes = (rows.needed + resample.ROWS) * columns.needed * channels
     places, decoding = [scratch], (work_bytes.get(), stored_bytes.get())
-    for size in (out_height * values, *resize.room, staged_bytes, *decoding):
+    for size in (*resize.room, staged_bytes, *decoding):
         # Vectors read and write past the ends.
         places.append((places[-1] + size + resize.spare_bytes).rounded_up(jit.CACHE_LINE))
-    window, *room, staged, work, stored, end = places
+    *room, staged, work, stored, end = places
     k.leave_if(end - scratch > scratch_bytes, end - scratch + jit.CACHE_LINE)
 
     y, y_stop = rows.fill(k, room[0], flip & UPSIDE_DOWN)
@@ -162,9 +163,9 @@ def _window(channels: int, interpolation: str, files: bool, k: Kernel, *argument
 
     with k.when(height.equals(tall) & width.equals(wide) & flip.equals(0)):
         corner = pixels.get() + (window_top - y) * stride.get() + (window_left - x) * channels
-        _copy_rows(k, window, values, corner, stride.get(), out_height, values)
+        _copy_rows(k, window, step, corner, stride.get(), out_height, values)
         k.leave(DONE)
-    resize.run(k, [pixels.get(), stride.get(), y_stop - y, x_stop - x], room, window)
+    resize.run(k, [pixels.get(), stride.get(), y_stop - y, x_stop - x], room, [window, step])
 
 
 def _cut_to_image(k: Kernel, geometry: Value, sides: list[Value]) -> tuple[Value, list[Value]]:
@@ -186,13 +187,12 @@ def _cut_to_image(k: Kernel, geometry: Value, sides: list[Value]) -> tuple[Value
 def _frame(
     k: Kernel, target: Value, rows: Value, stride: Value, line: Value, part: list[Value]
 ) -> None:
-    """Writes pixels at their place among copies of `line`. Distances across are in bytes."""
-    pixels, top, height, left, size = part
+    """Writes `line` all round `part`: (top, height, left, width), with the last two in bytes."""
+    top, height, left, size = part
     for y in k.range(rows):
-        row, count = target + y * stride, ((y >= top) & (y < top + height)).choose(size, 0)
-        k.copy(row, line, left)
-        k.copy(row + left, pixels + (y - top) * size, count)
-        k.copy(row + left + count, line, stride - left - count)
+        stop = left + ((y >= top) & (y < top + height)).choose(size, 0)
+        k.copy(target + y * stride, line, left)
+        k.copy(target + y * stride + stop, line, stride - stop)
 
 
 @jit.compiled(11)
@@ -211,24 +211,26 @@ def render_kernel(
     """
     table, objects, count, geometry, out, height, width, line, terms, scratch, room = arguments
     files = files and channels in (1, 3) and libjpeg.region_decoder() is not None
-    window, write = _window(channels, interpolation, files), levels.writer(channels, dtype, planar)
-    missed, area, as_is = k.variable(), height * width, dtype == np.uint8 and not planar
+    window = _window(channels, interpolation, files)
+    missed, stride, as_is = k.variable(), width * channels, dtype == np.uint8 and not planar
     for row in k.range(count):
-        image, target = _image(k, table, objects, row), out + row * area * channels * dtype.itemsize
+        image, target = _image(k, table, objects, row), out + row * height * stride * dtype.itemsize
         inner, (top, tall, left, wide) = _cut_to_image(k, geometry + row * 72, [height, width])
-        framed = line.differs(0) & (tall * wide).differs(area)
-        canvas = framed.choose((area * (0 if as_is else channels)).rounded_up(jit.CACHE_LINE), 0)
+        framed = (tall * wide).differs(height * width)
+        canvas, used = (target, 0) if as_is else (scratch, (height * stride).rounded_up(64))
         # A window that is all fill still reads a pixel, which finds a file that is unreadable.
-        sides = framed.choose(tall.at_least(1), height), framed.choose(wide.at_least(1), width)
-        wanted = framed.choose(inner, geometry + row * 72)
-        outcome = k.call(window, *image, wanted, *sides, scratch + canvas, room - canvas)
-        outcome = (outcome > BAD_WINDOW).choose(outcome + canvas, outcome)
+        corner = canvas + top.at_most(height - 1) * stride + left.at_most(width - 1) * channels
+        rows = (~framed | line.differs(0)).choose(tall.at_least(1), 0)
+        place = corner, stride, rows, wide.at_least(1)
+        outcome = k.call(window, *image, inner, *place, scratch + used, room - used)
+        outcome = (outcome > BAD_WINDOW).choose(outcome + used, outcome)
         with k.when(outcome.equals(DONE)):
             with k.when(framed):
-                part = [scratch + canvas, top, tall, left * channels, wide * channels]
-                _frame(k, target if as_is else scratch, height, width * channels, line, part)
-            with k.when(~framed | (not as_is)):
-                k.call(write, scratch, area, target, terms)
+                part = [top, tall, left * channels, wide * channels]
+                _frame(k, canvas, height, stride, line, part)
+            if not as_is:
+                write = levels.writer(channels, dtype, planar)
+                k.call(write, scratch, height * width, target, terms)
         k.store(table + (row + 1) * (8 * _FIELDS) - 8, outcome)
         missed.add(outcome.differs(DONE).to(I64))
     k.leave(missed.get())

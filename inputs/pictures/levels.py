@@ -57,8 +57,6 @@ def writer(channels: int, dtype: np.dtype, planar: bool, k: Kernel, *arguments: 
     pixels, count, target, terms = arguments
     narrow = {"float16": to_float16, "bfloat16": to_bfloat16}.get(dtype.name, lambda value: value)
     planes, size = channels if planar else 1, dtype.itemsize
-    if dtype == np.uint8 and planes == 1:
-        return k.copy(target, pixels, count * channels)
     if dtype != np.uint8:
         gains, offsets = (k.load(terms + 4 * channels * at, F32, channels) for at in range(2))
 

@@ -204,10 +204,19 @@ def _across(channels: int, clip: bool, k: Kernel, *arguments: Value) -> None:
                 k.store(at, interleaved.pick(kept + kept[-1:] * (lanes - len(kept))))
 
 
-@jit.compiled(8)
+def _store_part(k: Kernel, target: Value, levels: Value, room: Value) -> None:
+    """Stores a vector of bytes, or as many of them as there is `room` for."""
+    with k.when(room >= levels.lanes):
+        k.store(target, levels)
+    with k.when(room < levels.lanes):
+        k.store(spare := k.stack(levels.lanes), levels)
+        k.copy(target, spare, room)
+
+
+@jit.compiled(9)
 def _down(clip: bool, k: Kernel, *arguments: Value) -> None:
-    """`target` gets rows of `values` uint8, end to end, and up to 32 bytes more."""
-    middle, stride, table, table_stride, taps, height, values, target = arguments
+    """`target` gets rows of `values` uint8, `step` bytes apart."""
+    middle, stride, table, table_stride, taps, height, values, target, step = arguments
     for y in k.range(height):
         column = table + y * 4
         first = middle + k.load(column, I32).to(I64) // 2 * stride
@@ -219,7 +228,7 @@ def _down(clip: bool, k: Kernel, *arguments: Value) -> None:
                     pixels = k.load(first + pair * stride + (x + run * _RUN) * 4, I32, _RUN)
                     total.add(_pair_products(pixels, weights))
             levels = jit.join([_level(total, clip) for total in totals])
-            k.store(target + y * values + x, levels.to(U8))
+            _store_part(k, target + y * step + x, levels.to(U8), values - x)
 
 
 def _interleave(
@@ -234,12 +243,13 @@ def _interleave(
 
 
 def _deinterleave(
-    k: Kernel, middle: Value, step: Value, rows: Value, values: Value, target: Value
+    k: Kernel, middle: Value, step: Value, rows: Value, values: Value, target: Value, stride: Value
 ) -> None:
     for y in k.range(rows):
         for x in k.steps(values, _RUN):
             pairs = k.load(middle + y // 2 * step + x * 4, I32, _RUN)
-            k.store(target + y * values + x, (pairs >> ((y & 1) * 16).to(I32)).to(U8))
+            levels = (pairs >> ((y & 1) * 16).to(I32)).to(U8)
+            _store_part(k, target + y * stride + x, levels, values - x)
 
 
 @dataclasses.dataclass
@@ -267,8 +277,11 @@ class Resampler:
             self._down_first.choose((rows.count + ROWS) * width * self.channels, 0),
         ]
 
-    def run(self, k: Kernel, source: list[Value], room: list[Value], target: Value) -> None:
-        """`source` is (pixels, stride, height, width) of what `Axis.fill` asked for."""
+    def run(self, k: Kernel, source: list[Value], room: list[Value], target: list[Value]) -> None:
+        """`source` is (pixels, stride, height, width) of what `Axis.fill` asked for.
+
+        `target` is (pixels, stride). Nothing beside the window is written there.
+        """
         (pixels, stride, height, width), (row_table, column_table, middle, between) = source, room
         rows, columns, channels = self.rows, self.columns, self.channels
         values, step = columns.count * channels, _middle_stride(columns.count, channels)
@@ -279,9 +292,9 @@ class Resampler:
                 _across(channels, self._clip), pixels, stride, height, *table, columns.count, middle
             )
 
-        def down(step: Value, values: Value, target: Value) -> None:
+        def down(step: Value, values: Value, target: list[Value]) -> None:
             table = row_table, rows.stride, rows.taps
-            k.call(_down(self._clip), middle, step, *table, rows.count, values, target)
+            k.call(_down(self._clip), middle, step, *table, rows.count, values, *target)
 
         with k.when(~self._down_first):
             across(pixels, stride, height)
@@ -289,6 +302,6 @@ class Resampler:
         if self._clip:
             with k.when(self._down_first):
                 _interleave(k, pixels, stride, height, width * channels, middle, self._step)
-                down(self._step, width * channels, between)
+                down(self._step, width * channels, [between, width * channels])
                 across(between, width * channels, rows.count)
-                _deinterleave(k, middle, step, rows.count, values, target)
+                _deinterleave(k, middle, step, rows.count, values, *target)

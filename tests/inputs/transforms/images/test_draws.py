@@ -2,15 +2,12 @@
 
 import collections
 import random
-import re
-import types
 
 import numpy as np
 import pytest
 from scipy import stats
 
-from tests.inputs.transforms.pictures import SIZES, feed_of, files, pictures
-from tests.support import ROOT
+from tests.inputs.transforms.pictures import SIZES, feed_of, files, near, pages, pictures
 from towerfeed import transforms as T
 
 COUNT = 4000
@@ -19,15 +16,7 @@ RNG = np.random.default_rng
 
 @pytest.fixture(scope="module")
 def page():
-    scope = {}
-    for name, count in (("order", 1), ("photo-draws", None)):
-        text = (ROOT / f"docs/reference/{name}.md").read_text()
-        exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.S)[:count]), scope)
-    return types.SimpleNamespace(**scope)
-
-
-def near(pairs):
-    return [(name, value if value is None else pytest.approx(value)) for name, value in pairs]
+    return pages()
 
 
 def test_the_page_gives_every_draw_of_a_long_recipe(page):
