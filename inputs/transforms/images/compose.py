@@ -9,13 +9,15 @@ from typing import Any, cast
 
 import numpy as np
 
+from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.columns.schema import RESERVED, Schema
 from towerfeed.inputs.transforms.chain import Steps, steps_of
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.job import Draws
+from towerfeed.inputs.transforms.images.job import Draws, Job
 from towerfeed.inputs.transforms.images.mixing import CutMix, Mixing, MixUp
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.images.step import (
+    DeterministicStep,
     ImageStep,
     ImageTransform,
     Sequential,
@@ -25,39 +27,121 @@ from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Step, Target, Transform
 from towerfeed.inputs.transforms.user.nested import Branching, InView
 
+_LISTS = "masks", "objects", "images"
+
 
 @dataclasses.dataclass(frozen=True)
 class Compose(Step):
     """Steps in turn, on the image column `key`.
 
     The columns in `masks`, arrays or encoded files, follow every crop, resize, flip and warp by
-    nearest pixel, with 255 as fill. Inside another Compose, the defaults mean that one's columns.
+    nearest pixel, with 255 as fill. So do masks for each object, with 0. Inside another Compose,
+    the defaults mean that one's columns. Those of from_coco and the like need no naming.
+
+    Attributes:
+        boxes: Rows of [objects, 4] or [4], in pixels. They are clipped, and keep their format.
+        box_format: "xyxy", "xywh" or "cxcywh".
+        keypoints: Rows of [..., 3], each x, y and a visibility, or of [..., 2].
+        objects: Columns with an entry for each box, which SanitizeBoundingBoxes drops with it.
+        images: Further pictures, of the image's size or a whole multiple of it. They share its
+            moves and their filters, but no change of colour, nor Normalize.
+        keypoint_pairs: The points that change places in a mirror. By default they are the
+            source's, or for 17 points, COCO's.
     """
 
     steps: Steps
     key: str = "image"
     masks: str | Sequence[str] = ()
+    boxes: str | None = None
+    box_format: str = "xyxy"
+    keypoints: str | None = None
+    objects: str | Sequence[str] = ()
+    images: str | Sequence[str] = ()
+    keypoint_pairs: Sequence[Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
-        masks = tuple(self.masks) if isinstance(self.masks, (list, tuple)) else (self.masks,)
-        if not all(isinstance(name, str) for name in (self.key, *masks)):
-            raise ValueError(
-                f"key and masks must be names of columns, not {self.key!r} and {self.masks!r}."
-            )
-        arguments.store(self, steps=steps_of(self.steps), masks=tuple(dict.fromkeys(masks)))
+        for field in "key", "boxes", "keypoints", *_LISTS:
+            given = getattr(self, field)
+            names = given if field in _LISTS and isinstance(given, (list, tuple)) else [given]
+            unset = given is None and field in ("boxes", "keypoints")
+            if not unset and not all(isinstance(name, str) for name in names):
+                wanted = "names of columns" if field in _LISTS else "the name of a column"
+                raise ValueError(f"{field} must be {wanted}, not {given!r}.")
+            if field in _LISTS:
+                arguments.store(self, **{field: tuple(dict.fromkeys(names))})
+        spelt = str(getattr(self.box_format, "value", self.box_format)).lower()  # torchvision's
+        box_format = arguments.choice("box_format", spelt, "xyxy", "xywh", "cxcywh")
+        if box_format != "xyxy" and not self.boxes:
+            raise ValueError("box_format describes the column `boxes`. Name that too.")
+        arguments.store(self, steps=steps_of(self.steps), box_format=box_format)
+        if (pairs := self.keypoint_pairs) is not None:
+            points = [integer("keypoint_pairs", point, 0) for point in np.ravel(pairs).tolist()]
+            if np.shape(pairs) not in ((0,), (len(set(points)) / 2, 2)):
+                raise ValueError(f"keypoint_pairs must be pairs of different points, not {pairs}.")
+            arguments.store(self, keypoint_pairs=tuple(zip(points[::2], points[1::2], strict=True)))
 
     def unpacked(self, target: Target) -> list[tuple[Step, Target]]:
         if self.key not in ("image", target.key):
             target = Target(self.key)
-        target = Target(target.key, tuple(dict.fromkeys((*target.masks, *self.masks))))
+        own: dict[str, Any] = {
+            field: tuple(dict.fromkeys((*getattr(target, field), *getattr(self, field))))
+            for field in _LISTS
+        }
+        own |= {"boxes": self.boxes, "box_format": self.box_format} if self.boxes else {}
+        own |= {
+            f: v for f in ("keypoints", "keypoint_pairs") if (v := getattr(self, f)) is not None
+        }
+        target = target._replace(**own)
+        moving = target._replace(objects=()).followers
+        if twice := [name for name in moving if moving.count(name) > 1]:
+            raise ValueError(f"Compose names {twice[0]!r} twice. Say once what it holds.")
         return [pair for step in steps_of(self.steps) for pair in step.unpacked(target)]
+
+
+@dataclasses.dataclass(frozen=True)
+class SanitizeBoundingBoxes(DeterministicStep):
+    """Drops each box with a side under `min_size` or an area under `min_area`.
+
+    Its entry goes from every column of objects: masks, points, and Compose's `objects`.
+    `labels_getter` may name more of those.
+    """
+
+    min_size: float = 1.0
+    min_area: float = 1.0
+    labels_getter: str | Sequence[str] | None = "default"
+
+    drops_objects = True
+
+    def __post_init__(self) -> None:
+        given = () if self.labels_getter in (None, "default") else self.labels_getter
+        names = tuple(given) if isinstance(given, (list, tuple)) else (given,)
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError(f"labels_getter must name columns, not be {self.labels_getter!r}.")
+        least = {
+            n: arguments.number(n, getattr(self, n), 0, 2**40) for n in ("min_size", "min_area")
+        }
+        arguments.store(self, **least, **({"labels_getter": names} if names else {}))
+
+    def after(self, spec: ImageSpec) -> ImageSpec:
+        return spec
+
+    def plan(self, job: Job, on: np.ndarray) -> None:
+        if objects := job.objects:
+            sides = objects.boxes[:, 2:] - objects.boxes[:, :2]
+            large = (sides >= self.min_size).all(1) & (sides.prod(1) >= self.min_area)
+            objects.kept &= (large & sides.all(1)) | ~on[objects.rows]
+
+    def object_names(self, schema: Schema) -> Sequence[str]:
+        if self.labels_getter != "default":
+            return self.labels_getter or ()
+        return ["labels"] if "labels" in schema and schema["labels"].ragged else []
 
 
 def _held(steps: object, holder: str) -> tuple[Step, ...]:
     """The steps inside another, without the Composes round them."""
     unpacked = [pair for step in steps_of(steps) for pair in step.unpacked(Target())]
     if any(target != Target() for _, target in unpacked):
-        raise ValueError(f"Put the Compose with `key` or `masks` round {holder}, not in it.")
+        raise ValueError(f"Put the Compose that names columns round {holder}, not in it.")
     return tuple(step for step, _ in unpacked)
 
 
@@ -212,9 +296,9 @@ def _choose(step: _RandomBranch, seen: collections.Counter[str], rows: Rows) -> 
 class Views(Step):
     """Replaces the image with one column for each keyword, made by that keyword's steps.
 
-    A file is decoded once, and each view has draws of its own. A mask `m` of a Compose round it
-    becomes `<name>_m` for each view. MapRows and MapBatch in a view find its image and masks
-    under their old names, and a new key `k` that they return becomes `<name>_k`.
+    A file is decoded once, and each view has draws of its own. A column `m` that follows the
+    image becomes `<name>_m` for each view. MapRows and MapBatch in a view find its columns under
+    their old names, and a new key `k` that they return becomes `<name>_k`.
     """
 
     views: tuple[tuple[str, tuple[Step, ...]], ...]
@@ -228,18 +312,25 @@ class Views(Step):
 
     def unpacked(self, target: Target) -> list[tuple[Step, Target]]:
         """All views up to a Recipe or the user's code as one step, and then the rest of each."""
-        before = target.key or "image", *target.masks
-        columns = {name: (name, *(f"{name}_{m}" for m in target.masks)) for name, _ in self.views}
+        followers = target.followers
+        before = target._replace(key=target.key or "image")
+        columns = {name: (name, *(f"{name}_{f}" for f in followers)) for name, _ in self.views}
         heads, rest = {}, list[tuple[Step, Target]]()
         for name, steps in self.views:
             head: Any = tuple(itertools.takewhile(lambda step: isinstance(step, ImageStep), steps))
-            heads[name], view = Sequential(head), Target(name, columns[name][1:])
-            names = dict(zip(columns[name], before, strict=True))
+            heads[name], view = Sequential(head), _in_view(target, name)
+            names = dict(zip(columns[name], (str(before.key), *followers), strict=True))
             hidden = [column for other in columns.keys() - {name} for column in columns[other]]
             for step in steps[len(head) :]:
-                shown = InView(step, name, names, hidden) if step.takes_whole_rows else step
+                shown = InView(step, name, names, hidden, before) if step.takes_whole_rows else step
                 rest.append((shown, view))
         return [(_ViewHeads(heads), target), *rest]
+
+
+def _in_view(target: Target, view: str) -> Target:
+    """Boxes and points need no names there, since they have their roles by then."""
+    lists: Any = {f: tuple(f"{view}_{name}" for name in getattr(target, f)) for f in _LISTS}
+    return Target(view, **lists)
 
 
 def _view_steps(recipe: Any) -> tuple[Step, ...]:

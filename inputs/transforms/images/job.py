@@ -52,6 +52,7 @@ class Job(Draws, Stages):
 
     Attributes:
         objects: The rows' boxes and points after the steps so far, if they have any.
+        added: The values of the columns that a step `adds`.
         warps: For the stage that is added next, each warp's (interpolation, where, matrix, fill).
             `where` is [rows] or [rows, turns]. A matrix takes an output's (x, y, 1) to the input.
         moves: The name and arguments of each move so far, for further pictures to repeat.
@@ -68,7 +69,7 @@ class Job(Draws, Stages):
     ) -> None:
         Draws.__init__(self, rows, seen, prefix, rows.positions)
         Stages.__init__(self, sizes, spec, rows.work.empty)
-        self.objects = objects
+        self.objects, self.added = objects, dict[str, np.ndarray]()
         self.warps: list[tuple[str, np.ndarray, np.ndarray, Any]] = []
         self.moves: list[tuple[Any, ...]] = []
 

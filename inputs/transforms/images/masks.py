@@ -1,4 +1,4 @@
-"""Columns that follow an image's geometry, such as a class number for each pixel."""
+"""Masks that follow an image's geometry: a class for each pixel, or the pixels of each object."""
 
 from __future__ import annotations
 
@@ -10,11 +10,19 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.limits import MAX_BATCH_BYTES
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.base.threads import check_cancelled
+from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.roles import column_with, stored_layout, with_released_roles
 from towerfeed.inputs.columns.schema import Batch, Column, Role
-from towerfeed.inputs.pictures import picture
+from towerfeed.inputs.pictures import coco_masks, picture
 from towerfeed.inputs.pictures.picture import SAMPLED_ROWS
+from towerfeed.inputs.transforms.images.followers import (
+    OBJECT_ROLES,
+    object_columns,
+    warn_of_unnamed_objects,
+)
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Target
 
@@ -84,21 +92,81 @@ def move_masks(
     return errors
 
 
-def masks_of(context: BindContext, size: Size | None) -> tuple[Mask, ...]:
-    """A step's masks, for images of this size."""
-    return tuple(_mask(context, name, size) for name in context.target.masks)
+class Instances:
+    """Moves the column `name` of some rows, which has a mask or COCO's JSON for each object.
+
+    Attributes:
+        out: For each row, the masks at its places in `kept`, at its height and width in `sizes`.
+    """
+
+    def __init__(
+        self, rows: Rows, name: str, kept: list[np.ndarray], column: Column, sizes: np.ndarray
+    ) -> None:
+        self._rows, self._name, self._kept = rows, name, kept
+        shapes = np.column_stack([list(map(len, kept)), sizes])
+        each = shapes.prod(1, float) * column.dtype.itemsize
+        if each.sum() > MAX_BATCH_BYTES:
+            raise DataError(
+                f"{name!r} would take more than {MAX_BATCH_BYTES >> 30} GiB a step, with "
+                f"{tuple(shapes[each.argmax()].tolist())} for {rows.describe(each.argmax())}. "
+                "Resize the images, or lower batch_size."
+            )
+        if column.any_size:
+            self.out: Any = [rows.work.empty(tuple(s), column.dtype) for s in shapes.tolist()]
+        else:
+            values = rows.work.empty((int(shapes[:, 0].sum()), *column.shape[1:]), column.dtype)
+            self.out = Ragged.from_lengths(shapes[:, 0], values)
+
+    def run(
+        self, sizes: np.ndarray, move: Callable[..., np.ndarray], start: int, stop: int
+    ) -> dict[int, Exception]:
+        """`sizes` are those before `move(mask, row, fill)`. Gives the rows' errors."""
+        errors: dict[int, Exception] = {}
+        for row in range(start, stop):
+            check_cancelled()
+            try:
+                self._move(row, tuple(sizes[row].tolist()), move)
+            except ValueError as error:
+                errors[row] = DataError(
+                    f"One of the {self._name!r} of {self._rows.describe(row)} cannot be used: "
+                    f"{error}. Correct it, or drop the object."
+                )
+        return errors
+
+    def _move(self, row: int, size: Size, move: Callable[..., np.ndarray]) -> None:
+        masks, kept, out = self._rows[self._name][row], self._kept[row], self.out[row]
+        if masks.dtype.kind not in "SO":
+            if len(masks) and masks.shape[1:] != size:
+                raise ValueError(f"its size is {masks.shape[1:]}, but the upright image has {size}")
+            for place, moved in zip(kept, out, strict=True):
+                moved[:] = move(masks[place], row, 0)
+            return
+        for first in range(0, len(kept), 8):  # Eight move as the bits of one.
+            bits = np.zeros(size, np.uint8, "F")
+            for bit, text in enumerate(masks[kept[first : first + 8]]):
+                coco_masks.paint(bits, text, 1 << bit)
+            bits = np.ascontiguousarray(move(np.ascontiguousarray(bits), row, 0))
+            for bit, moved in enumerate(out[first : first + 8]):
+                np.not_equal(np.bitwise_and(bits, 1 << bit, out=moved), 0, out=moved.view(bool))
+
+
+def masks_of(context: BindContext, image: str, size: Size | None) -> tuple[Mask, ...]:
+    """A step's masks of classes, for images of this size."""
+    objects = object_columns(context, image)
+    return tuple(_mask(context, name, size) for name in context.target.masks if name not in objects)
 
 
 def warn_of_unnamed(context: BindContext, image: str, size: Size | None) -> UnnamedMasks:
-    """For a step that moves pixels: warns of columns that look like masks, and do not follow.
+    """For a step that moves pixels: warns of columns that look as if they should follow.
 
     Gives those of which only the values can tell.
     """
     # Pairs of digits move their second image themselves.
-    known = {image, column_with(context.schema, Role.SPARE_IMAGE), *context.target.masks}
+    known = {image, column_with(context.schema, Role.SPARE_IMAGE), *context.target.followers}
+    known |= warn_of_unnamed_objects(context, image)
     unsure, left = UnnamedMasks(image, context.target, []), []
     for name, column in with_released_roles(context.schema).items():
-        if name in known or name in context.keys:
+        if name in known or name in context.keys or column.role in OBJECT_ROLES:
             continue
         has_sides = len(column.shape) in ((0,) if column.is_text else (2, 3))
         unsized = size is None or column.is_text
@@ -131,7 +199,7 @@ class UnnamedMasks:
                 f"The recipe moves the pixels of {self.image!r} but not those of "
                 f"{', '.join(map(repr, left))}, so they will not line up. To move them together, "
                 f"give Feed recipe=transforms.Compose(steps, {key}"
-                f"masks={[*self.target.masks, *left]})."
+                f"masks={[*self.target.masks, *left]}). A further picture goes in `images` instead."
             )
 
 

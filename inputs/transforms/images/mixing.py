@@ -14,6 +14,7 @@ from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import F32, I16, I32, U8, Kernel, Value
 from towerfeed.inputs.pictures import levels
 from towerfeed.inputs.transforms.images import arguments
+from towerfeed.inputs.transforms.images.followers import refuse_followers
 from towerfeed.inputs.transforms.images.job import Draws, below
 from towerfeed.inputs.transforms.images.kernels import LANES, floats
 from towerfeed.inputs.transforms.images.masks import masks_of, warn_of_unnamed
@@ -185,6 +186,8 @@ class Mixing(Transform):
     def __init__(self, step: ImageStep, context: BindContext) -> None:
         mixes = [inner for inner in step.walk() if isinstance(inner, _Mix)]
         name, schema = image_of(context), context.schema
+        remedy = "It mixes only labels of whole images. Drop the step, or the column."
+        refuse_followers(context, name, type(mixes[0]).__name__, remedy)
         spec = ImageSpec.of(name, schema[name])
         if spec.size is None or spec.dtype.name not in _TYPES:
             raise ValueError(
@@ -194,7 +197,7 @@ class Mixing(Transform):
             )
         if not context.evaluate and any(isinstance(mix, CutMix) for mix in mixes):
             warn_of_unnamed(context, name, spec.size)
-        masks = masks_of(context, spec.size)
+        masks = masks_of(context, name, spec.size)
         if masks and any(isinstance(mix, MixUp) for mix in mixes):
             raise ValueError("MixUp cannot blend masks. Use CutMix, or put it outside the Compose.")
         if any(schema[mask.name].is_text for mask in masks):

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from towerfeed.inputs.base.limits import MAX_PIXELS
 from towerfeed.inputs.columns.roles import column_with
-from towerfeed.inputs.columns.schema import Column, Role, Schema
-from towerfeed.inputs.pictures import batch, picture
+from towerfeed.inputs.columns.schema import Batch, Column, Role, Schema, describe
+from towerfeed.inputs.pictures import batch
+from towerfeed.inputs.transforms.images.followers import object_columns
 from towerfeed.inputs.transforms.images.job import Job
-from towerfeed.inputs.transforms.images.masks import masks_of, move_masks, warn_of_unnamed
+from towerfeed.inputs.transforms.images.masks import (
+    Instances,
+    masks_of,
+    move_masks,
+    warn_of_unnamed,
+)
+from towerfeed.inputs.transforms.images.objects import ObjectColumns
+from towerfeed.inputs.transforms.images.pairs import FurtherImage, ImageColumn
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.rows import Rows, Work
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
@@ -28,6 +39,7 @@ _RUN_PIXELS = 2**19  # of small images, whose runs are longer
 class ImageStep(Step):
     needs_boxes = False  # Its plan reads `job.objects`.
     drops_objects = False
+    adds: ClassVar[Schema] = {}  # further columns, which its plan puts in `job.added`
 
     @property
     def takes_any_size(self) -> bool:
@@ -50,6 +62,13 @@ class ImageStep(Step):
                 "source holds such images, convert them to uint8."
             )
         return spec
+
+    def object_names(self, schema: Schema) -> Sequence[str]:
+        """The columns that it adds to Compose's `objects`."""
+        return ()
+
+    def needs(self, context: BindContext) -> Needs:
+        return Needs()
 
     def plan(self, job: Any, on: np.ndarray) -> None:
         """Draws, and tells the Job what to do to the rows where `on` is true."""
@@ -122,11 +141,16 @@ def resized_by(steps: Sequence[ImageStep], context: BindContext) -> Schema:
             return {}
         arrays = [mask for mask in context.target.masks if not context.schema[mask].is_text]
         aimed = dataclasses.replace(context, target=context.target._replace(masks=tuple(arrays)))
-        found = {mask.name: mask.column(None) for mask in masks_of(aimed, stored.size)}
+        found = {mask.name: mask.column(None) for mask in masks_of(aimed, name, stored.size)}
+        for other, column in object_columns(context, name).items():
+            if column.role is Role.INSTANCE_MASKS and column.ragged and not column.is_text:
+                found[other] = Column((None, None, None), column.dtype)
+        for other in name, *context.target.images:
+            if not (column := context.schema[other]).is_text or other == name:
+                free = dataclasses.replace(ImageSpec.of(other, column), size=None)
+                found[other] = free.column if len(column.shape) == 3 else Column((None, None), "u1")
     except ValueError:  # Binding the step will say so, unless one between them mends it.
         return {}
-    found[name] = dataclasses.replace(stored, size=None).column
-    found[name] = found[name] if len(given.shape) == 3 else Column((None, None), np.uint8)
     return {
         name: dataclasses.replace(context.schema[name], shape=column.shape, layout=column.layout)
         for name, column in found.items()
@@ -137,7 +161,8 @@ class _Output:
     """One output image.
 
     Attributes:
-        prefix: Of the names of its masks.
+        prefix: Of the names of the columns that follow it.
+        moved: Its pixels move, in training or in evaluation, whose columns are alike.
         seen: Counts the steps of each class that come before its own.
     """
 
@@ -148,11 +173,16 @@ class _Output:
         trained, self.seen = step.after(start), step.count_in(context)
         self.step = Sequential(step.in_evaluation()) if context.evaluate else step
         self.name, self.prefix, self.spec = name, prefix, self.step.after(start)
-        if trained.by_chance or self.spec.size != trained.size:
+        self.moved = trained.moved or self.spec.moved
+        self.drops = any(inner.drops_objects for inner in self.step.walk())
+        if trained.size is None:  # Evaluation may skip the step that draws sizes.
+            self.spec = dataclasses.replace(self.spec, size=None)
+        uneven = trained.by_chance or self.spec.size != trained.size
+        if uneven and not getattr(context, "sizes_may_differ", False):
             raise ValueError(
                 f"The size of {name!r} depends on a RandomApply or RandomChoice, which "
                 "evaluation skips. Follow it with a step that gives one size, such as "
-                "Resize((224, 224)) or CenterCrop(224)."
+                "Resize((224, 224)) or CenterCrop(224), or with PadImages()."
             )
 
 
@@ -172,7 +202,7 @@ def spread(
 
 
 class ImageTransform(Transform):
-    """Replaces the column `name`, and its masks, with what each of `steps` makes of them.
+    """Replaces the column `name`, and all that follows it, with what each of `steps` makes of them.
 
     It plans all rows at once, and then takes each run of rows through every stage.
     """
@@ -180,52 +210,104 @@ class ImageTransform(Transform):
     def __init__(
         self, context: BindContext, name: str, steps: dict[str, ImageStep], views: bool
     ) -> None:
-        schema, stored = context.schema, ImageSpec.of(name, context.schema[name])
+        schema, target = context.schema, context.target
+        more = [n for own in steps.values() for s in own.walk() for n in s.object_names(schema)]
+        context = dataclasses.replace(
+            context, target=target._replace(objects=(*target.objects, *more))
+        )
+        image = ImageColumn(context, image_of(context) if more else name)
+        stored, objects = image.stored, ObjectColumns(context, name)
         outputs = [_Output(n, f"{n}_" * views, step, stored, context) for n, step in steps.items()]
+        inner = [step for output in outputs for step in output.step.walk()]
+        for step in inner:
+            if (step.needs_boxes or step.drops_objects) and not objects.boxes:
+                raise ValueError(
+                    f"{type(step).__name__} needs the boxes of {name!r}. Say which column holds "
+                    f"them, with Compose(steps, boxes=...). There are {describe(schema)}."
+                )
+        self._drops = any(output.drops for output in outputs)
+        if self._drops:
+            objects.check_dropping(context, name)
         moves = any(output.spec.moved for output in outputs)
         self._unnamed = warn_of_unnamed(context, name, stored.size) if moves else None
-        masks = masks_of(context, stored.size)
-        self._name, self._stored, self._outputs, self._masks = name, stored, outputs, masks
-        self._encoded, self._columns = schema[name].is_text, Schema()
-        for output in outputs:
-            self._columns[output.name] = output.spec.column
-            self._columns |= {output.prefix + m.name: m.column(output.spec.size) for m in masks}
-        inputs = {name, *(mask.name for mask in masks)}
+        self._image, self._outputs, self._objects = image, outputs, objects
+        self._masks = masks_of(context, name, stored.size)
+        self._further = [FurtherImage(context, other, image) for other in context.target.images]
+        self._columns, self._factors, added = Schema(), dict[str, tuple[int, int]](), Schema()
+        for number, output in enumerate(outputs):
+            self._describe(number, output)
+            added |= {output.prefix + n: c for s in output.step.walk() for n, c in s.adds.items()}
+        if not views and schema[name].role is Role.IMAGE:
+            self._columns[name] = dataclasses.replace(self._columns[name], role=Role.IMAGE)
+        inputs = {name, *context.target.followers, *objects.columns}
         if taken := sorted(self._columns.keys() & schema.keys() - inputs):
             raise ValueError(f"There is already a column {taken[0]!r}. Give the view another name.")
         self._gone = tuple(inputs - self._columns.keys())
-        self.schema = {n: c for n, c in schema.items() if n not in self._gone} | self._columns
+        kept = {n: c for n, c in schema.items() if n not in self._gone}
+        self.schema, self.sized_by = (
+            kept | self._columns | added,
+            dict.fromkeys(self._factors, name),
+        )
+        self.size_keys = (str(objects.boxes),) * any(step.needs_boxes for step in inner)
         self._main = column_with(self.schema, Role.IMAGE)  # Its draws are noted without its name.
         specs = stored, *(output.spec for output in outputs)
         self._pixels = max(math.prod(spec.size or [math.inf]) for spec in specs)
-        self.needs = Needs(all_cores=self._pixels >= _HEAVY_PIXELS)
+        needs = Needs(all_cores=self._pixels >= _HEAVY_PIXELS)
+        self.needs = functools.reduce(operator.or_, [s.needs(context) for s in inner], needs)
+
+    def _describe(self, number: int, output: _Output) -> None:
+        """Adds an output's columns. `_factors` has (number, factor) for those that have sides."""
+        size, prefix = output.spec.size, output.prefix
+        columns = {mask.name: mask.column(size) for mask in self._masks}
+        columns |= {other.name: other.after(size).column for other in self._further}
+        factors = dict.fromkeys([*columns, *self._objects.instances], 1)
+        factors |= {other.name: other.factor for other in self._further}
+        for name, column in self._objects.after(size, output.moved, output.drops).items():
+            columns[name] = dataclasses.replace(column, picture=output.name)
+        self._columns[output.name], self._factors[output.name] = output.spec.column, (number, 1)
+        self._columns |= {prefix + name: column for name, column in columns.items()}
+        self._factors |= {prefix + name: (number, factor) for name, factor in factors.items()}
+
+    def _plan(self, rows: Rows, sizes: np.ndarray) -> list[Job]:
+        jobs = []
+        for output in self._outputs:
+            prefix = "" if output.name == self._main else f"{output.name}_"
+            objects = self._objects.read(rows, sizes)
+            jobs.append(job := Job(rows, output.seen, prefix, sizes, self._image.stored, objects))
+            output.step.plan(job, np.ones(len(rows), bool))
+            job.finish()
+        return jobs
+
+    def sizes_after(self, rows: Rows, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        jobs = self._plan(rows, sizes)
+        return {name: jobs[at].sizes * factor for name, (at, factor) in self._factors.items()}
 
     def __call__(self, rows: Rows) -> Rows:
-        sizes, failures = self._sizes(rows)
-        if failures:
-            rows = rows.without_failed(self._errors(rows, failures))
+        image, (sizes, failures) = self._image, self._image.sizes(rows)
+        errors = self._objects.errors(rows, self._drops)
+        for other in self._further:
+            errors |= other.misfits(rows, sizes)
+        if errors := errors | image.errors(rows, failures):
+            rows = rows.without_failed(errors)
             return self(rows) if len(rows) else rows
         if self._unnamed:
             self._unnamed.check(rows, sizes)
-        images, jobs, pixels = self._images(rows), [], self._pixels
+        images, pixels = image.images(rows), self._pixels
         if isinstance(images, list) and (sizes == sizes[0]).all():  # as they often are after all
             sides = sizes[0], *(output.spec.size or [math.inf] for output in self._outputs)
             pixels = max(map(math.prod, sides))
             images = np.stack(images) if pixels < _HEAVY_PIXELS else images
-        outs = {name: _empty(rows, column) for name, column in self._columns.items()}
-        for output in self._outputs:
-            prefix = "" if output.name == self._main else f"{output.name}_"
-            jobs.append(job := Job(rows, output.seen, prefix, sizes, self._stored))
-            output.step.plan(job, np.ones(len(rows), bool))
-            job.finish()
-        for mask in self._masks:
-            rows[mask.name]  # Gathered once, before threads ask for it.
-        errors: dict[int, Exception] = {}
+        jobs, outs = self._plan(rows, sizes), Batch()
+        followers = [
+            follower
+            for output, job in zip(self._outputs, jobs, strict=True)
+            for follower in self._prepare(rows, sizes, output, job, outs)
+        ]
         moves = {output.prefix: job.move for output, job in zip(self._outputs, jobs, strict=True)}
 
         def run(start: int, stop: int) -> None:
             some, failed = images[start:stop], batch.Failures()
-            if self._encoded and len(jobs) > 1:
+            if image.encoded and len(jobs) > 1:
                 some, failed = batch.decode(some)
             for output, job in zip(self._outputs, jobs, strict=True):
                 failed = job.run(some, start, stop, outs[output.name]) | failed
@@ -234,37 +316,45 @@ class ImageTransform(Transform):
                 [row for row in range(start, stop) if row not in failures] if self._masks else []
             )
             errors.update(move_masks(self._masks, rows, sound, sizes, moves, outs))
+            for follower in followers:
+                errors.update(follower(start, stop))
 
-        one_pass = sum(len(job.stages) for job in jobs) == 1 and not self._masks
+        one_pass = sum(len(job.stages) for job in jobs) == 1 and not (self._masks or followers)
         spread(rows.work, run, len(rows), pixels, _ONE_PASS_ROWS if one_pass else _RUN_ROWS)
-        return rows.replace(outs, self._gone).without_failed(errors | self._errors(rows, failures))
+        for name in self._factors:
+            if self._columns[name].any_size:
+                outs[name] = np.fromiter(outs[name], object, len(rows))
+        return rows.replace(outs, self._gone).without_failed(errors | image.errors(rows, failures))
 
-    def _sizes(self, rows: Rows) -> tuple[np.ndarray, batch.Failures]:
-        if self._encoded:
-            return batch.sizes(rows[self._name])
-        if self._stored.size:
-            return np.tile(self._stored.size, (len(rows), 1)), {}
-        sides = slice(1, 3) if self._stored.layout == "CHW" else slice(2)
-        sizes = np.array([image.shape[sides] for image in rows[self._name]], np.int64)
-        return sizes, dict.fromkeys(np.flatnonzero(sizes.min(1) == 0).tolist(), "it has no pixels")
-
-    def _images(self, rows: Rows) -> Any:
-        """Files, or arrays with an axis for channels, which is the last if they are uint8."""
-        images, stored = rows[self._name], self._stored
-        if self._encoded:
-            return images
-        turn = stored.layout == "CHW" and stored.dtype == np.uint8
-        if stored.size:
-            return np.moveaxis(images, 1, 3) if turn else images.reshape(-1, *stored.column.shape)
-        return [np.moveaxis(image, 0, 2) if turn else np.atleast_3d(image) for image in images]
-
-    def _errors(self, rows: Rows, failures: batch.Failures) -> dict[int, Exception]:
-        return {
-            row: picture.Unreadable(rows.describe(row), cause) for row, cause in failures.items()
-        }
+    def _prepare(
+        self, rows: Rows, sizes: np.ndarray, output: _Output, job: Job, outs: Batch
+    ) -> Iterator[Callable[[int, int], dict[int, Exception]]]:
+        """Puts an output's columns in `outs`. Gives what fills in runs of some, with its errors."""
+        prefix, objects = output.prefix, self._objects
+        written = objects.write(rows, job.objects, output.moved, output.drops) | job.added
+        outs |= {prefix + name: values for name, values in written.items()}
+        outs[output.name] = _empty(rows, self._columns[output.name], job.sizes)
+        for mask in self._masks:
+            rows[mask.name]  # Gathered once, before threads ask for it.
+            outs[prefix + mask.name] = _empty(rows, self._columns[prefix + mask.name], job.sizes)
+        for other in self._further:
+            own = other.repeat(job, sizes)
+            out = _empty(rows, self._columns[prefix + other.name], own.sizes)
+            outs[prefix + other.name] = out
+            yield functools.partial(other.run, own, other.images(rows), out)
+        for name in objects.instances:
+            kept = objects.kept(rows, job.objects, name, output.drops)
+            moving = Instances(rows, name, kept, self._columns[prefix + name], job.sizes)
+            outs[prefix + name] = moving.out
+            yield functools.partial(moving.run, sizes, job.move)
 
 
-def _empty(rows: Rows, column: Column) -> np.ndarray:
+def _empty(rows: Rows, column: Column, sizes: np.ndarray) -> np.ndarray:
+    """One array if the rows have one size, even by chance, and otherwise one of objects."""
+    shape = column.shape
     if column.any_size:
-        return np.empty(len(rows), object)
-    return rows.work.empty((len(rows), *column.shape), column.dtype)
+        if (sizes != sizes[0]).any() or sizes[0].prod() > MAX_PIXELS:  # Its stage refuses that.
+            return np.empty(len(rows), object)
+        sides = iter(sizes[0].tolist())
+        shape = tuple(side or next(sides) for side in shape)
+    return rows.work.empty((len(rows), *shape), column.dtype)

@@ -12,6 +12,7 @@ from towerfeed.inputs.base.checks import integer, sides
 from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.transforms.images import arguments
+from towerfeed.inputs.transforms.images.followers import refuse_followers
 from towerfeed.inputs.transforms.images.masks import FILL, masks_of, move_masks, warn_of_unnamed
 from towerfeed.inputs.transforms.images.spec import image_of
 from towerfeed.inputs.transforms.rows import Rows
@@ -104,6 +105,8 @@ class Recipe(Step):
         size, kept = (plan.height, plan.width), plan.recipe
         resized = size != (plan.out_height, plan.out_width)
         if resized or kept.flip or kept.shift or (kept.pad and not plan.centred):
+            remedy = "Crop and flip with RandomCrop and RandomHorizontalFlip, before it."
+            refuse_followers(context, name, "A Recipe that crops, shifts or flips", remedy)
             warn_of_unnamed(context, name, size)
         return RecipeTransform(plan, name, context)
 
@@ -113,7 +116,7 @@ class RecipeTransform(Transform):
 
     def __init__(self, plan: Plan, name: str, context: BindContext) -> None:
         self.plan, self._name, self.schema = plan, name, context.schema | {name: plan.output}
-        self._masks = masks_of(context, (plan.height, plan.width))
+        self._masks = masks_of(context, name, (plan.height, plan.width))
         self.schema |= {m.name: m.column((plan.out_height, plan.out_width)) for m in self._masks}
         self._purpose = ("draws", context.place) if context.place else ("draws",)
 

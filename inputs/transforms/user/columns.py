@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.columns.schema import Column, Lengths, Schema, check_schema
+from towerfeed.inputs.columns.schema import Column, Lengths, Role, Schema, check_schema
+from towerfeed.inputs.transforms.images.followers import OBJECT_ROLES, shape_wanted
 from towerfeed.inputs.transforms.rows import Rows
 
 
@@ -33,6 +34,14 @@ def learn(
 def _computed(column: Column, old: Column | None) -> Column:
     if old and old.ragged and column.ragged and old.is_text == column.is_text:
         column = dataclasses.replace(column, role=old.role, padding=old.padding)
+    if old and old.role in OBJECT_ROLES:
+        mirror = old.mirror if column.shape[-2:-1] == old.shape[-2:-1] else None
+        own: Any = {"box_format": old.box_format, "picture": old.picture, "mirror": mirror}
+        column = dataclasses.replace(column, role=old.role, **own)
+        if shape_wanted(column):  # The function has made something else of it.
+            column = dataclasses.replace(column, role=None)
+    elif old and old.role is Role.IMAGE and (column.is_text or len(column.shape) > 1):
+        column = dataclasses.replace(column, role=Role.IMAGE)
     if column.any_size and not column.layout and column.shape[1:] == (None, None):
         column = dataclasses.replace(column, layout="CHW" if column.shape[0] else None)
     return dataclasses.replace(column, lengths=Lengths.COMPUTED, width=None)

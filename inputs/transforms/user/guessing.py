@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from towerfeed.inputs.columns.schema import Column
+from towerfeed.inputs.columns.schema import Column, Role
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows.schemas import guess_column, sparse_column
+from towerfeed.inputs.transforms.images.followers import OBJECT_ROLES
 
 
 def result_column(
@@ -17,6 +18,8 @@ def result_column(
     first = values[0]
     if isinstance(first, SparseRows):
         return sparse_column(name, first, old)
+    if old and old.ragged and old.role in OBJECT_ROLES and (objects := _objects(values, old)):
+        return objects
     if images := _images(name, values, old):
         return images
     if first.dtype.name == "bfloat16":
@@ -27,6 +30,21 @@ def result_column(
         dtype = np.result_type(*(value for value in values if value.size), first)
         return dataclasses.replace(old, dtype=object if dtype.kind in "SO" else dtype)
     return guess_column(name, values)
+
+
+def _objects(values: list[np.ndarray], old: Column) -> Column | None:
+    """A list of objects stays one, though the first rows may have none, or equally many."""
+    filled = [value for value in values if value.size]
+    entries = {value.shape[1:] if value.ndim else None for value in filled}
+    dtype = np.result_type(*filled) if filled else old.dtype
+    dtype = np.dtype(object) if dtype.kind in "SO" else dtype
+    if old.role is Role.INSTANCE_MASKS and {value.ndim for value in filled} == {3}:
+        free = old.any_size or old.is_text or len(entries) > 1
+        entries = {(None, None)} if free else entries  # type: ignore[arg-type]
+    if len(entries) > 1 or None in entries:
+        return None
+    entry: Any = entries.pop() if entries else old.shape[1:]
+    return dataclasses.replace(old, shape=(None, *entry), dtype=dtype)
 
 
 def _images(name: str, values: list[np.ndarray], old: Column | None) -> Column | None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import Ragged
-from towerfeed.inputs.columns.schema import Column, Lengths, Schema, describe
+from towerfeed.inputs.columns.schema import Column, Lengths, Role, Schema, describe
 from towerfeed.inputs.rows.comparing import differing
 from towerfeed.inputs.transforms.chain import Chain, bind_within
 from towerfeed.inputs.transforms.rows import Rows
@@ -78,7 +78,9 @@ def _either(one: Column, other: Column) -> Column | None:
         return None
     if len(shape) > 1 and one.dtype != other.dtype and not one.is_text:
         return None
-    if None in shape[1:]:  # pictures, whose channels must agree
+    if None in shape[1:] and one.role is Role.INSTANCE_MASKS:
+        shape = (None, None, None)
+    elif None in shape[1:]:  # pictures, whose channels must agree
         channels = 0 if layout == "CHW" else 2
         if len(shape) > 3 or None in shape[channels : channels + 1]:
             return None
@@ -99,29 +101,36 @@ def _as(column: Column, values: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class InView(Step):
-    """Shows `step` one view's image and masks under the names that they had before Views.
+    """Shows `step` one view's columns under the names that they had before Views.
 
     Attributes:
         names: {the view's column: its name before}.
         hidden: The other views' columns.
+        target: That of Views itself.
     """
 
     step: Step
     view: str
     names: Mapping[str, str]
     hidden: Sequence[str]
+    target: Target
 
     takes_any_size = True  # `bind_within` sees to it.
     takes_whole_rows = True
 
     def bind(self, context: BindContext) -> Transform | None:
+        pictures = {name: column.picture for name, column in context.schema.items()}
+        own = {n: n.removeprefix(f"{self.view}_") for n in pictures if pictures[n] == self.view}
+        hidden = [*self.hidden, *(n for n in pictures if pictures[n] in self.hidden)]
+        return dataclasses.replace(self, names=own | dict(self.names), hidden=hidden)._bind(context)
+
+    def _bind(self, context: BindContext) -> Transform | None:
         showing = _Showing(self, context.schema)
-        image, *masks = self.names.values()
         inner = dataclasses.replace(
             context,
             schema=showing.schema,
             sample=functools.partial(context.sample, showing),
-            target=Target(image, tuple(masks)),
+            target=self.target,
             resized=lambda schema: self._resized(context, schema),
         )
         chain = bind_within([self.step], inner)
@@ -156,7 +165,10 @@ class _Viewing(Transform):
         if taken := sorted(new.keys() & context.schema.keys()):
             raise ValueError(f"There is already a column {taken[0]!r}. Give the view another name.")
         self._check_shared(step, context)
-        self.schema = context.schema | {n: chain.schema[old] for n, old in self._names.items()}
+        self.schema = dict(context.schema)
+        for name, old in self._names.items():
+            picture = chain.schema[old].picture and step.view
+            self.schema[name] = dataclasses.replace(chain.schema[old], picture=picture)
 
     def _check_shared(self, step: InView, context: BindContext) -> None:
         before = context.sample()
