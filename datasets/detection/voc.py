@@ -128,7 +128,7 @@ def _split(store: Folders, split: str) -> tuple[list[str], str, str | None]:
     lists, usual = f"{root}/ImageSets/Main", store.first(root, *_PHOTOS) or root
     if path := store.first(lists, *(f"{name}.txt" for name in names)):
         return _listed(store, path, usual), usual, path
-    if folder := store.first(root, *names):
+    if folder := store.first(root, *names) or store.first(usual, *names):
         folder = store.first(folder, *_PHOTOS) or folder
         return store.below(folder)[0], folder, None
     known = [name[:-4] for name in store.listing(lists) if name.endswith(".txt")]
@@ -167,11 +167,10 @@ def from_voc(
     if not photos:
         raise MissingDataError(f"{listed_in or folder} has no photos. Check the split.")
     shared = store.first(root, *_ANNOTATIONS)
-    place = (
-        store.first(root if folder == root else os.path.dirname(folder), *_ANNOTATIONS) or folder
-    )
+    above = root if folder == root else os.path.dirname(folder)
+    place = store.first(above, *_ANNOTATIONS) or shared or folder
     stems = [os.path.splitext(photo[len(folder) :])[0] + ".xml" for photo in photos]
-    tops = place, f"{place}/{split}", folder
+    tops = f"{place}/{os.path.basename(folder)}", place, folder
     files = [store.find(*(f"{top}{stem}" for top in tops)) for stem in stems]
     own = list(filter(None, files))
     if listed_in and None in files and not split.startswith("test"):

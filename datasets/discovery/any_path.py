@@ -211,7 +211,7 @@ def _table(call: str, path: Paths, table: File) -> Source:
 def _member(folder: str, name: str) -> File | None:
     try:
         return find(folder.rstrip("/") + f"/{name}")
-    except MissingDataError:
+    except (MissingDataError, PermissionError):  # Some servers refuse what they do not have.
         return None
 
 

@@ -88,6 +88,8 @@ def stored_layout(column: Column) -> str | None:
     """The declared layout, else the only one that gives at most four channels, or just one."""
     if len(column.shape) != 3:
         return "HWC" if len(column.shape) == 2 else None
+    if None in column.shape[::2]:  # such as each object's points
+        return column.layout
     first, last = column.shape[0] <= 4, column.shape[2] <= 4
     if first and last:
         first, last = column.shape[0] == 1, column.shape[2] == 1

@@ -2,6 +2,7 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.annotated_files import RIGHT, write_coco
 from tests.contract import plain
@@ -85,9 +86,10 @@ def test_max_side_scales_what_follows_the_image(tmp_path, coco):
     np.testing.assert_array_equal(coco_masks.decode(found["masks"][0][0], sizes[0]), painted)
     whole = np.zeros((16, 16), np.uint8)
     whole[4:12, 2:10] = 1
-    nearest = ((np.arange(10) + 0.5) * 1.6).astype(int)
     shrunk = coco_masks.decode(found["masks"][2][0], sizes[2])
-    np.testing.assert_array_equal(shrunk, whole[nearest][:, nearest])
+    np.testing.assert_array_equal(
+        shrunk, Image.fromarray(whole).resize((10, 10), Image.Resampling.NEAREST)
+    )
 
 
 def test_max_side_names_the_photo_of_a_bad_mask(tmp_path):
