@@ -60,9 +60,9 @@ def _ours(folder: str) -> tuple[float, ...]:
     from_coco, start, cpu = towerfeed.from_coco, time.perf_counter(), time.process_time()
     source = from_coco(f"{folder}/photos", f"{folder}/instances.json", masks=True)
     times = time.perf_counter() - start, time.process_time() - cpu
-    with towerfeed.Feed(source, 16, seed=1).numpy() as steps:
-        next(steps)
-        return *times, probe.megabytes("RssAnon"), probe.megabytes("VmHWM")
+    steps = towerfeed.Feed(source, 16, seed=1).numpy()
+    next(steps)
+    return *times, probe.megabytes("RssAnon"), probe.megabytes("VmHWM")
 
 
 def _theirs(folder: str) -> tuple[float, ...]:
@@ -70,9 +70,9 @@ def _theirs(folder: str) -> tuple[float, ...]:
 
     start, cpu = time.perf_counter(), time.process_time()
     with contextlib.redirect_stdout(io.StringIO()):
-        held = COCO(f"{folder}/instances.json")
+        _held = COCO(f"{folder}/instances.json")
     times = time.perf_counter() - start, time.process_time() - cpu
-    return *times, probe.megabytes("RssAnon"), len(held.anns)
+    return *times, probe.megabytes("RssAnon"), probe.megabytes("VmHWM")
 
 
 def annotations(work: str, settings: Settings) -> Iterator[Figure]:

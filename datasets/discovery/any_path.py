@@ -108,7 +108,7 @@ def from_path(
     if calls:
         return _call(next(iter(calls)), path)
     for kind, _ in collections.Counter(kinds).most_common():
-        if kind == "image" and not (isinstance(path, str) and os.path.isdir(path)):
+        if kind == "image" and not _is_folder(path):
             images = [file.path for file in expand(path) if _kind(file) == "image"]
             return _call("from_images", images)
         if kind == "csv" and examples[kind].name.endswith(".txt"):  # In a folder it is skipped.
@@ -138,6 +138,12 @@ def from_path(
         f"{file.path} is in no format that from_path knows. For MNIST and the other named data "
         "sets, use towerfeed.load; for your own format, towerfeed.from_dataset or from_generator."
     )
+
+
+def _is_folder(path: Paths) -> bool:
+    if not isinstance(path, str) or not storage.is_url(path):
+        return isinstance(path, str) and os.path.isdir(path)
+    return not re.search(r"[*?[{]", path) and find(path) is None
 
 
 def _warn_of_objects(path: Paths, files: list[File]) -> None:

@@ -207,7 +207,7 @@ def test_grouping_by_aspect_reads_no_photo(tmp_path):
 
 DERIVED = {
     "subset": lambda s: towerfeed.subset(s, [2, 0]),
-    "split": lambda s: towerfeed.split(s, [2, 1], seed=1)[0],
+    "split": lambda s: towerfeed.split(s, 0.4)[0],
     "concat": lambda s: towerfeed.concat([s, s]),
     "mix": lambda s: towerfeed.mix({"a": s, "b": s}, {"a": 1, "b": 2}),
     "select": lambda s: s.select(["image", "boxes", "labels", "keypoints", "masks"]),
