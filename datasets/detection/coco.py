@@ -4,12 +4,14 @@ import functools
 
 from towerfeed.datasets.detection.annotated import Annotated
 from towerfeed.inputs.base.checks import optional
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.sources.content import files_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
 
+MAX_BYTES = 2**34
 _WORTH_STORING = 2**21  # bytes of JSON
 
 
@@ -37,6 +39,10 @@ def from_coco(
     store = storage_options, download_dir, download_limit
     folder = storage.normalise(storage.located(images, *store), "images").rstrip("/")
     file = File.at(storage.normalise(storage.located(annotations, *store), "annotations"))
+    if file.size > MAX_BYTES:
+        raise DataError(
+            f"{file.path} passes the limit of 16 GiB. Split it, and `concat` the parts."
+        )
     options = folder, bool(masks), bool(keypoints)
     key = fingerprint_of(files_key([file]), options) if file.size >= _WORTH_STORING else None
     return Annotated(file.path, folder, functools.partial(parse, file, *options), key)

@@ -19,6 +19,7 @@ from towerfeed.inputs.files.signatures import refuse_pointer
 
 Id = int | float | str
 Side = Annotated[float, msgspec.Meta(ge=-1, le=2**31)] | None  # Tools write 0 or -1 for unknown.
+MAX_POINTS = 2**10
 _LARGEST = 2**31  # coordinate
 _NONE = msgspec.Raw(b"[]")
 _SIDES = {"left": "right", "right": "left", "l": "r", "r": "l"}
@@ -168,6 +169,8 @@ class _Parser:
             if not numbers:
                 continue
             count = count or -(-len(numbers) // 3)
+            if count > MAX_POINTS:
+                raise self.error(at, f"its {count} points pass the limit of {MAX_POINTS}")
             if len(numbers) != 3 * count:
                 cause = f"it has {len(numbers)} numbers for {count} points of x, y and visibility"
                 raise self.error(at, cause)

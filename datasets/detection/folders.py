@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from towerfeed.datasets.images.image_files import SUFFIXES, FolderWalk, nfc
+from towerfeed.datasets.images.image_files import FolderWalk, nfc
 from towerfeed.datasets.images.images import _read_files as read_files
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
@@ -43,10 +43,10 @@ def join(folder: str, name: str) -> str:
 
 
 def lines(path: str, content: bytes) -> Iterator[tuple[int, str]]:
-    """The lines that are neither blank nor comments, with their numbers."""
+    """The lines that are not blank, with their numbers."""
     for first, run in line_runs(io.BytesIO(content), path):
         for number, line in enumerate(map(str.strip, run), first):
-            if line and not line.startswith("#"):
+            if line:
                 yield number, line
 
 
@@ -94,16 +94,17 @@ class Folders:
             yield from zip(run, read_files(run), strict=True)
 
     def listing(self, folder: str) -> dict[str, str]:
-        """The names in a folder, by their `_spelling`. It is listed once."""
+        """The names in a folder, each under itself and under its `_spelling`. It is listed once."""
         if folder not in self._listings:
             names = storage.names(self._at(folder)) if not os.path.isfile(folder) else []
-            self._listings[folder] = {_spelling(name): name for name in names if name[0] != "."}
+            self._listings[folder] = {_spelling(n): n for n in names} | {n: n for n in names}
         return self._listings[folder]
 
     def find(self, *paths: str) -> str | None:
         """The first of `paths` that is in its folder's listing, as it is spelt there."""
         for folder, _, name in (path.rpartition("/") for path in paths):
-            if found := self.listing(folder).get(_spelling(name)):
+            listing = self.listing(folder)
+            if found := listing.get(name) or listing.get(_spelling(name)):
                 return f"{folder}/{found}"
         return None
 
@@ -115,8 +116,10 @@ class Folders:
             warn(f"Passing over {unread.partition(' Or pass')[0]}")
         return sorted(map(str, photos), key=nfc), list(map(str, walk.others))
 
-    def has_photos(self, folder: str) -> bool:
-        return any(name.endswith(SUFFIXES) for name in self.listing(folder))
+    def unsplit(self, folder: str) -> list[str]:
+        """A folder's photos, unless some lie in folders below it, which may be splits."""
+        photos = self.below(folder)[0]
+        return [] if any("/" in photo[len(folder) + 1 :] for photo in photos) else photos
 
     def photos(self, folder: str, names: Sequence[str], listed_in: str) -> list[str]:
         """The photo that each of `names` means. All must be there; at a URL, a few are tried.
@@ -138,17 +141,17 @@ class Folders:
                     f"{listed_in} lists {owner!r} and {name!r}, and both would be {own}. Pass the "
                     "folder that these names start from."
                 )
-        tried = range(0, len(paths), step if storage.is_url(folder) else 1)
-        missing = [at for at in tried if not self.exists(paths[at])]
-        for at in missing:
-            if storage.is_url(folder) or not (found := self.find(paths[at])):
-                raise MissingDataError(
-                    f"{listed_in} lists {names[at]!r}, but {paths[at]} does not exist, like "
-                    f"{len(missing) - 1} more of {len(tried)} photos. Pass the folder that the "
-                    "names start from, or remove the entries of the photos that you lack."
-                )
-            paths[at] = found
-        return paths
+        if storage.is_url(folder):
+            found = [own if at % step or self.exists(own) else "" for at, own in enumerate(paths)]
+        else:
+            found = [self.find(own) or "" for own in paths]
+        if "" in found:
+            raise MissingDataError(
+                f"{listed_in} lists {names[found.index('')]!r}, but {paths[found.index('')]} does "
+                f"not exist, like at least {found.count('') - 1} more. Pass the folder that the "
+                "names start from, or remove the entries of the photos that you lack."
+            )
+        return found
 
     def key(self, files: Sequence[str], *values: object) -> str | None:
         """A key for the tables that follow from these files and JSON values, if worth storing."""

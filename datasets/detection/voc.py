@@ -132,8 +132,8 @@ def _split(store: Folders, split: str) -> tuple[list[str], str, str | None]:
         folder = store.first(folder, *_PHOTOS) or folder
         return store.below(folder)[0], folder, None
     known = [name[:-4] for name in store.listing(lists) if name.endswith(".txt")]
-    if split in ("train", "trainval") and not known and store.has_photos(usual):
-        return store.below(usual)[0], usual, None
+    if split in ("train", "trainval") and not known and (photos := store.unsplit(usual)):
+        return photos, usual, None
     known = [name for name in known if "_" not in name] or known or list(store.listing(root))
     raise MissingDataError(
         f"{root} has neither ImageSets/Main/{split}.txt nor a folder {split}, but has "

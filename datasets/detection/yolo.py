@@ -47,11 +47,11 @@ class _DataSet:
         self.settings = _settings(self.yaml, self.store.read(self.yaml)) if self.yaml else {}
 
     def _yaml_in_root(self) -> str | None:
-        names = self.store.listing(self.root).values()
+        if path := self.store.find(f"{self.root}/data.yaml"):
+            return path
+        names = sorted(set(self.store.listing(self.root).values()))
         found = [f"{self.root}/{name}" for name in names if name.endswith((".yaml", ".yml"))]
-        found = [path for path in found if path.endswith("/data.yaml")] or [
-            path for path in found if b"names" in self.store.read(path)
-        ]
+        found = [path for path in found if b"names" in self.store.read(path)]
         if len(found) > 1:
             raise DataError(f"{found[0]} and {found[1]} both describe data. Pass one of them.")
         return found[0] if found else None
@@ -76,7 +76,10 @@ class _DataSet:
         parts = [part for part in folders.parts(given) if part != ".."]
         # Its last part alone could be "images", with the photos of all splits below it.
         ends = ["/".join(parts[at:]) for at in range(max(1, len(parts) - 1))]
-        for path in (meant, *(folders.join(self.root, end) for end in ends)):
+        paths = [meant, *(folders.join(self.root, end) for end in ends)]
+        if given.startswith("../") and root == ".":  # Roboflow means the folder of data.yaml.
+            paths.insert(0, paths[1])
+        for path in paths:
             if self.store.exists(path):
                 return path
         raise MissingDataError(
@@ -89,7 +92,7 @@ class _DataSet:
             if path := self.store.first(self.root, *map(form.format, names)):
                 return path
         folder = self.store.first(self.root, "images") or self.root
-        if names == ["train"] and self.store.has_photos(folder):  # It has no splits.
+        if names == ["train"] and self.store.unsplit(folder):
             return folder
         raise MissingDataError(
             f"{self.yaml or self.root} has no split {names[0]!r}: neither in a data.yaml, nor as "
@@ -99,11 +102,8 @@ class _DataSet:
     def _photos_at(self, place: str) -> list[str]:
         if not self.store.is_file(place):
             return self.store.below(place)[0]
-        names = self._lines(place)
+        names = [line for _, line in folders.lines(place, self.store.read(place))]
         return self.store.photos(os.path.dirname(place), names, place) if names else []
-
-    def _lines(self, path: str) -> list[str]:
-        return [line for _, line in folders.lines(path, self.store.read(path))]
 
     def label_files(self, photos: list[str]) -> list[str | None]:
         """In `labels`, for the last folder named `images`, or else beside the photo."""
@@ -113,10 +113,9 @@ class _DataSet:
     def warn_of_strays(self, photos: list[str], labels: list[str]) -> None:
         """Photos without labels, beside labels without photos, suggest names that differ."""
         folder = os.path.dirname(labels[0]) if 0 < len(labels) < len(photos) else ""
-        if "/labels" in folder and self.store.exists(
-            other := "/images".join(folder.rsplit("/labels", 1))
-        ):
-            stems = {name.rpartition(".")[0] for name in self.store.listing(other)}
+        other = "/images".join(folder.rsplit("/labels", 1))
+        if other != folder and (listed := self.store.listing(other)):
+            stems = {name.rpartition(".")[0] for name in listed}
             names = self.store.listing(folder).keys() - set(_NAME_FILES)
             if strays := sorted(n for n in names if n.endswith(".txt") and n[:-4] not in stems):
                 warn(
@@ -126,21 +125,23 @@ class _DataSet:
 
     def classes(self, labels: list[str]) -> list[str] | None:
         """The names in data.yaml, or else in a file of their own."""
-        names, count = self.settings.get("names"), self.settings.get("nc")
+        path, names, count = self.yaml, self.settings.get("names"), self.settings.get("nc")
+        tops = self.root, *map(os.path.dirname, labels[:1])
+        own = self.store.find(*(f"{top}/{name}" for top in tops for name in _NAME_FILES))
+        if names is None and own:
+            path, names = own, {n - 1: name for n, name in folders.lines(own, self.store.read(own))}
         if isinstance(names, dict):
             names = {str(number): name for number, name in names.items()}
             names = [names.get(str(number)) for number in range(len(names))]
         if names is None:
-            tops = self.root, *map(os.path.dirname, labels[:1])
-            if path := self.store.find(*(f"{t}/{name}" for t in tops for name in _NAME_FILES)):
-                return self.store.read(path).decode("utf-8-sig", "replace").rstrip().splitlines()
-            if not isinstance(count, int):
-                return None
-            names = list(range(min(count, MAX_CLASSES)))
-        if not isinstance(names, list) or not all(isinstance(n, (str, int, float)) for n in names):
-            raise DataError(f"The `names` in {self.yaml} must be a list, or numbered 0, 1, 2, ...")
-        if count not in (None, len(names)):
-            raise DataError(f"{self.yaml} has {len(names)} `names`, but nc: {count}. Correct one.")
+            return list(map(str, range(min(count, MAX_CLASSES)))) if type(count) is int else None
+        if type(names) is not list or not {str, int, float}.issuperset(map(type, names)):
+            raise DataError(
+                f"{path} must list the classes' names, numbered 0, 1, 2, ... with no gap. In YAML, "
+                "put quotes round a name such as yes or no."
+            )
+        if type(count) is int and count != len(names):
+            raise DataError(f"{path} has {len(names)} names, but nc: {count}. Correct one.")
         return list(map(str, names))
 
     def numbers_of_points(self) -> int:

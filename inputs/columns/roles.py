@@ -41,6 +41,16 @@ def with_released_roles(schema: Schema) -> Schema:
     return schema
 
 
+def in_place_of(old: Column | None, new: Column) -> Column:
+    """A column that replaces one of objects is one too, or steps would leave it behind."""
+    of_objects = Role.BOXES, Role.KEYPOINTS, Role.INSTANCE_MASKS, Role.OBJECTS
+    if old is None or old.role not in of_objects or new.role or not new.ragged:
+        return new
+    if (old.shape, old.is_text) == (new.shape, new.is_text):
+        return dataclasses.replace(old, dtype=new.dtype, lengths=new.lengths)
+    return dataclasses.replace(new, role=old.role) if old.role is Role.OBJECTS else new
+
+
 def column_with(schema: Schema, role: Role) -> str | None:
     """The name of the first column with this role."""
     return next((n for n, c in with_released_roles(schema).items() if c.role is role), None)

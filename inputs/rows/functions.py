@@ -15,6 +15,7 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.batches import count_rows, kind_of
 from towerfeed.inputs.columns.ragged import Ragged
+from towerfeed.inputs.columns.roles import in_place_of
 from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Schema
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows import items
@@ -340,4 +341,5 @@ def guess_columns(
         return dataclasses.replace(old, dtype=found.dtype) if kept else found
 
     made = guess_schema([result for _, result in pairs], schema, str(function), guess)
+    made = {name: in_place_of(given.get(name), column) for name, column in made.items()}
     return {n: dataclasses.replace(c, lengths=Lengths.COMPUTED) for n, c in made.items()}

@@ -216,6 +216,7 @@ DERIVED = {
         lambda row: {name: values[:1] for name, values in row.items()},
         keys=["boxes", "labels", "keypoints", "masks", "crowd"],
     ),
+    "declared": lambda s: s.map(dict, keys=["labels"], schema={"labels": ((None,), "int64")}),
     "filter": lambda s: s.filter(lambda row: len(row["labels"]) > 0, keys=["labels"]),
     "cache": lambda s: s.cache(),
     "pickle": lambda s: pickle.loads(pickle.dumps(s)),

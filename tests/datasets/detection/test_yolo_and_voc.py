@@ -270,3 +270,11 @@ def test_from_path_is_silent_about_other_files_beside_photos(tmp_path):
     others = {"a.txt": "2 dogs", "a.json": '{"images": 3}', "a.xml": "<note/>", "a.jpg": None}
     with warnings.catch_warnings(action="error"):
         assert len(towerfeed.from_path(write_files(tmp_path, others))) == 1
+
+
+def test_other_splits_and_other_sets_are_never_taken_for_the_one_asked_for(tmp_path):
+    write_files(tmp_path, at("train/images", "train/labels") | {"preview.jpg": None})
+    with pytest.raises(DataError, match=r"trainval\.txt"):
+        from_voc(tmp_path)
+    inner = {"data.yaml": "train: ../train/images\n" + NAMES, "train/images/a.jpg": None}
+    assert len(from_yolo(write_files(tmp_path / "in", inner | {"train/labels/a.txt": ROW}))) == 1
