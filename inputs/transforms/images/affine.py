@@ -7,7 +7,6 @@ import numpy as np
 
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers
-from towerfeed.inputs.transforms.images.geometry import AnySize
 from towerfeed.inputs.transforms.images.job import Job, between
 from towerfeed.inputs.transforms.images.kernels import KernelStage
 from towerfeed.inputs.transforms.images.spec import ImageSpec
@@ -105,9 +104,6 @@ class RandomRotation(_Warping):
         job.pad(np.dstack([0 * lack, lack]), self.fill)  # A warp keeps the size.
         self._warp(job, on, inverse)
         job.crop(on, 0 * sizes, sizes)
-
-    def in_evaluation(self) -> tuple[ImageStep, ...]:
-        return (AnySize(),) if self.expand else ()
 
 
 @dataclasses.dataclass(frozen=True)

@@ -26,14 +26,6 @@ class Decode(DeterministicStep):
         pass
 
 
-@dataclasses.dataclass(frozen=True)
-class AnySize(Decode):
-    """Stands in evaluation for a skipped step that draws sizes, so that the columns are alike."""
-
-    def after(self, spec: ImageSpec) -> ImageSpec:
-        return super().after(spec).resized(None)
-
-
 class _Resizing(DeterministicStep):
     interpolation: Interpolation
 

@@ -11,7 +11,6 @@ from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.base.seeds import hash64
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers, Size
-from towerfeed.inputs.transforms.images.geometry import AnySize
 from towerfeed.inputs.transforms.images.job import Job, below, between
 from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.images.step import ImageStep
@@ -29,9 +28,6 @@ def _scaled(sizes: np.ndarray, factors: np.ndarray) -> np.ndarray:
 class _Scaling(ImageStep):
     def after(self, spec: ImageSpec) -> ImageSpec:
         return super().after(spec).resized(None)
-
-    def in_evaluation(self) -> tuple[ImageStep, ...]:
-        return (AnySize(),)
 
 
 @dataclasses.dataclass(frozen=True)
