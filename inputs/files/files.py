@@ -28,7 +28,7 @@ class File:
 
     Every read returns just the bytes asked for, or raises: a DataError if the file has changed or
     the range passes its end, a MissingDataError if it is gone, and an OSError if the disk fails
-    or a store still does after `retries.ATTEMPTS` tries. Each names the file.
+    or a store still does after `TOWERFEED_RETRY_SECONDS`. Each names the file.
 
     Attributes:
         path: An absolute path, or a `urls.Url` of fsspec or tf.io.gfile.
@@ -136,11 +136,13 @@ class File:
 def find(path: str) -> File | None:
     """The file at a normalised path, or None for a folder. Raises MissingDataError."""
     try:
-        version = storage.store_of(path).version(path)
+        version = getattr(path, "listed", None) or storage.store_of(path).version(path)
     except (FileNotFoundError, NotADirectoryError) as error:
         cause = "is a link to nothing" if os.path.islink(path) else "does not exist"
+        if storage.is_url(path) and "not found" in str(error.strerror):  # The Hub says what.
+            cause += f": {error.strerror}"
         raise MissingDataError(f"{path} {cause}. Check the path.") from error
-    return version and File(path, *version)
+    return version and File(storage.like(path, path), *version)
 
 
 def read_ranges(ranges: Sequence[tuple[File, int, int]]) -> list[bytes]:

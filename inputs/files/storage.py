@@ -2,9 +2,9 @@
 
 import contextlib
 import fcntl
+import importlib.util
 import os
 import re
-import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from typing import IO, Any, TypeVar
 
@@ -13,6 +13,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.files import urls
 from towerfeed.inputs.files.stores import Fsspec, Gfile, Local, Remote, Store, gfile_calls
+from towerfeed.inputs.files.stores import partial_name as partial_name
 from towerfeed.inputs.files.urls import is_url as is_url
 from towerfeed.inputs.files.urls import like as like
 
@@ -76,33 +77,39 @@ def store_of(path: str) -> Store:
 
 
 def remote_store(url: str) -> Remote:
-    """URLs of one scheme and one call share a store."""
+    """URLs of one scheme and one call share a store, but not with a forked process."""
     options, scheme = urls.parse(url).options, url.partition(":")[0]
-    if scheme not in options.stores:
-        options.stores.setdefault(scheme, _kind_of_store(scheme)(options))
-    return options.stores[scheme]
+    # The Hub's buckets have no hashes by which a read could be checked.
+    plain = url.startswith("hf://buckets/")
+    if (name := (scheme, plain, os.getpid())) not in options.stores:
+        kind = Fsspec if plain else _kind_of_store(scheme, options)
+        options.stores.setdefault(name, kind(options))
+    return options.stores[name]
 
 
-def _kind_of_store(scheme: str) -> type[Remote]:
+def _kind_of_store(scheme: str, options: urls.Options) -> type[Remote]:
     """fsspec if it can open the scheme, since it fetches just the range that is asked for.
 
     Only the others import TensorFlow.
     """
-    if scheme in ("http", "https"):
-        from towerfeed.inputs.files.web import Web  # It brings asyncio.
+    from towerfeed.inputs.files import object_stores, web  # They bring asyncio.
 
-        return Web
+    if scheme in ("http", "https"):
+        return web.Web
     if scheme == "ram":
         return Gfile
     try:
-        checks.optional("fsspec", "remote").get_filesystem_class(scheme)
-        return Fsspec
+        kind = checks.optional("fsspec", "remote").get_filesystem_class(scheme)
+        faster = {"s3fs": object_stores.S3, "huggingface_hub": object_stores.Hub}
+        package = kind.__module__.partition(".")[0] if importlib.util.find_spec("aiohttp") else ""
+        return faster.get(package, Fsspec)
     except (ImportError, ValueError) as error:
         known = False
         with contextlib.suppress(ImportError), gfile_calls() as gfile:
             known = scheme in gfile.get_registered_schemes()
-        if not known:  # fsspec's error names the package to install.
-            raise DataError(f"Nothing here opens {scheme}:// addresses: {error}") from error
+        if not known or options.storage:  # fsspec's error names the package to install.
+            how = " with storage_options" * known
+            raise DataError(f"Nothing here opens {scheme}:// addresses{how}: {error}") from error
     # TensorFlow reads this once, as it loads, and fills a buffer of that size for any small read.
     if scheme == "gs" and "GCS_READ_CACHE_BLOCK_SIZE_MB" not in os.environ:
         warn(
@@ -132,11 +139,6 @@ def names(folder: str) -> list[str]:
 def discard(path: str) -> None:
     with contextlib.suppress(FileNotFoundError):
         store_of(path).remove(path)
-
-
-def partial_name(folder: str) -> str:
-    """A hidden name for a file that is still being written."""
-    return os.path.join(folder, f".towerfeed-{secrets.token_hex(8)}.partial")
 
 
 def sync_folder(folder: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 _LOGIN = re.compile(r"(?<=://)[^/?@:]*:[^/?]*@")
@@ -18,6 +18,7 @@ _SIGNING = re.compile(
 )
 # These may be keys, but may also say which file is meant, so a digest takes their place.
 _TOKEN = re.compile(r"(?i)[\w-]*(token|secret|password|api[_-]?key|access[_-]?key|auth|jwt)=")
+_SECRET_OPTION = re.compile(r"(?i)key|secret|token|passw|credential|connection_str|headers|cookie")
 _PLACES = ("endpoint_url", "endpoint", "host", "port", "account_name")
 
 
@@ -27,15 +28,21 @@ def is_url(path: str) -> bool:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Options:
-    """What one call was told of its stores. `stores` holds those that it has used, by scheme."""
+    """What one call was told of its stores.
+
+    Attributes:
+        reached: The hosts and buckets that have answered, so whose address and key are right.
+        stores: Those in use, by scheme and process.
+    """
 
     storage: Mapping[str, Any] = dataclasses.field(default_factory=dict, repr=False)
     download_dir: str | None = None
     download_limit: int | None = None
-    stores: dict[str, Any] = dataclasses.field(default_factory=dict, repr=False)
+    reached: set[str] = dataclasses.field(default_factory=set, repr=False)
+    stores: dict[object, Any] = dataclasses.field(default_factory=dict, repr=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Options, (self.storage, self.download_dir, self.download_limit)
+        return Options, (self.storage, self.download_dir, self.download_limit, set(self.reached))
 
 
 class Url(str):
@@ -43,15 +50,20 @@ class Url(str):
 
     The options and secrets stay with it through pickling, `+`, slices, `rstrip` and
     `removesuffix`, and so through `os.path`. A formatted string has neither: see `like`.
+
+    Attributes:
+        given: The user's URL, if that held a secret.
+        listed: The file's `Version`, if this URL comes straight from a listing that gave it.
     """
 
-    __slots__ = ("given", "options")
+    __slots__ = ("given", "listed", "options")
     given: str
+    listed: Any
     options: Options
 
-    def __new__(cls, text: str, options: Options, given: str = "") -> Url:
+    def __new__(cls, text: str, options: Options, given: str = "", listed: Any = None) -> Url:
         url = super().__new__(cls, text)
-        url.options, url.given = options, given
+        url.options, url.given, url.listed = options, given, listed
         return url
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -103,10 +115,15 @@ def shown(url: str) -> str:
     return _joined(_LOGIN.sub("", start), pairs)
 
 
+def host(url: str) -> str:
+    """With its scheme. Of a chain of URLs, the last one's."""
+    return "/".join(re.split(r"::(?=[\w+-]+://)", url)[-1].split("/", 3)[:3])
+
+
 def address(url: str) -> str:
     """The URL with its secrets, for a request and nothing else. They go to no other host."""
     given = url.given if isinstance(url, Url) else ""
-    if not given or url.split("/")[2:3] != shown(given).split("/")[2:3]:
+    if not given or host(url) != host(shown(given)):
         return str(url)
     if url == shown(given):
         return given
@@ -117,6 +134,23 @@ def address(url: str) -> str:
     public = _split(shown(given))[1]
     pairs = [pair for pair in pairs if not _TOKEN.match(pair)]
     return _joined(start, pairs + [pair for pair in theirs if pair not in public])
+
+
+def _secrets(options: Mapping[str, Any], all_secret: bool = False) -> Iterator[str]:
+    for name, value in options.items():
+        secret = all_secret or bool(_SECRET_OPTION.search(str(name)))
+        if isinstance(value, Mapping):
+            yield from _secrets(value, secret)
+        elif secret and isinstance(value, str) and len(value) > 3:
+            yield value
+
+
+def scrubbed(text: str, url: str) -> str:
+    """A client's message, less the logins and queries of its addresses, and less `url`'s keys."""
+    text = _LOGIN.sub("", re.sub(r"\?[^\s'\"]+=[^\s'\"]*", "", text))
+    for secret in _secrets(parse(url).options.storage):
+        text = text.replace(secret, "...")
+    return text
 
 
 def key(path: str) -> str:

@@ -6,36 +6,46 @@ ignored the range, or that the file was replaced.
 
 import asyncio
 import errno
-import itertools
-from collections.abc import Callable, Coroutine, Sequence
-from typing import Any, NoReturn, TypeVar
+import functools
+import urllib.parse
+import urllib.request
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.base.errors import DataError
-from towerfeed.inputs.files import urls
-from towerfeed.inputs.files.retries import pause_after
-from towerfeed.inputs.files.stores import Fsspec, Range, Version, changed
+from towerfeed.inputs.files import retries, urls
+from towerfeed.inputs.files.stores import Fsspec, Range, Version, changed, result_of
 
-IN_FLIGHT = 64
-SILENCE_SECONDS = 30  # A connection that says nothing for so long is tried again.
+IN_FLIGHT = 128  # in a process
+CONNECT_SECONDS = 5
+_PROGRESS_BYTES = 2**14  # A reply has stalled if fewer come in `retries.STALL_SECONDS`.
 T = TypeVar("T")
 
 
-def _raise_for(response: Any, url: str) -> None:
-    status = response.status
-    if status in (404, 410):
-        raise FileNotFoundError(errno.ENOENT, f"HTTP {status}", url)
-    if status in (408, 425, 429) or status >= 500:
-        raise ConnectionError(f"HTTP {status}")
-    if status >= 400:
-        raise PermissionError(errno.EACCES, f"The server refused with HTTP {status}", url)
+class Reply(NamedTuple):
+    """An answer whose body is still to be read. `stamp` is None if it does not tell the version."""
+
+    status: int
+    headers: Mapping[str, str]
+    stamp: str | None
+    read: Callable[[int], Awaitable[bytes]]
+    close: Callable[[], object]
+
+    @classmethod
+    def of(cls, response: Any, stamp: str | None) -> "Reply":
+        return cls(
+            response.status, response.headers, stamp, response.content.read, response.release
+        )
 
 
-def _version_in(response: Any) -> Version:
-    headers = response.headers
-    whole = headers.get("Content-Range", "").rpartition("/")[2] or headers.get("Content-Length", "")
-    stamp = headers.get("ETag") or headers.get("Last-Modified", "")
-    return Version(int(whole) if whole.isdigit() else -1, stamp)
+def stamp_in(headers: Mapping[str, str]) -> str:
+    return headers.get("etag") or headers.get("last-modified", "")
+
+
+def _size_in(status: int, headers: Mapping[str, str]) -> int | None:
+    size = headers.get("content-length" if status == 200 else "content-range", "").split("/")[-1]
+    return int(size) if size.isdecimal() else None
 
 
 def _no_ranges(url: str) -> DataError:
@@ -45,76 +55,130 @@ def _no_ranges(url: str) -> DataError:
     )
 
 
-def _request_to(system: Any, url: str) -> tuple[Any, Any, dict[str, Any], dict[str, str]]:
-    """What all requests for a file share: its file system, address, options and headers."""
-    timeout = checks.optional("aiohttp", "remote").ClientTimeout
-    silence = timeout(sock_connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS)
-    options = {"timeout": silence, "auto_decompress": False, "read_bufsize": 2**22} | system.kwargs
-    headers = options.pop("headers", {}) | {"Accept-Encoding": "identity"}
-    return system, system.encode_url(urls.address(url)), options, headers
+def _check(reply: Reply, part: Range, first: int, size: int) -> None:
+    """Raises unless the body starts at byte `first` of the right version."""
+    if reply.status == 416:
+        raise changed(part.url)
+    if reply.status >= 300:
+        raise retries.HttpError(reply.status, reply.headers)
+    if _size_in(reply.status, reply.headers) not in (None, part.version.size) or (
+        reply.stamp is not None and reply.stamp.strip('"') != part.version.stamp.strip('"')
+    ):
+        raise changed(part.url)
+    if given := reply.headers.get("content-range"):
+        right = given.startswith(f"bytes {first}-")
+    elif reply.status == 206:
+        right = reply.headers.get("content-length") == str(size)
+    else:
+        right = part.size == part.version.size
+    if not right:
+        raise _no_ranges(part.url)
 
 
-class Web(Fsspec):
+@functools.cache
+def _slots(loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
+    return asyncio.Semaphore(IN_FLIGHT)
+
+
+async def _session(**options: Any) -> Any:
+    """Requests queue in `_slots`, since a wait in aiohttp's pool would look like a stall."""
+    aiohttp = checks.optional("aiohttp", "remote")
+    timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=60)
+    options["connector"] = options.get("connector") or aiohttp.TCPConnector(limit=0)
+    return aiohttp.ClientSession(**{"timeout": timeout} | options)
+
+
+class HttpReader(Fsspec):
+    """A store whose files are read over HTTP, where each reply shows the version."""
+
     def __init__(self, options: urls.Options) -> None:
         super().__init__(options)
-        checks.optional("aiohttp", "remote")
-        self._sync = checks.optional("fsspec.asyn", "remote").sync
+        self._aiohttp = checks.optional("aiohttp", "remote")
+        self._loop = checks.optional("fsspec.asyn", "remote").get_loop()
+        self._clients: dict[tuple[str, ...], Any] = {}
 
-    async def _get(self, url: str, first: int, last: int) -> Any:
-        system, address, options, headers = _request_to(self.locate(url)[0], url)
-        session = await system.set_session()
-        return await session.get(
-            address, headers=headers | {"Range": f"bytes={first}-{last}"}, **options
-        )
+    def _http_options(self) -> Mapping[str, Any]:
+        return {}
 
-    async def _look(self, url: str) -> Version | None:
-        # Not HEAD: a signed address is valid for one method.
-        async with await self._get(url, 0, 0) as response:
-            if response.status == 416:
-                return _version_in(response)._replace(size=0)
-            _raise_for(response, url)
-            if response.content_type == "text/html" and response.url.path.endswith("/"):
-                return None
-            version = _version_in(response)
-            if version.size < 0:
-                raise _no_ranges(url)
-            if response.status == 206:
-                await response.read()  # Keeps the connection for the next request.
-            return version
+    async def _reply(self, part: Range, first: int, size: int) -> Reply:
+        raise NotImplementedError
+
+    def _client(self, address: str) -> Any:
+        """fsspec's HTTP file system for an address's host."""
+        if (host := tuple(address.split("/", 3)[:3])) not in self._clients:
+            kind = checks.optional("fsspec", "remote").get_filesystem_class("http")
+            options = {"get_client": _session} | self._configured(kind, self._http_options())
+            parts = urllib.parse.urlsplit(address)
+            place = parts.netloc.rpartition("@")[2]
+            # aiohttp looks at the environment on a thread for each request, so only where needed.
+            if parts.scheme in urllib.request.getproxies() and not urllib.request.proxy_bypass(
+                place
+            ):
+                options["client_kwargs"] = {"trust_env": True, **options.get("client_kwargs", {})}
+            self._clients[host] = kind(**options)
+        return self._clients[host]
+
+    async def _get(self, client: Any, address: Any, first: int, size: int, **headers: str) -> Any:
+        options = {"auto_decompress": False, "read_bufsize": 2**22} | client.kwargs
+        headers |= {"Accept-Encoding": "identity", "Range": f"bytes={first}-{first + size - 1}"}
+        options["headers"] = {**options.get("headers", {}), **headers}
+        return await (await client.set_session()).get(address, **options)
 
     async def _fetch(self, part: Range) -> bytes:
-        url, last = part.url, part.offset + part.size - 1
-        async with await self._get(url, part.offset, last) as response:
-            if response.status == 416:
-                raise changed(url)
-            _raise_for(response, url)
-            if _version_in(response) != part.version:
-                raise changed(url)
-            given = response.headers.get("Content-Range", "")
-            if part.size < part.version.size and not given.startswith(f"bytes {part.offset}-"):
-                raise _no_ranges(url)
-            data = await response.read()
-        if len(data) != part.size:
-            raise ConnectionError(f"{len(data)} of {part.size} bytes came")
-        return data
+        chunks: list[bytes] = []
+        done = 0
 
-    def _all(
-        self,
-        request: Callable[[Any], Coroutine[Any, Any, T]],
-        items: Sequence[Any],
-        names: list[str],
-    ) -> list[T]:
+        async def attempt(progress: Callable[[], None]) -> bytes:
+            """Goes on where the last reply ended, since it failed or its server caps a range."""
+            nonlocal done
+            mark = done
+            while done < part.size:
+                reply = await self._reply(part, part.offset + done, part.size - done)
+                try:
+                    _check(reply, part, part.offset + done, part.size - done)
+                    if reply.status != 206 and "content-range" not in reply.headers:
+                        chunks.clear()  # All of the file comes again.
+                        done = mark = 0
+                    before = done
+                    while done < part.size and (chunk := await reply.read(part.size - done)):
+                        chunks.append(chunk)
+                        done += len(chunk)
+                        if mark + _PROGRESS_BYTES <= done < part.size:
+                            mark = done
+                            progress()
+                finally:
+                    reply.close()
+                if done == before or (done < part.size and reply.status != 206):
+                    raise ConnectionError(f"{done} of {part.size} bytes came")
+            return b"".join(chunks)
+
+        return await self._retried(attempt, self._tries(part.url, patient=True))
+
+    async def _retried(
+        self, attempt: Callable[[Callable[[], None]], Awaitable[T]], tries: retries.Tries
+    ) -> T:
+        """An attempt ends as stalled unless it often calls the function that it is given."""
+
+        def progress() -> None:
+            timeout.reschedule(self._loop.time() + seconds)
+
+        while True:
+            seconds = retries.STALL_SECONDS * min(tries.count + 1, 4)  # The server may be slow.
+            try:
+                async with _slots(self._loop), asyncio.timeout(seconds) as timeout:
+                    return await attempt(progress)
+            except Exception as error:
+                garbled = type(error) is self._aiohttp.ClientResponseError  # Its status is made up.
+                failure = ConnectionError("the reply is not HTTP") if garbled else error
+            await asyncio.sleep(tries.pause_after(failure))
+
+    def _all(self, request: Callable[[Any], Awaitable[T]], items: Sequence[Any]) -> list[T]:
         results: list[Any] = [None] * len(items)
         waiting = iter(range(len(items)))
 
         async def work() -> None:
             for number in waiting:
-                for attempt in itertools.count(1):
-                    try:
-                        results[number] = await request(items[number])
-                        break
-                    except Exception as error:
-                        await asyncio.sleep(pause_after(error, attempt, names[number]))
+                results[number] = await request(items[number])
 
         async def run() -> None:
             tasks = [asyncio.ensure_future(work()) for _ in range(min(IN_FLIGHT, len(items)))]
@@ -124,18 +188,53 @@ class Web(Fsspec):
                 for task in tasks:
                     task.cancel()
 
-        self._sync(self.locate(names[0])[0].loop, run)
+        result_of(asyncio.run_coroutine_threadsafe(run(), self._loop))
         return results
 
-    def version(self, url: str) -> Version | None:
-        return self._all(self._look, [url], [url])[0]
-
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        return self._all(self._fetch, ranges, [part.url for part in ranges])
+        return self._all(self._fetch, ranges)
 
-    def _listed(self, url: str, method: str, **options: Any) -> list[str]:
+
+class Web(HttpReader):
+    def _http_options(self) -> Mapping[str, Any]:
+        return self.options.storage
+
+    def _locate(self, url: str) -> tuple[Any, str]:
+        return self._client(address := urls.address(url)), address
+
+    async def _reply(self, part: Range, first: int, size: int) -> Reply:
+        client, address = self.locate(part.url)
+        response = await self._get(client, client.encode_url(address), first, size)
+        return Reply.of(response, stamp_in(response.headers))
+
+    async def _look(self, url: str) -> Version | None:
+        async def attempt(_: Callable[[], None]) -> Version | None:
+            client, address = self.locate(url)
+            # Not HEAD: a signed address is valid for one method.
+            async with await self._get(client, client.encode_url(address), 0, 1) as response:
+                status, headers = response.status, response.headers
+                if status == 416:
+                    return Version(0, stamp_in(headers))
+                if status >= 300:
+                    raise retries.HttpError(status, headers)
+                if response.content_type == "text/html" and response.url.path.endswith("/"):
+                    return None
+                if (size := _size_in(status, headers)) is None:
+                    raise _no_ranges(url)
+                if status == 206:
+                    await response.read()  # Keeps the connection for the next request.
+                return Version(size, stamp_in(headers))
+
+        return await self._retried(attempt, self._tries(url))
+
+    def version(self, url: str) -> Version | None:
+        version = self._all(self._look, [url])[0]
+        self._reached(url)
+        return version
+
+    def _listed(self, url: str, method: str) -> list[str]:
         # A page's links include its own sorting buttons, such as ?C=N;O=D.
-        return [name for name in super()._listed(url, method, **options) if "/?" not in name]
+        return [name for name in super()._listed(url, method) if "/?" not in name]
 
     def create(self, url: str, sync: bool = True) -> NoReturn:
         raise PermissionError(errno.EACCES, "An HTTP address cannot be written", url)

@@ -20,6 +20,7 @@ import numpy as np
 
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.raw_files import RawFile
+from towerfeed.inputs.files.urls import Url
 
 _ATTRIBUTES: dict[type, tuple[str, ...]] = {
     staticmethod: ("__func__",),
@@ -70,7 +71,7 @@ def content_of(value: Any) -> list[object] | None:
     if issubclass(kind, enum.Enum):
         own = {name: each for name, each in vars(value).items() if not name.endswith("_")}
         return [value._name_, value._value_, own]
-    if issubclass(kind, pathlib.PurePath):
+    if issubclass(kind, (pathlib.PurePath, Url)):
         return [str(value)]
     if kind.__module__ == "typing":
         return [getattr(value, name, None) for name in ("__origin__", "__args__", "_name")]

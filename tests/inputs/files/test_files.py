@@ -114,14 +114,6 @@ def test_ranges_are_fetched_together_and_survive_faults(server):
     assert server.sent < 1.3 * len(CONTENT)
 
 
-def test_retries_end(server):
-    file = File.at(f"{server.url}/a")
-    server.faults, server.requests = 1, 0
-    with pytest.raises(OSError, match="/a could not be reached in 10 tries"):
-        file.read(0, 100)
-    assert 10 <= server.requests <= 20  # The client itself repeats a request that got no answer.
-
-
 def test_a_server_that_ignores_ranges_is_named(server):
     server.ranges = False
     with pytest.raises(DataError, match="does not serve ranges"):
