@@ -28,6 +28,7 @@ SCALE = flags.DEFINE_float("scale", 1, "Shrinks the data, to check that all runs
 PEERS = flags.DEFINE_string("peers", PEER_FOLDER, "The folder of NAME_peer.py scripts.")
 PYTHONS = flags.DEFINE_list("peer_pythons", [], "Interpreters that have peers installed.")
 PHOTOS = flags.DEFINE_string("photos", None, "A folder of real photos, one folder a class.")
+COCO = flags.DEFINE_string("coco", None, "A folder with COCO's val2017/ and annotations/.")
 CORPUS = flags.DEFINE_string("corpus", None, "Real text, as peers/text_peer.py writes it.")
 PLOT = flags.DEFINE_string("plot", None, "Where to draw the loaders' rates.")
 
@@ -36,13 +37,15 @@ SECTIONS = {
     name: module
     for module, names in {
         "photos": "photos photo_records photo_folder",
+        "detection": "detection",
+        "annotations": "annotations",
         "images": "loaders towers datasets training",
         "scale": "start conversion windows",
         "shuffling": "mixing",
         "own_data": "own_data own_memory",
         "sequences": "sequences sampling",
         "shards": "shard_photos shard_rows shard_scale",
-        "tables": "parquet tables",
+        "tables": "parquet criteo tables",
         "frameworks": "frameworks",
         "mixtures": "weighted_mixture",
         "own_steps": "own_steps",
@@ -65,7 +68,7 @@ def installed_peers() -> dict[str, list[str]]:
     peers = {}
     for path in sorted(glob.glob(f"{glob.escape(PEERS.value)}/*_peer.py")):
         name = os.path.basename(path).removesuffix("_peer.py")
-        if name in ("photos", "text"):  # Its section runs it.
+        if name in ("photos", "text", "media"):  # Its section runs it.
             continue
         for python in [*PYTHONS.value, sys.executable]:
             if not subprocess.run([python, path, "--help"], capture_output=True).returncode:

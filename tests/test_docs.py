@@ -31,7 +31,7 @@ PUBLIC = {
     if not prefix or (name[0] != "_" and callable(getattr(owner, name)))
 }
 STORE = "storage_options=None, download_dir=None, download_limit=None"
-PRIVATE_ARGUMENTS = {"Column": {"role", "padding", "lengths", "width"}}  # the engine's own
+PRIVATE_ARGUMENTS = {"Column": set(inspect.getfullargspec(towerfeed.Column).kwonlyargs)}
 
 
 def prose(page):

@@ -6,7 +6,13 @@ Image steps have torchvision's names, arguments and distributions. See docs/refe
 from towerfeed.inputs.transforms.images.affine import RandomAffine, RandomRotation
 from towerfeed.inputs.transforms.images.arguments import InterpolationMode
 from towerfeed.inputs.transforms.images.augment import RandAugment, TrivialAugmentWide
-from towerfeed.inputs.transforms.images.compose import Compose, RandomApply, RandomChoice, Views
+from towerfeed.inputs.transforms.images.compose import (
+    Compose,
+    RandomApply,
+    RandomChoice,
+    SanitizeBoundingBoxes,
+    Views,
+)
 from towerfeed.inputs.transforms.images.geometry import (
     CenterCrop,
     Decode,
@@ -35,6 +41,7 @@ from towerfeed.inputs.transforms.images.scales import (
     ScaleJitter,
 )
 from towerfeed.inputs.transforms.sequences.pad import PadSequences
+from towerfeed.inputs.transforms.tables.stacking import Hash, Stack
 from towerfeed.inputs.transforms.user.map_batch import MapBatch
 from towerfeed.inputs.transforms.user.map_rows import MapRows
 
@@ -46,6 +53,7 @@ __all__ = [
     "Decode",
     "GaussianBlur",
     "Grayscale",
+    "Hash",
     "InterpolationMode",
     "MapBatch",
     "MapRows",
@@ -70,7 +78,9 @@ __all__ = [
     "RandomVerticalFlip",
     "RandomZoomOut",
     "Resize",
+    "SanitizeBoundingBoxes",
     "ScaleJitter",
+    "Stack",
     "TrivialAugmentWide",
     "Views",
 ]
