@@ -90,7 +90,7 @@ def render(
     geometry_at, out_at = geometry.ctypes.data, out.ctypes.data
     row_bytes = height * width * channels * out.itemsize
     gains = 0 if levels is None else terms(levels, channels)
-    line = 0 if fill is None else np.tile(np.full(channels, fill, np.uint8), width)
+    line = 0 if fill is None else np.full((1, channels), fill, np.uint8).repeat(width, 0)
 
     def attempt(some: Images, first: int, scratch_bytes: int = 0) -> list[int]:
         """What became of each row, or nothing if all are done."""
