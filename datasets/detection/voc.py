@@ -42,7 +42,7 @@ def _trees(store: Folders, paths: list[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _text(element: Any, name: str) -> str:
-    return ("" if element is None else element.findtext(name, "")).strip()
+    return "" if element is None else folders.nfc(element.findtext(name, "").strip())
 
 
 def _size(path: str, tree: Any) -> list[int]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from towerfeed.inputs.pictures.picture import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.sources.source import Source
 
 _FOLLOWING = (Role.BOXES, Role.KEYPOINTS, Role.INSTANCE_MASKS)
+_OF_OBJECTS = re.compile(r"(?i)box|keypoint|landmark")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,4 +159,9 @@ def _warn_of_arrays(source: Source, key: str, files: np.ndarray, max_side: int) 
             warn(
                 f"max_side shrinks {key!r}, but the arrays in {name!r} keep their size, so the two "
                 "will not line up. Leave out max_side, or store them as PNG files and pass masks=."
+            )
+        elif column.shape and not (column.role or column.is_text) and _OF_OBJECTS.search(name):
+            warn(
+                f"max_side shrinks {key!r}, but not {name!r}. If that is in pixels, leave out "
+                "max_side. Only the objects of from_coco, from_yolo and from_voc are scaled."
             )

@@ -5,11 +5,22 @@ import pytest
 from PIL import Image
 
 from tests.annotated_files import RIGHT, write_coco
+from tests.builders import png
 from tests.contract import plain
 from tests.support import ROOT, everything
-from towerfeed import Column, DataError, from_arrays, from_json, from_records, write_records
+from towerfeed import (
+    Column,
+    DataError,
+    Feed,
+    from_arrays,
+    from_json,
+    from_records,
+    transforms,
+    write_records,
+)
 from towerfeed.datasets.detection.coco import from_coco
 from towerfeed.inputs.columns.schema import Role
+from towerfeed.inputs.columns.text import objects
 from towerfeed.inputs.pictures import coco_masks, picture
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.sources.source import Table
@@ -96,3 +107,23 @@ def test_max_side_names_the_photo_of_a_bad_mask(tmp_path):
     paths = write_coco(tmp_path, lambda c: c["annotations"][0]["segmentation"].update(counts=[3]))
     with pytest.raises(DataError, match=r"12\.jpg \(row 2\).*do not add up"):
         write_records(from_coco(*paths, masks=True), tmp_path / "out", max_side=10)
+
+
+def test_max_side_shrinks_every_declared_mask_and_warns_of_other_boxes(tmp_path, coco):
+    files = objects([png(np.ones(size, np.uint8)) for size in RIGHT["original_size"]])
+    masks = Table({"a": files, "b": files}, dict.fromkeys("ab", Column((), bytes, role=Role.MASK)))
+    source = coco.with_columns(masks).with_columns({"objects/bbox": np.ones((3, 4))})
+    with pytest.warns(UserWarning, match="but not 'objects/bbox'"):
+        write_records(source, tmp_path / "out", max_side=10)
+    found = from_records(tmp_path / "out").read([0])
+    assert {picture.size(found[name][0]) for name in ("image", "a", "b")} == {(5, 10)}
+
+
+def test_steps_move_the_objects_of_records_as_those_of_their_source(tmp_path, coco):
+    write_records(coco, tmp_path / "out")
+    recipe = [transforms.RandomHorizontalFlip(1.0), transforms.Resize((20, 40))]
+    for source in (coco, from_records(tmp_path / "out"), coco.cache(tmp_path / "cache")):
+        batch = next(Feed(source, 3, seed=1, shuffle=False, recipe=recipe).numpy())
+        assert batch["boxes"][0][0].tolist() == [16, 4, 32, 16]
+        assert batch["keypoints"][0][0, :, 2].tolist() == [2, 0, 1]
+        assert batch["masks"][0][0, 4:16, 16:32].all() and batch["masks"][0][0].sum() == 12 * 16
