@@ -81,8 +81,14 @@ def _check_widths(schema: Schema) -> None:
     for name, column in schema.items():
         if column.width and column.width.computed:
             raise ValueError(
-                f"A function computes the lengths of {name!r}, so each process would pad it to a "
-                "width of its own, and a JAX array has one shape. Pass PadSequences(length=...)."
+                f"A function computes the lengths of {name!r}, or a step drops boxes, so each "
+                "process would pad it to a width of its own, and a JAX array has one shape. Pass "
+                "PadSequences(length=...)."
+            )
+        if column.sides and column.sides.height.computed:
+            raise ValueError(
+                f"A function computes the sizes of {name!r}, so each process would give it a size "
+                "of its own, and a JAX array has one shape. Pass PadImages(size=...)."
             )
 
 

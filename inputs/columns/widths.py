@@ -43,11 +43,16 @@ class Width:
 
 @dataclasses.dataclass(frozen=True)
 class Sides:
-    """The height and width of a step's images, which lie along a row's `axis` and the next."""
+    """The height and width of a step's images, which lie along a row's `axis` and the next.
+
+    Attributes:
+        usual: A size that the sample had, by which to judge memory.
+    """
 
     axis: int
     height: Width
     width: Width
+    usual: tuple[int, ...]
 
     def of(self, longest: Mapping[str, int], sizes: np.ndarray) -> tuple[int, int]:
         """As `Width.of`, with `sizes`, [n, 2], that must also fit if they are computed."""

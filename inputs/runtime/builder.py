@@ -17,7 +17,7 @@ from towerfeed.inputs.columns.kind import in_order
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.rows.processes import Hold
 from towerfeed.inputs.runtime.fetching import Fetched, Fetcher, failures
-from towerfeed.inputs.runtime.longest import longest_among, longest_unread
+from towerfeed.inputs.runtime.longest import longest
 from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.padding import padded
 from towerfeed.inputs.runtime.schedule import Schedule
@@ -98,7 +98,7 @@ class BatchBuilder:
         fetched = self._fetcher.fetch(pieces, ahead)
         whole = len(positions) == self.schedule.batch_size and not chain.needs.partners
         step = fetched if whole and np.ptp(positions) < len(positions) else None
-        given = self._rows(fetched, real, self._longest(int(positions[0]), step), notes)
+        given = self._rows(fetched, real, self._longest(int(positions[0]), real, step), notes)
         read = time.perf_counter()
         rows = chain(given.without_failed(failures(fetched)))
         self._busy["transforming"] += (transformed := time.perf_counter()) - read
@@ -114,8 +114,8 @@ class BatchBuilder:
     def sample(self) -> Rows:
         """The source's first rows through the chain, as if they were the first of the stream."""
         fetched = self._first(_SAMPLED_ROWS)
-        longest = longest_among(fetched, sorted(self.schedule.chain.needs.longest))
-        given = self._rows(fetched, np.arange(len(fetched[0][1].slots)), longest)
+        positions = np.arange(len(fetched[0][1].slots))
+        given = self._rows(fetched, positions, self._longest(0, positions, fetched))
         return self.schedule.chain(given.without_failed(failures(fetched)))
 
     def _first(self, count: int) -> list[Fetched]:
@@ -123,22 +123,22 @@ class BatchBuilder:
         rows = np.arange(min(count, len(source)))
         return self._fetcher.fetch([Piece(rows, rows, source, rows)], False)
 
-    def _longest(self, position: int, step: list[Fetched] | None) -> dict[str, int]:
-        """`Rows.longest` of the step that has `position`, from its rows if they are given.
+    def _longest(self, position: int, real: np.ndarray, step: list[Fetched] | None) -> dict[str, int]:
+        """`Rows.longest` of the step that has `position`, from its `real` rows if `step` has them.
 
         A step that is all padding goes by the source's first row.
         """
-        schedule, names = self.schedule, sorted(self.schedule.chain.needs.longest)
-        if not names:
+        schedule = self.schedule
+        if not (schedule.chain.needs.longest or schedule.chain.needs.plans):
             return {}
-        if step:
-            return longest_among(step, names)
-        number = (position - schedule.position) // schedule.batch_size
-        positions = self.real(schedule.positions(number, 1, np.arange(schedule.batch_size)))
-        if not len(positions):
-            return longest_among(self._first(1), names)
-        pieces = list(self.stream.pieces(positions, positions))
-        return longest_unread(pieces, names, schedule, self._fetcher)
+        if not step:
+            number = (position - schedule.position) // schedule.batch_size
+            real = self.real(schedule.positions(number, 1, np.arange(schedule.batch_size)))
+            pieces = self.stream.pieces(real, np.arange(len(real))) if len(real) else ()
+            step = [({}, piece) for piece in pieces]
+        if not step:
+            real, step = np.arange(1), self._first(1)
+        return longest(schedule, real, step, self._fetcher, self)
 
     def _rows(
         self,

@@ -6,8 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from towerfeed.inputs.columns.batches import kind_of
+from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Schema, Take
 from towerfeed.inputs.transforms.rows import Rows
+
+_NO_SIZES = np.empty((0, 2), np.int64)
 
 
 def _matches(wanted: np.ndarray, present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -38,6 +41,10 @@ def padded(
             width = rule.of(rows.longest, own)
             column = dataclasses.replace(column, shape=(width, *column.shape[1:]))
             values = None if values is None else rule.cut(values, width)
+        if sides := column.sides:
+            held = values.values[None] if isinstance(values, Ragged) else values
+            size = sides.of(rows.longest, _NO_SIZES) if held is None else held.shape[1 + sides.axis :]
+            column = dataclasses.replace(column, shape=sides.shape(column.shape, size[:2]))
         kind = kind_of(column)
         parts = [(Take(kind.blank(column, 1), np.zeros(len(empty), np.int64)), empty)]
         if values is not None:

@@ -159,7 +159,8 @@ def _sizes(builder: BatchBuilder, rows: int, single_steps: bool) -> tuple[int, i
     more_cores = max(0, cores() - 2)
     if spread:
         steps = min(_CORE_ROWS * more_cores, _MOST_BYTES_AHEAD // 4 // schedule.row_bytes) // rows
-    if single_steps or any(column.padded for column in schedule.schema.values()):
+    own_shapes = any(column.padded or column.sides for column in schedule.schema.values())
+    if single_steps or own_shapes or schedule.chain.needs.plans:
         steps = 1
     most = _CALL_STEPS * min(2, schedule.batch_size // rows)  # A rank's steps are small.
     steps = max(1, min(steps, most, reach))

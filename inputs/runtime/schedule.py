@@ -68,7 +68,11 @@ class Schedule:
 
     @property
     def row_bytes(self) -> int:
-        return max(sum(column.nbytes for column in self.schema.values()), self.source.taken_bytes)
+        usual = [
+            Column(c.sides.shape(c.shape, c.sides.usual), c.dtype) if c.sides else c
+            for c in self.schema.values()
+        ]
+        return max(sum(column.nbytes for column in usual), self.source.taken_bytes)
 
     @property
     def steps(self) -> int | None:

@@ -11,7 +11,7 @@ import numpy.typing as npt
 
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.schema import Schema, Take, describe
+from towerfeed.inputs.columns.schema import Schema, describe
 from towerfeed.inputs.files.signatures import kind_of_bytes
 from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.sources import facts
@@ -23,10 +23,11 @@ _MAY_BE_SOUND = re.compile(rb"caff\0|\.snd\0|NIST_1A\n|\xff[\xe2\xe3\xf2\xf3\xfa
 
 
 class Measure(NamedTuple):
-    """A number for each row, and what a saved state holds of them."""
+    """A number for each row, what a saved state holds of them, and any images' `header_sizes`."""
 
     values: np.ndarray
     identity: dict[str, str]
+    sizes: np.ndarray | None = None
 
 
 def by_length(source: Source, key: object) -> Measure:
@@ -57,7 +58,7 @@ def by_value(source: Source, by: str | npt.ArrayLike, evaluate: bool) -> Measure
             f"encoded sound in each row, not {by!r}. The source has {describe(source.schema)}."
         )
     if column.is_text:
-        return Measure(_from_headers(source, by), {"group_by": by})
+        return _from_headers(source, by)
     values = source.fact(facts.values(source.schema, by))
     return Measure(_checked(source, values), {"group_by": by})
 
@@ -82,12 +83,27 @@ def _checked(source: Source, values: np.ndarray) -> np.ndarray:
     return values
 
 
-def _aspects(files: np.ndarray) -> np.ndarray:
-    """Upright width over height."""
+def header_sizes(files: np.ndarray) -> np.ndarray:
+    """Each upright image's `height << 32 | width`, or 0 if its header cannot be read."""
     sizes, failures = batch.sizes(files.tolist())
-    aspects = (sizes[:, 1] / sizes[:, 0]).astype(np.float32)
-    aspects[list(failures)] = 0
-    return aspects
+    sizes[list(failures)] = 0
+    return sizes[:, 0] << 32 | sizes[:, 1]
+
+
+def unpacked(sizes: np.ndarray) -> np.ndarray:
+    """`header_sizes` as [rows, 2]."""
+    return np.stack(np.divmod(sizes, 2**32), 1)
+
+
+def sizes_fact(key: str, recorded: bool = True) -> facts.Fact:
+    """`header_sizes` of a column. With `recorded`, a source may answer from its annotations."""
+    return _of_files("sizes" if recorded else "header_sizes", key, header_sizes, np.int64)
+
+
+def _of_files(
+    name: str, key: str, measure: Callable[[np.ndarray], np.ndarray], dtype: npt.DTypeLike
+) -> facts.Fact:
+    return facts.Fact(name, "1", [key], lambda takes, _: measure(takes[key].values()), dtype)
 
 
 def _holds_sounds(files: np.ndarray) -> bool:
@@ -103,46 +119,31 @@ def _durations(files: np.ndarray) -> np.ndarray:
     return seconds
 
 
-class _Encoding(NamedTuple):
-    """A kind of encoded file. One whose header cannot be read measures 0."""
+def _from_headers(source: Source, key: str) -> Measure:
+    """Aspects, which are upright width over height, or durations. An unreadable header gives 0.
 
-    measure: str
-    recognises: Callable[[np.ndarray], bool]
-    compute: Callable[[np.ndarray], np.ndarray]
-
-
-_ENCODINGS = (
-    _Encoding("aspects", picture.holds_pictures, _aspects),
-    _Encoding("durations", _holds_sounds, _durations),
-)
-
-
-def _from_headers(source: Source, key: str) -> np.ndarray:
-    """Damage is no error here: the step that decodes the file raises, or masks its row."""
-    encoding = _encoding(source, key)
-
-    def compute(takes: dict[str, Take], _: object) -> np.ndarray:
-        return encoding.compute(takes[key].values())
-
-    values = source.fact(facts.Fact(encoding.measure, "1", [key], compute, np.float32))
+    Damage is no error here: the step that decodes the file raises, or masks its row.
+    """
+    with source.open([key]) as read:
+        first = read(np.arange(min(len(source), picture.SAMPLED_ROWS)))[key]
+    if picture.holds_pictures(first):
+        what, sizes = "aspects", source.fact(sizes_fact(key))
+        values = (sizes % 2**32 / np.maximum(1, sizes >> 32)).astype(np.float32)
+    elif _holds_sounds(first):
+        what, sizes = "durations", None
+        values = source.fact(_of_files(what, key, _durations, np.float32))
+    else:
+        raise ValueError(
+            f"group_by={key!r} names bytes, but the first rows of {source.name} hold no image or "
+            "sound of a known format. To group by the number of bytes, pass "
+            f"group_by_length={key!r}."
+        )
     if len(unknown := np.flatnonzero(values == 0)):
         place = source.origin(int(unknown[0])) or source.name
         row = f"{place} (row {source.index(unknown[:1])[0]})"
         warn(
-            f"group_by={key!r} cannot read the {encoding.measure} of {len(unknown)} of "
+            f"group_by={key!r} cannot read the {what} of {len(unknown)} of "
             f"{len(source)} rows from their headers, first in {row}, so these sort first. If they "
             "are not damaged, pass group_by one number a row."
         )
-    return values
-
-
-def _encoding(source: Source, key: str) -> _Encoding:
-    with source.open([key]) as read:
-        first = read(np.arange(min(len(source), picture.SAMPLED_ROWS)))[key]
-    for encoding in _ENCODINGS:
-        if encoding.recognises(first):
-            return encoding
-    raise ValueError(
-        f"group_by={key!r} names bytes, but the first rows of {source.name} hold no image or "
-        f"sound of a known format. To group by the number of bytes, pass group_by_length={key!r}."
-    )
+    return Measure(values, {"group_by": key}, sizes)

@@ -55,16 +55,17 @@ class StepPlan(Protocol):
     Attributes:
         image: The source's column of encoded images whose sizes it takes, if any.
         keys: The source's other columns that it reads.
+        sides: The entries of `Rows.longest` that it finds.
+        place: Its step's place in the recipe. It finds earlier plans' entries in `rows.longest`.
     """
 
     image: str | None
     keys: Sequence[str]
+    sides: Sequence[str]
+    place: int
 
-    def __call__(self, rows: Rows, sizes: np.ndarray) -> dict[str, int]:
-        """Entries of `Rows.longest`, from those rows of a global step whose headers can be read.
-
-        There may be none. `sizes` is [rows, 2], and `rows.longest` has those of earlier plans.
-        """
+    def __call__(self, rows: Rows, sizes: np.ndarray) -> Sequence[int]:
+        """From the rows of a global step whose headers can be read, if any, and their `sizes`."""
 
 
 class Unread(NamedTuple):

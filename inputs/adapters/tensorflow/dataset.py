@@ -19,10 +19,12 @@ from towerfeed.inputs.adapters.tensorflow import bridge, private
 from towerfeed.inputs.adapters.tensorflow.maps import Maps
 from towerfeed.inputs.adapters.tensorflow.tensors import Tensors, as_written, split_rows, to_numpy
 from towerfeed.inputs.columns.batches import pick
+from towerfeed.inputs.columns.roles import with_released_roles
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.runtime.meter import Meter
 from towerfeed.inputs.runtime.producer import SEEDS, Producer
 from towerfeed.inputs.runtime.schedule import WHOLE, Slices
+from towerfeed.inputs.transforms.sizes import Stacking
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Pipeline:
     def __post_init__(self) -> None:
         if self.feed.seed_drawn:  # A strategy, or `Dataset.shard`, may yet divide whole steps.
             check_drawn_seed(self.slices)
+        object.__setattr__(self, "feed", _with_static_shapes(self.feed))
 
     @functools.cached_property
     def _maps(self) -> Maps:
@@ -75,6 +78,18 @@ class Pipeline:
         count = tf.data.INFINITE_CARDINALITY if steps is None else steps * len(slices.mine)
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(count))
         return dataset.with_options(_options(slices))
+
+
+def _with_static_shapes(feed: ResolvedFeed) -> ResolvedFeed:
+    """Batches of one image keep the shape that all the first rows have: models are built on it."""
+    schedule, chain = feed.schedule, feed.schedule.chain
+    last = chain.transforms[-1] if chain.transforms else None
+    if not isinstance(last, Stacking) or chain.needs.plans:
+        return feed
+    transforms = *chain.transforms[:-1], (static := last.static())
+    schema = with_released_roles(static.schema)
+    chain = dataclasses.replace(chain, transforms=transforms, schema=schema)
+    return dataclasses.replace(feed, schedule=dataclasses.replace(schedule, chain=chain))
 
 
 def _parts(batch: Tensors, count: int, wanted: range | tuple[int, ...]) -> tf.data.Dataset:

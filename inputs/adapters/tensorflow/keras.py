@@ -35,7 +35,8 @@ def keras_batches(
     """(x, y, sample_weight) with images channels last, and without padding rows."""
     if transpose not in (None, True, False):
         raise ValueError(f"transpose must be True, False or None, not {transpose!r}.")
-    schedule, steps = feed.schedule, Pipeline(feed).dataset()
+    pipeline = Pipeline(feed)
+    schedule, steps = pipeline.feed.schedule, pipeline.dataset()
     specs = steps.element_spec
 
     def default(role: Role, *released: str) -> str:
@@ -104,7 +105,9 @@ def _planar(schedule: Schedule, specs: Mapping[str, Any], says_guesses: bool) ->
     found = set()
     for name, spec in specs.items():
         column = schedule.schema.get(schedule.chain.aliases.get(name, name))
-        if column is None or None in column.shape or stored_layout(column) != "CHW":
+        if column is None or len(column.shape) != 3:
+            continue
+        if (column.layout if None in column.shape else stored_layout(column)) != "CHW":
             continue
         if spec.shape.rank != 4 or spec.shape[1] != column.shape[0]:
             continue  # A map has already changed the layout.
@@ -189,7 +192,8 @@ def _evaluation_rows(steps: tf.data.Dataset, schedule: Schedule, replicas: int) 
 def _refilled(batches: tf.data.Dataset, size: int) -> tf.data.Dataset:
     specs = batches.element_spec.values()
     dense = [spec for spec in specs if isinstance(spec, tf.TensorSpec)]
-    if not all(spec.shape[1:].is_fully_defined() for spec in dense):
+    items = [spec.shape[2:] for spec in specs if isinstance(spec, tf.RaggedTensorSpec)]
+    if not all(shape.is_fully_defined() for shape in [*items, *(spec.shape[1:] for spec in dense)]):
         return batches  # Steps that were each padded to their own longest row cannot be joined.
     return batches.rebatch(size) if len(dense) == len(specs) else batches.unbatch().batch(size)
 

@@ -9,7 +9,7 @@ import numpy as np
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.columns.roles import image_columns
-from towerfeed.inputs.columns.schema import Batch, Column, Schema
+from towerfeed.inputs.columns.schema import Batch, Column, Role, Schema
 from towerfeed.inputs.runtime.schedule import Schedule
 from towerfeed.inputs.transforms.chain import Chain
 from towerfeed.inputs.transforms.rows import Rows
@@ -37,8 +37,8 @@ def widened_steps(steps: Iterable[Batch], schedule: Schedule) -> Iterator[Batch]
 
 
 def _narrow(schema: Schema) -> list[str]:
-    """The columns to widen."""
-    images = image_columns(schema)
+    """The columns to widen. Instance masks are pictures too, and would take 8 times the memory."""
+    images = image_columns(schema) | {n for n, c in schema.items() if c.role is Role.INSTANCE_MASKS}
     integers = [name for name, column in schema.items() if column.dtype.kind in "iu"]
     return [name for name in integers if schema[name].dtype != np.int64 and name not in images]
 

@@ -13,7 +13,7 @@ from towerfeed.inputs.base.limits import MAX_BATCH_BYTES
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.gather import copy_runs
 from towerfeed.inputs.columns.ragged import spans
-from towerfeed.inputs.columns.schema import Column, Lengths, Schema, describe
+from towerfeed.inputs.columns.schema import Column, Lengths, Role, Schema, describe
 from towerfeed.inputs.columns.widths import Width
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
@@ -53,6 +53,9 @@ class PadSequences(Step):
     truncate: Side | None = None
     side: Side = "right"
     together: bool = False
+
+    takes_any_size = True
+    takes_padded_images = True
 
     def __post_init__(self) -> None:
         checked: dict[str, Any] = {"multiple": integer("multiple", self.multiple, 1, MAX_LENGTH)}
@@ -94,7 +97,9 @@ class PadSequences(Step):
     def _columns(self, schema: Schema) -> Schema:
         """Those that it pads."""
         sized = list(self.length) if isinstance(self.length, Mapping) else []
+        pictures = [name for name, column in schema.items() if _is_picture(column)]
         able = [name for name, c in schema.items() if c.shape and not c.sparse and not c.padded]
+        able = [name for name in able if name not in pictures]
         for option, names in (("keys", self.keys or ()), ("length", sized)):
             if unknown := [name for name in names if name not in able]:
                 raise ValueError(f"{option} names {unknown[0]!r}. The sequences are {able}.")
@@ -103,7 +108,7 @@ class PadSequences(Step):
                 raise ValueError(f"length names {unknown[0]!r}. Add it to `keys`, or take it out.")
             return {name: column for name, column in schema.items() if name in self.keys}
         # Rows that all happen to have one length are not ragged, and get their masks too.
-        found = [name for name, column in schema.items() if column.ragged]
+        found = [name for name in able if schema[name].ragged]
         found = found or [name for name, column in schema.items() if _is_sequence(column)]
         if not found and not sized:
             raise ValueError(
@@ -125,8 +130,14 @@ class PadSequences(Step):
         return 0
 
 
+def _is_picture(column: Column) -> bool:
+    """Whether its first axis is a height or channels, and its size varies."""
+    return None in column.shape[1:] and column.role is not Role.INSTANCE_MASKS
+
+
 def _is_sequence(column: Column) -> bool:
-    return column.ragged or (len(column.shape) == 1 and not column.sparse)
+    listed = column.ragged and not _is_picture(column)
+    return listed or (len(column.shape) == 1 and not column.sparse)
 
 
 def _filler(value: Any, name: str, column: Column) -> np.ndarray:
@@ -174,6 +185,7 @@ class _Padding(Transform):
                     dtype=filler.dtype,
                     role=column.role,
                     padding=filler[()],
+                    sides=column.sides,
                 )
                 self.schema[key] = mask
 
@@ -201,14 +213,21 @@ class _Padding(Transform):
 
     def _lengths(self, rows: Rows, name: str) -> np.ndarray:
         column = self._columns[name]
+        if column.any_size:
+            return np.array([len(masks) for masks in rows[name]])
         lengths = np.full(len(rows), column.shape[0] or 0)
         for take, slots in rows.parts(name) if column.ragged else ():
             lengths[slots] = spans(take)[1]
         return lengths
 
+    def _item(self, rows: Rows, name: str) -> tuple[int, ...]:
+        """The shape of one entry. Of masks that differ in size, that of the first row's."""
+        shape = self._columns[name].shape[1:]
+        return rows[name][0].shape[1:] if None in shape else shape
+
     def _check(self, rows: Rows, name: str, lengths: np.ndarray, width: int) -> None:
         limit, filler = self._limits[name], self._fillers[name]
-        item = math.prod(self._columns[name].shape[1:]) * filler.itemsize
+        item = math.prod(self._item(rows, name)) * filler.itemsize
         if limit and not self._step.truncate and lengths.max() > limit:
             cause = f"length={limit}. Raise `length`"
         elif len(rows) * width * item > MAX_BATCH_BYTES:
@@ -229,10 +248,18 @@ class _Padding(Transform):
         # Without `truncate` this cuts only partners from other steps, which this step drops.
         kept = np.minimum(lengths, self._limits[name] or width)
         left, ends = step.side == "left", step.truncate == "left"
-        out = rows.work.empty((len(rows), width, *column.shape[1:]), filler.dtype)
-        out[...] = filler
-        if column.ragged:
-            flat = out.reshape(-1, *column.shape[1:])
+        if column.any_size:
+            out = np.empty(len(rows), object)
+        else:
+            out = rows.work.empty((len(rows), width, *self._item(rows, name)), filler.dtype)
+            out[...] = filler
+        if column.any_size:
+            for row, (masks, count) in enumerate(zip(rows[name], kept.tolist(), strict=True)):
+                out[row] = np.full((width, *masks.shape[1:]), filler)
+                target, first = (width - count) * left, (len(masks) - count) * ends
+                out[row][target : target + count] = masks[first : first + count]
+        elif column.ragged:
+            flat = out.reshape(-1, *out.shape[2:])
             for take, slots in rows.parts(name):
                 (firsts, own), count = spans(take), kept[slots]
                 targets = (slots + 1) * width - count if left else slots * width
