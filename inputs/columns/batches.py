@@ -6,12 +6,14 @@ import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns.kind import DENSE, Kind
+from towerfeed.inputs.columns.packed_text import PackedText
 from towerfeed.inputs.columns.ragged import RAGGED, Ragged
 from towerfeed.inputs.columns.schema import Batch, Column, Schema
 from towerfeed.inputs.columns.sparse import SPARSE, SparseRows
 from towerfeed.inputs.columns.text import TEXT
 
-_JOINED_BY: dict[type, Kind] = {SparseRows: SPARSE, Ragged: RAGGED}  # Other values are arrays.
+# Other values are arrays.
+_JOINED_BY: dict[type, Kind] = {SparseRows: SPARSE, Ragged: RAGGED, PackedText: TEXT}
 
 
 def kind_of(column: Column) -> Kind:

@@ -17,6 +17,7 @@ class Width:
         computed: Columns whose lengths only computing reveals. They count with their longest real
             row among those that this process gives of the step.
         left: Padding comes first in a row.
+        factor: How many times each of `stored` counts.
     """
 
     least: int = 0
@@ -24,6 +25,7 @@ class Width:
     stored: tuple[str, ...] = ()
     computed: tuple[str, ...] = ()
     left: bool = False
+    factor: int = 1
 
     @property
     def varies(self) -> bool:
@@ -33,7 +35,7 @@ class Width:
         """From the `longest` row of each stored column, and `lengths` that must also fit."""
         if not self.varies:
             return self.least
-        most = max([1, *lengths, *(longest[name] for name in self.stored)])
+        most = max([1, *lengths, *(self.factor * longest[name] for name in self.stored)])
         return max(self.least, -(-most // self.multiple) * self.multiple)
 
     def cut(self, values: np.ndarray, width: int) -> np.ndarray:

@@ -123,7 +123,9 @@ class BatchBuilder:
         rows = np.arange(min(count, len(source)))
         return self._fetcher.fetch([Piece(rows, rows, source, rows)], False)
 
-    def _longest(self, position: int, real: np.ndarray, step: list[Fetched] | None) -> dict[str, int]:
+    def _longest(
+        self, position: int, real: np.ndarray, step: list[Fetched] | None
+    ) -> dict[str, int]:
         """`Rows.longest` of the step that has `position`, from its `real` rows if `step` has them.
 
         A step that is all padding goes by the source's first row.

@@ -43,7 +43,9 @@ def padded(
             values = None if values is None else rule.cut(values, width)
         if sides := column.sides:
             held = values.values[None] if isinstance(values, Ragged) else values
-            size = sides.of(rows.longest, _NO_SIZES) if held is None else held.shape[1 + sides.axis :]
+            size = (
+                sides.of(rows.longest, _NO_SIZES) if held is None else held.shape[1 + sides.axis :]
+            )
             column = dataclasses.replace(column, shape=sides.shape(column.shape, size[:2]))
         kind = kind_of(column)
         parts = [(Take(kind.blank(column, 1), np.zeros(len(empty), np.int64)), empty)]

@@ -118,7 +118,9 @@ def plan(source: Source, options: FeedOptions, seed: int) -> Schedule:
         with BatchBuilder(dataclasses.replace(schedule, chain=chain)) as builder:
             return builder.sample()
 
-    chain = bind(options.recipe, source.schema, bool(options.evaluate), sample)
+    evaluate, key = bool(options.evaluate), options.group_by
+    key = key if isinstance(key, str) else None
+    chain = bind(options.recipe, source.schema, evaluate, sample, options.batch_size, key)
     schedule = dataclasses.replace(schedule, chain=chain)
     if options.batch_size * schedule.row_bytes > MAX_BATCH_BYTES:
         raise ValueError(

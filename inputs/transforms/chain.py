@@ -12,7 +12,7 @@ import numpy as np
 from towerfeed.inputs.columns.roles import with_released_roles
 from towerfeed.inputs.columns.schema import Column, Schema
 from towerfeed.inputs.transforms.rows import Rows
-from towerfeed.inputs.transforms.sizes import Stacking
+from towerfeed.inputs.transforms.sizes import check_may_follow, stacking
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Target, Transform
 
 Steps = Step | Sequence[Step]
@@ -74,7 +74,12 @@ def steps_of(recipe: Any) -> tuple[Step, ...]:
 
 
 def bind(
-    steps: Sequence[Step], schema: Schema, evaluate: bool, sample: Callable[[Chain], Rows]
+    steps: Sequence[Step],
+    schema: Schema,
+    evaluate: bool,
+    sample: Callable[[Chain], Rows],
+    batch_size: int,
+    group_by: str | None,
 ) -> Chain:
     """`sample(chain)` runs a chain on a few of the source's rows."""
     unpacked = [pair for step in steps for pair in step.unpacked(Target())]
@@ -84,8 +89,9 @@ def bind(
         return sample(functools.reduce(Chain.then, transforms, Chain(schema)).for_sample())
 
     keys = frozenset(target.key or "image" for _, target in unpacked)
-    context = BindContext(schema, evaluate, 0, run, keys=keys)
-    chain = _of_one_size(_bound(unpacked, context), context)
+    context = BindContext(schema, evaluate, 0, run, keys=keys, stored=schema, group_by=group_by)
+    context = dataclasses.replace(context, sizes_may_differ=batch_size == 1)
+    chain = _of_one_size(_bound(unpacked, context), context, batch_size)
     chain = dataclasses.replace(chain, schema=with_released_roles(chain.schema))
     if not chain.transforms:
         return chain
@@ -110,6 +116,8 @@ def _bound(unpacked: Sequence[tuple[Step, Target]], outer: BindContext) -> Chain
             groups.append((place, step, target))
     chain = Chain(outer.schema)
     for number, (place, step, target) in enumerate(groups):
+        check_may_follow(step, chain.schema)
+        pads = any(later.pads_images for _, later, _ in groups[number + 1 :])
         chain = chain if step.takes_any_size else _of_one_size(chain, outer)
         context = dataclasses.replace(
             outer,
@@ -118,6 +126,8 @@ def _bound(unpacked: Sequence[tuple[Step, Target]], outer: BindContext) -> Chain
             sample=functools.partial(outer.sample, *chain.transforms),
             target=target,
             resized=functools.partial(_resized, groups[number + 1 :], outer),
+            before=(*outer.before, *chain.transforms),
+            sizes_may_differ=outer.sizes_may_differ or pads,
         )
         chain = chain.then(step.bind(context))
     return chain
@@ -138,10 +148,12 @@ def _resized(
     return outer.resized(schema) | found
 
 
-def _of_one_size(chain: Chain, outer: BindContext) -> Chain:
+def _of_one_size(chain: Chain, outer: BindContext, batch_size: int | None = None) -> Chain:
+    """For a step that needs it, or with `batch_size`, for the batch."""
     if not any(column.any_size for column in chain.schema.values()):
         return chain
-    return chain.then(Stacking(chain.schema, outer.sample(*chain.transforms)))
+    sample = outer.sample(*chain.transforms)
+    return chain.then(stacking(chain.schema, chain.needs, sample, batch_size))
 
 
 def _described(value: Any) -> Any:

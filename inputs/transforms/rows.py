@@ -59,10 +59,14 @@ class StepPlan(Protocol):
         place: Its step's place in the recipe. It finds earlier plans' entries in `rows.longest`.
     """
 
-    image: str | None
-    keys: Sequence[str]
-    sides: Sequence[str]
-    place: int
+    @property
+    def image(self) -> str | None: ...
+    @property
+    def keys(self) -> Sequence[str]: ...
+    @property
+    def sides(self) -> Sequence[str]: ...
+    @property
+    def place(self) -> int: ...
 
     def __call__(self, rows: Rows, sizes: np.ndarray) -> Sequence[int]:
         """From the rows of a global step whose headers can be read, if any, and their `sizes`."""

@@ -141,7 +141,9 @@ class Stacking(Transform):
             shapes = sorted(set(self._shapes(sample, name))) if len(sample) else []
             column = dataclasses.replace(given, padding=0)
             if len(shapes) == 1:
-                self.schema[name] = self._sampled[name] = dataclasses.replace(column, shape=shapes[0])
+                self.schema[name] = self._sampled[name] = dataclasses.replace(
+                    column, shape=shapes[0]
+                )
             if name in steps:
                 self.schema[name] = by_step(column, steps[name])
             elif len(shapes) != 1:
@@ -177,35 +179,44 @@ class Stacking(Transform):
         return rows.replace(stacked)
 
 
-def stacking(schema: Schema, needs: Needs, sample: Rows, last: bool, single: bool) -> Transform:
-    """What makes images of any size dense, for a step or, if `last`, for the batch.
+def stacking(schema: Schema, needs: Needs, sample: Rows, batch_size: int | None) -> Stacking:
+    """What makes images of any size dense: for a batch, or with None, for a step that follows.
 
-    A step's rows share a size of their own if there is a `single` one, or if they have a bucket.
+    A batch's rows share a size of their own if there is only one, or if they have a bucket.
     """
     steps = {}
     for name, column in schema.items() if len(sample) else ():
         if not column.any_size or (axis := free_axis(column)) is None:
             continue
         usual = tuple(sizes_of(sample[name], axis)[0].tolist())
-        if needs.plans and not last:
+        if needs.plans and not batch_size:
             raise ValueError(
                 f"After ResizeToBucket, {name!r} changes its size from step to step, and a later "
                 "step needs one size for all. Put that step before ResizeToBucket, or use MapRows."
             )
+        # Only a rank that has no real row goes by these rules.
         if needs.plans:
-            found = [p.sides for p in needs.plans if usual == tuple(map(sample.longest.get, p.sides))]
-            rules = [Width(side, computed=(name,)) for side in usual]
-            rules = [Width(stored=(key,)) for key in found[0]] if len(found) == 1 else rules
+            rules = _bucket_rules(name, usual, needs, sample)
             steps[name] = Sides(axis, rules[0], rules[1], usual)
-        elif last and single and not needs.partners:
+        elif batch_size == 1 and not needs.partners:
             steps[name] = Sides(axis, Width(usual[0]), Width(usual[1]), usual)
     return Stacking(schema, sample, steps)
+
+
+def _bucket_rules(name: str, size: tuple[int, ...], needs: Needs, sample: Rows) -> list[Width]:
+    """Those of the one bucket that has, in the sample, this `size` or a whole fraction of it."""
+    found = []
+    for plan in needs.plans:
+        factor = size[0] // sample.longest[plan.sides[0]]
+        if size == tuple(factor * sample.longest[side] for side in plan.sides):
+            found.append([Width(stored=(side,), factor=factor) for side in plan.sides])
+    return found[0] if len(found) == 1 else [Width(side, computed=(name,)) for side in size]
 
 
 def check_may_follow(step: Step, schema: Schema) -> None:
     """Refuses a step that cannot take images at the size of their step."""
     padded = [name for name, column in schema.items() if column.sides]
-    if padded and not getattr(step, "takes_padded_images", False):
+    if padded and not step.takes_padded_images:
         raise ValueError(
             f"After PadImages, {padded[0]!r} changes its size from step to step, which "
             f"{type(step).__name__} cannot take. Put it before PadImages, or give that a `size`."

@@ -8,9 +8,11 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from towerfeed.inputs.columns.schema import Schema
 from towerfeed.inputs.rows.processes import ProcessPool
-from towerfeed.inputs.transforms.rows import Rows
+from towerfeed.inputs.transforms.rows import Rows, StepPlan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +24,14 @@ class Needs:
         partners: Each row's partner among the rows, for `rows.partners()`.
         longest: The source's ragged columns whose greatest length it finds in `rows.longest`.
         pools: Its processes, which iterators and loaders hold for as long as they last.
+        plans: What finds the size of the whole global step's images, also for `rows.longest`.
     """
 
     all_cores: bool = False
     partners: bool = False
     longest: frozenset[str] = frozenset()
     pools: frozenset[ProcessPool] = frozenset()
+    plans: frozenset[StepPlan] = frozenset()
 
     def __or__(self, other: Needs) -> Needs:
         return Needs(*map(operator.or_, vars(self).values(), vars(other).values()))
@@ -38,14 +42,24 @@ class Transform:
 
     Its output is the columns in `schema`, `index` among them. The last one may add `aliases`,
     {further key: the column that it repeats}, and `constants`, Python values for tower dicts.
+
+    Attributes:
+        sized_by: {each output whose sizes `sizes_after` gives: the one input that decides them}.
+        size_keys: The other input columns that `sizes_after` reads.
     """
 
     schema: Schema
     needs = Needs()
     aliases: Mapping[str, str] = {}
     constants: Mapping[str, int] = {}
+    sized_by: Mapping[str, str] = {}
+    size_keys: tuple[str, ...] = ()
 
     def __call__(self, rows: Rows) -> Rows:
+        raise NotImplementedError
+
+    def sizes_after(self, rows: Rows, sizes: np.ndarray) -> dict[str, np.ndarray]:
+        """Heights and widths, [rows, 2], from the input's. The rows have only the `size_keys`."""
         raise NotImplementedError
 
     def for_sample(self) -> Transform:
@@ -88,6 +102,10 @@ class BindContext:
         seen: How many steps of each class have been bound. A step that draws by it adds itself.
         resized: Of a step's output columns, the pictures to which the steps that follow give one
             size, as columns of any size.
+        stored: The source's columns.
+        before: The transforms that come between those and this step.
+        group_by: The key of the column that the feed is grouped by.
+        sizes_may_differ: A later step pads images to one size, or a step has only one row.
     """
 
     schema: Schema
@@ -98,10 +116,17 @@ class BindContext:
     keys: frozenset[str] = frozenset()
     seen: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     resized: Callable[[Schema], Schema] = lambda schema: {}
+    stored: Schema = dataclasses.field(default_factory=dict)
+    before: tuple[Transform, ...] = ()
+    group_by: str | None = None
+    sizes_may_differ: bool = False
 
 
 class Step:
     """One step of a recipe, as a frozen dataclass whose fields decide the stream."""
+
+    pads_images = False  # It gives each step's images one size, whatever theirs.
+    takes_padded_images = False  # Their size may differ from step to step.
 
     @property
     def takes_any_size(self) -> bool:

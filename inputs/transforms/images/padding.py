@@ -44,7 +44,7 @@ class PadImages(Step):
     size: Size | None = None
     multiple: int = 32
 
-    takes_any_size = True
+    takes_any_size = pads_images = True
 
     def __post_init__(self) -> None:
         size = None if self.size is None else arguments.size(self.size)
@@ -64,7 +64,7 @@ class _PadAndNormalize(Step):
     pad: PadImages
     normalize: Normalize
 
-    takes_any_size = True
+    takes_any_size = pads_images = True
 
     def bind(self, context: BindContext) -> Transform:
         return _Padding(self.pad, context, self.normalize)
@@ -135,23 +135,28 @@ class _Largest:
         return [side for name in self._names for side in known[name].max(0).tolist()]
 
 
-def _pictures(context: BindContext, image: str, before: Sequence[Transform]) -> list[str]:
-    """The image, all pictures of any size, and those of the image's size that follow it."""
-    schema, own = with_released_roles(before[-1].schema if before else context.schema), {image}
-    own |= {*context.target.masks, *context.target.images}
-    own |= {name for each in before if image in each.sized_by for name in each.sized_by}
-    own |= {n for n, c in schema.items() if c.role in (Role.MASK, Role.INSTANCE_MASKS)}
-    sized = {
-        name: None if column.any_size else column.shape[_axis(column) :][:2]
-        for name, column in schema.items()
-        if free_axis(column) is not None or (name in own and len(column.shape) > 1)
-    }
-    if image not in sized:
+def _pictures(
+    context: BindContext, image: str, before: Sequence[Transform], sample: Rows
+) -> dict[str, int]:
+    """The image, what follows it and all pictures of any size, each as a factor of the image."""
+    schema = with_released_roles(before[-1].schema if before else context.schema)
+    if len(schema[image].shape) < 2 or (schema[image].ragged and free_axis(schema[image]) is None):
         raise ValueError(
             f"PadImages takes pictures, but {image!r} has rows of {schema[image]}. Choose another "
             "column with Compose(steps, key=...), or pad sequences with PadSequences."
         )
-    return [name for name, size in sized.items() if size in (None, sized[image])]
+    own = {image, *context.target.masks, *context.target.images}
+    own |= {name for each in before if image in each.sized_by for name in each.sized_by}
+    own |= {n for n, c in schema.items() if c.role in (Role.MASK, Role.INSTANCE_MASKS)}
+
+    def sizes(name: str) -> np.ndarray:
+        return sizes_of(sample[name], _axis(schema[name])) if len(sample) else np.ones((1, 2), int)
+
+    factors = {name: 1 for name, column in schema.items() if free_axis(column) is not None}
+    for name in [name for name in schema if name in own and len(schema[name].shape) > 1]:
+        factor = int(sizes(name)[0, 0] // sizes(image)[0, 0])
+        factors |= {name: factor} if (sizes(name) == factor * sizes(image)).all() else {}
+    return factors
 
 
 def _black(normalize: Normalize, column: Column) -> np.ndarray:
@@ -177,18 +182,17 @@ class _Padding(Transform):
             if column.role is Role.MASK
         }
         self._image, self._sides, self._fills = image, dict[str, Sides](), dict[str, Any]()
-        self._planned = collections.defaultdict[_Origin, list[str]](list)
-        sample = None if step.size else context.sample(*self._first.transforms)
-        for name in _pictures(context, image, before):
-            column = self.schema[name]
-            sides = self._sides[name] = self._rule(name, column, context, before, sample)
-            self._fills[name] = FILL if name in masks else 0
-            if name in masks:
-                dtype = np.promote_types(column.dtype, np.uint8)
+        planned = collections.defaultdict[_Origin, list[str]](list)
+        sample = context.sample(*self._first.transforms)
+        for name, factor in _pictures(context, image, before, sample).items():
+            column, origin = self.schema[name], _origin(name, context.stored, before)
+            sides = self._sides[name] = self._rule(name, factor, origin, context.place, sample)
+            if sides.height.stored and origin:
+                planned[origin].append(name)
+            self._fills[name] = _black(normalize, column) if normalize and name == image else 0
+            if name in masks and column.role is not Role.INSTANCE_MASKS:
+                self._fills[name], dtype = FILL, np.promote_types(column.dtype, np.uint8)
                 column = dataclasses.replace(column, dtype=dtype, role=Role.MASK, padding=FILL)
-            elif normalize and name in given and column.dtype.name == normalize.dtype:
-                was_float = given[name].dtype == column.dtype
-                self._fills[name] = 0 if was_float else _black(normalize, column)
             shape = sides.shape(column.shape, sides.usual)
             fixed = not (sides.height.varies or sides.width.varies)
             self.schema[name] = (
@@ -198,26 +202,22 @@ class _Padding(Transform):
         if self._key in given:
             raise ValueError(f"PadImages adds {self._key!r} itself. Rename the column.")
         self.schema[self._key] = Column((2,), np.int64)
-        plans = [_Largest(origin, names, context.place) for origin, names in self._planned.items()]
+        plans = [_Largest(origin, names, context.place) for origin, names in planned.items()]
         self.needs = self._first.needs | Needs(plans=frozenset(plans))
 
     def _rule(
-        self,
-        name: str,
-        column: Column,
-        context: BindContext,
-        before: Sequence[Transform],
-        sample: Rows | None,
+        self, name: str, factor: int, origin: _Origin | None, place: int, sample: Rows
     ) -> Sides:
-        axis, multiple = _axis(column), self._step.multiple
-        if sample is None or not column.any_size:
-            own = column.shape[axis : axis + 2]
-            size: Any = self._step.size or tuple(-(-side // multiple) * multiple for side in own)
+        column, multiple = self.schema[name], factor * self._step.multiple
+        axis = _axis(column)
+        if self._step.size or not column.any_size:
+            if self._step.size:
+                size = tuple(factor * side for side in arguments.size(self._step.size))
+            else:
+                size = tuple(-(-side // multiple) * multiple for side in column.shape[axis:][:2])
             return Sides(axis, Width(size[0]), Width(size[1]), size)
-        rules = [Width(0, multiple, computed=(name,))] * 2
-        if origin := _origin(name, context.stored, before):
-            self._planned[origin].append(name)
-            rules = [Width(0, multiple, stored=(key,)) for key in _keys(name, context.place)]
+        stored = [Width(0, multiple, stored=(key,)) for key in _keys(name, place)]
+        rules = stored if origin else [Width(0, multiple, computed=(name,))] * 2
         usual = sizes_of(sample[name] if len(sample) else (), axis).max(0, initial=multiple)
         return Sides(axis, rules[0], rules[1], tuple(usual.tolist()))
 
