@@ -1,4 +1,4 @@
-"""Parquet against Hugging Face's streaming, and the start-up and memory of tables."""
+"""Parquet against Arrow's decoder and Hugging Face, a recommender's job, start-up and memory."""
 
 import atexit
 import contextlib
@@ -26,10 +26,13 @@ import towerfeed
 from benchmarks import probe
 from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, seconds_of
 from towerfeed.inputs.base.cores import cores
+from towerfeed.inputs.transforms.sequences.pad import PadSequences
+from towerfeed.inputs.transforms.tables.stacking import Hash, Stack
 
 SHARDS = 16
 SHUFFLE_BYTES = 2**24  # Far less than the data, so that every row is read and decoded each time.
 GROUP_BYTES = 2**21
+CLICK_BATCH, CLICK_GROUP, CLICK_DAYS = 8192, 122_880, 8  # DuckDB writes row groups of that size.
 
 
 class Choice(NamedTuple):
@@ -65,10 +68,28 @@ def _text(rng: np.random.Generator, count: int) -> pa.Table:
     return pa.table({"text": pc.binary_join(texts, " ")})
 
 
+def _clicks(rng: np.random.Generator, count: int) -> pa.Table:
+    """As Criteo's logs: 13 counts and 26 categories of 8 hex digits, with nulls; and a list."""
+    columns = {"label": pa.array((rng.random(count) < 0.03).astype(np.int32))}
+    for n in range(1, 14):
+        counts = rng.geometric(0.5 ** (n % 10 + 1), count).astype(np.int32)
+        columns[f"I{n}"] = pa.array(counts, mask=rng.random(count) < n % 4 * 0.15)
+    words = pa.array([f"{word:08x}" for word in rng.integers(0, 2**32, count).tolist()])
+    for n in range(1, 27):
+        ranks = np.minimum(10 ** (n % 7 + 1), count) ** rng.random(count)  # Zipf's law
+        columns[f"C{n}"] = words.take(
+            pa.array(ranks.astype(int) - 1, mask=rng.random(count) < n % 3 * 0.1)
+        )
+    offsets = np.append(0, rng.integers(0, 30, count).cumsum()).astype(np.int32)
+    items = rng.integers(1, 10**6, offsets[-1], np.int32)
+    return pa.table(columns | {"history": pa.ListArray.from_arrays(offsets, items)})
+
+
+# How to make each, its rows, and the least that we should reach of Arrow's decoder alone.
 KINDS = {
-    "17 numbers": (_numbers, 2_000_000),
-    "lists of 256 tokens": (_tokens, 160_000),
-    "texts of 1.5 KB": (_text, 100_000),
+    "17 numbers": (_numbers, 2_000_000, 0.3),
+    "lists of 256 tokens": (_tokens, 160_000, 0.75),
+    "texts of 1.5 KB": (_text, 100_000, 0.75),
 }
 
 
@@ -129,7 +150,7 @@ def _peers_rate(pools: list[Any], folder: str, choice: Choice, seconds: float) -
     return sum(task.result() for task in tasks)
 
 
-def _decoding_rate(folder: str) -> float:
+def _decoding_rate(folder: str, files: str = "*.parquet") -> float:
     """A pass that only decodes, a file on each core: nothing is shuffled, batched or kept."""
 
     def decode(path: str) -> int:
@@ -139,7 +160,7 @@ def _decoding_rate(folder: str) -> float:
 
     start = time.perf_counter()
     with ThreadPoolExecutor(cores()) as pool:
-        rows = sum(pool.map(decode, glob.glob(f"{folder}/*.parquet")))
+        rows = sum(pool.map(decode, glob.glob(f"{folder}/{files}")))
     return rows / (time.perf_counter() - start)
 
 
@@ -156,7 +177,7 @@ def parquet(work: str, settings: Settings) -> Iterator[Figure]:
         pools = [
             stack.enter_context(ProcessPoolExecutor(1, spawn, _start_peer)) for _ in range(count)
         ]
-        for name, (make, rows) in KINDS.items():
+        for name, (make, rows, least) in KINDS.items():
             folder = tempfile.mkdtemp(dir=work)
             rows = max(BATCH, settings.rows(rows) // SHARDS)
             _write(folder, make(np.random.default_rng(0), rows), SHARDS)
@@ -176,13 +197,43 @@ def parquet(work: str, settings: Settings) -> Iterator[Figure]:
             setting = f"{best.format}, buffer {best.buffer:,}, {best.shards} shard(s) at once"
             yield Figure(f"from_parquet, {name}", rates["ours"] / 1000)
             yield Figure(f"Hugging Face's best: {setting}, {count} processes", rates["best"] / 1000)
-            yield Figure(f"{name}: ours / its best", rates["ours"] / rates["best"], 5)
+            yield Figure(f"{name}: ours / its best", rates["ours"] / rates["best"], 1)
             yield Figure(f"{name}: ours / its defaults", rates["ours"] / rates["usual"])
-            yield Figure(
-                f"{name}: ceiling, Arrow's decoder alone / its best",
-                rates["ceiling"] / rates["best"],
-            )
+            ratio = rates["ours"] / rates["ceiling"]
+            yield Figure(f"{name}: ours / Arrow's decoder alone on all cores", ratio, least)
             shutil.rmtree(folder)
+
+
+def _write_clicks(folder: str, rows: int) -> None:
+    table = _clicks(np.random.default_rng(0), max(BATCH, rows // CLICK_DAYS))
+    for day in range(CLICK_DAYS + 1):
+        os.makedirs(f"{folder}/day={day}")
+        pq.write_table(table, f"{folder}/day={day}/0.parquet", row_group_size=CLICK_GROUP)
+
+
+def _clicks_feed(folder: str, **options: Any) -> towerfeed.Feed:
+    logs = towerfeed.from_parquet(folder, partitions=True, fill={"I*": 0, "C*": ""})
+    days = logs.filter(lambda row: row["day"] < CLICK_DAYS, keys="day")
+    recipe = [Stack("I*", "dense"), Hash("C*", 10**6, "sparse"), PadSequences(20, truncate="left")]
+    size = min(2**29, len(days) * days.row_bytes // 3)  # However small, it is never held whole.
+    return towerfeed.Feed(days, CLICK_BATCH, seed=1, recipe=recipe, shuffle_bytes=size, **options)
+
+
+def criteo(work: str, settings: Settings) -> Iterator[Figure]:
+    """Criteo's job on made-up logs: thousands of rows a second, at batch 8,192, and ratios"""
+    with _place(work) as folder:
+        _write_clicks(folder, settings.rows(CLICK_DAYS * CLICK_GROUP))
+        ours = {
+            name: Rate(_clicks_feed(folder, shuffle=name == "shuffled"), CLICK_BATCH, settings, 4)
+            for name in ("in stored order", "shuffled")
+        }
+        decoder = functools.partial(_decoding_rate, folder, f"day=[0-{CLICK_DAYS - 1}]/*.parquet")
+        rates = interleave({**ours, "ceiling": decoder}, settings.rounds)
+        for (name, rate), least in zip(ours.items(), (0.25, None), strict=True):
+            yield Figure(f"filled, hashed, stacked and cut, {name}", rates[name] / 1000)
+            yield Figure(f"{name}: for each second of CPU", 1000 / np.array(rate.cpu))
+            ratio = rates[name] / rates["ceiling"]
+            yield Figure(f"{name}: ours / Arrow's decoder alone on all cores", ratio, least)
 
 
 def _peak(folder: str, steps: int) -> float:

@@ -2,16 +2,25 @@
 
 import numpy as np
 
-from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled
+from towerfeed.inputs.native.jit import Kernel, Value, Variable, compiled, repeat
+
+_LANES = 8
+
+
+def _at(k: Kernel, table: Value, index: Value) -> Value:
+    """An int64 array's item, or one for each lane."""
+    if not index.lanes:
+        return k.load(table + index * 8)
+    return repeat([k.load(table + index[lane] * 8) for lane in range(index.lanes)], 1)
 
 
 def run_of(k: Kernel, starts: Value, runs: Value, place: Value) -> Value:
-    """`search` for one place, or 0. It has no branches, which shuffled places would mispredict."""
-    low, left = k.variable(), Variable(runs)
+    """`search` for a place or a vector, or 0. Shuffled places would mispredict any branch."""
+    low, left = Variable(place.like(0)), Variable(runs)
     with k.loop_while(lambda: left.get() > 1):
         half = left.get() >> 1
-        beyond = (place - k.load(starts + (low.get() + half) * 8)).shift_signed(63)
-        low.set(low.get() + (half & ~beyond))
+        beyond = (place - _at(k, starts, low.get() + half)).shift_signed(63)
+        low.set(low.get() + (~beyond & half))
         left.set(left.get() - half)
     return low.get()
 
@@ -19,11 +28,12 @@ def run_of(k: Kernel, starts: Value, runs: Value, place: Value) -> Value:
 @compiled(6)
 def _kernel(moved: bool, k: Kernel, *arguments: Value) -> None:
     out, places, count, starts, firsts, runs = arguments
-    for i in k.range(count):
-        place = k.load(places + i * 8)
+    for i, lanes in k.vectors(count, _LANES):
+        place = k.load(places + i * 8, lanes=lanes)
         found = run_of(k, starts, runs, place)
-        at = found * 8
-        k.store(out + i * 8, place - k.load(starts + at) + k.load(firsts + at) if moved else found)
+        if moved:
+            found = place - _at(k, starts, found) + _at(k, firsts, found)
+        k.store(out + i * 8, found)
 
 
 def search(starts: np.ndarray, places: np.ndarray, firsts: np.ndarray | None = None) -> np.ndarray:
