@@ -197,8 +197,12 @@ def parquet(work: str, settings: Settings) -> Iterator[Figure]:
             setting = f"{best.format}, buffer {best.buffer:,}, {best.shards} shard(s) at once"
             yield Figure(f"from_parquet, {name}", rates["ours"] / 1000)
             yield Figure(f"Hugging Face's best: {setting}, {count} processes", rates["best"] / 1000)
-            yield Figure(f"{name}: ours / its best", rates["ours"] / rates["best"], 1)
+            yield Figure(f"{name}: ours / its best", rates["ours"] / rates["best"], 5)
             yield Figure(f"{name}: ours / its defaults", rates["ours"] / rates["usual"])
+            yield Figure(
+                f"{name}: ceiling, Arrow's decoder alone / its best",
+                rates["ceiling"] / rates["best"],
+            )
             ratio = rates["ours"] / rates["ceiling"]
             yield Figure(f"{name}: ours / Arrow's decoder alone on all cores", ratio, least)
             shutil.rmtree(folder)

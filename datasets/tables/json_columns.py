@@ -11,6 +11,7 @@ from towerfeed.datasets.tables.arrow_leaves import OBJECT_BYTES, Leaf, Statistic
 from towerfeed.datasets.tables.json_fields import TYPES, VALUE_BYTES, Field, Place
 from towerfeed.datasets.tables.json_rows import RowParser, arrow_rows
 from towerfeed.datasets.tables.json_runs import Run
+from towerfeed.inputs.columns.patterns import matching
 
 # How values become text: all as JSON; all but nulls, which `fill` replaces; or all but nulls and
 # strings, for a `schema` to convert.
@@ -88,6 +89,7 @@ class JsonColumns:
         listed = [keys] if isinstance(keys, str) else renamed.values() or keys or ()
         self._keys, self._schema, self._fill = set(map(str, listed)), stored(schema), stored(fill)
         self._named = self._keys | self._schema | self._fill
+        self._patterns = list(self._fill)
         self._found: dict[str, _Found] = {}
         self.fill: dict[str, Any] = {}
         self.schema: dict[str, str] = {}
@@ -97,6 +99,9 @@ class JsonColumns:
 
     def _visit(self, field: Field, path: _Path) -> None:
         name, kind, null = "/".join(path.keys), field.kind, _first(path.null, field.null)
+        if kind != "object" and any(matching(key, [name]) for key in self._patterns):
+            self._fill.add(name)
+            self._named.add(name)
         why = _misfit(field, null) if not kind else None
         if kind and self._stays_text(name, field, path):
             plain = null and kind not in ("list", "object")
