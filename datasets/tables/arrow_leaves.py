@@ -192,12 +192,6 @@ def packed(values: Any) -> PackedText | None:
     return PackedText.of(values.buffers()[2] or b"", _items_in(values, dtype, len(values) + 1))
 
 
-def compact(values: Any) -> Any:
-    """`values`, copied if they are a slice that would keep much more memory than it needs."""
-    wasteful = values.get_total_buffer_size() > 1.25 * values.nbytes
-    return pa.concat_arrays([values]) if wasteful else values
-
-
 def null_mask(values: Any) -> np.ndarray:
     nulls = values.is_null()
     bits = np.frombuffer(nulls.buffers()[1], np.uint8)

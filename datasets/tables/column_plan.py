@@ -17,7 +17,6 @@ from towerfeed.datasets.shards.selection import Names, Selection, convert
 from towerfeed.datasets.tables.arrow_leaves import (
     Leaf,
     Statistics,
-    compact,
     null_mask,
     pa,
     packed,
@@ -66,8 +65,6 @@ class _ColumnDecoder:
     def rows(self, array: Any, path: list[str]) -> Any:
         """The rows of the leaf at `path` in a field. Raises Misfit."""
         (levels, values), column = unnest(array, path), self.column
-        if self.lends and not column.nbytes:  # A table copies the other columns at once.
-            values = compact(values)
         if not levels and not column.ragged:
             return self._packed(values) or self._items(values, column)
         if values.null_count == len(values) and (
@@ -231,6 +228,8 @@ class ColumnPlan:
         labelled: The first shard and the stored name of the column whose class names count.
     """
 
+    lends = False
+
     def __init__(
         self,
         shards: list[TableLeaves],
@@ -325,6 +324,7 @@ class ColumnPlan:
     def lending(self, names: Sequence[str]) -> "ColumnPlan":
         """One that decodes these columns for `Source.lend`, from batches that never change."""
         other = copy.copy(self)
+        other.lends = True
         other._decoders = {n: dataclasses.replace(self._decoders[n], lends=True) for n in names}
         return other
 

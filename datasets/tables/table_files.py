@@ -202,7 +202,10 @@ class TableFiles(Shards):
             for piece, own in split_rows(self._indexes[shard].arrays["starts"], rows):
                 for batch, at in cursor.pick((shard, piece), own, counted(shard, piece, leaves)):
                     low, high = at.item(0), at.item(-1) + 1
-                    yield take(batch.slice(low, high - low), at - low), len(at)
+                    part = take(batch.slice(low, high - low), at - low)
+                    if plan.lends and high - low == len(at) < len(batch):
+                        part = pa.concat_batches([part])  # A slice would keep the whole batch.
+                    yield part, len(at)
 
         def decode(wanted: list[Wanted]) -> Batch:
             parts, done = [], 0

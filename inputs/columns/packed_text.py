@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Allocate
-from towerfeed.inputs.columns.schema import Placed
+from towerfeed.inputs.columns.gather import gather
+from towerfeed.inputs.columns.schema import Placed, Take
 from towerfeed.inputs.native.jit import Kernel, Value, compiled
 
 _AHEAD = 4  # rows in flight
@@ -70,7 +71,7 @@ class PackedText:
         """Rows of several, each part in its slots."""
         spans = np.empty((sum(len(slots) for _, slots in parts), 2), np.int64)
         for (table, rows), slots in parts:
-            spans[slots] = table.spans.take(rows, 0)
+            gather(spans, slots, Take(table.spans, rows))
         return cls(spans, [take.table.owners for take, _ in parts])
 
     def replace(self, rows: np.ndarray, value: bytes) -> None:

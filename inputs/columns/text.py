@@ -81,6 +81,8 @@ class Text(Dense):
         return values.astype(column.dtype, copy=False) if fits else values.astype(object)
 
     def assemble(self, column: Column, parts: Sequence[Placed], allocate: Allocate) -> np.ndarray:
+        if all(isinstance(take.table, PackedText) for take, _ in parts):
+            return PackedText.assembled(parts)[:]
         out = np.empty((sum(len(slots) for _, slots in parts), *column.shape), object)
         for take, slots in parts:
             out[slots] = take.values()
