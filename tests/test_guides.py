@@ -146,7 +146,14 @@ def test_tables(capsys):
     write_parquet("data/train-0.parquet", pa.table({"image": images, "label": range(4)}))
     with h5py.File("data.h5", "w") as stored:
         stored["x"] = np.ones((8, 3))
+    for day in range(24):
+        Path(f"criteo/day={day}").mkdir(parents=True)
+        logs = {"I10": [day, None], "I2": [0.5, 1.5], "C1": ["a", None], "history": [[1], None]}
+        write_parquet(f"criteo/day={day}/0.parquet", pa.table(logs))
     names = run("docs/guides/tables.md")
+    clicks = first(names["clicks"])
+    assert clicks["day"][:48:2].tolist() == [*range(23), 0] and clicks["sparse"].shape == (8192, 1)
+    assert clicks["dense"][4:6].tolist() == [[0.5, 2], [1.5, 0]]
     assert capsys.readouterr().out == "(64,) int64\n(8, 224, 224, 3)\n"
     assert everything(names["trips"])["riders"].tolist() == [2, 1]
     assert first(towerfeed.Feed(names["arrays"], 4, seed=1))["x"].shape == (4, 3)

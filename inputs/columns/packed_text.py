@@ -11,9 +11,9 @@ import numpy as np
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.columns.gather import gather
 from towerfeed.inputs.columns.schema import Placed, Take
-from towerfeed.inputs.native.jit import Kernel, Value, compiled
+from towerfeed.inputs.native.jit import CACHE_LINE, Kernel, Value, compiled
 
-_AHEAD = 4  # rows in flight
+_AHEAD, _AHEAD_BYTES = 2, 4096  # Rows in flight, and the most of each.
 _HEADER = bytes.__basicsize__ - 1  # A bytes object's content follows this many bytes.
 
 
@@ -33,7 +33,11 @@ def _allocate_kernel(k: Kernel, out: Value, spans: Value, count: Value) -> None:
 @compiled(3)
 def _fill_kernel(k: Kernel, out: Value, spans: Value, count: Value) -> None:
     for i in k.range(count):
-        k.prefetch(k.load(spans + (i + _AHEAD).at_most(count - 1) * 16), 256)
+        later = (i + _AHEAD).at_most(count - 1)
+        (start, length), target = k.fields(spans + later * 16, 2), k.load(out + later * 8)
+        for offset in k.steps(length.at_most(_AHEAD_BYTES), CACHE_LINE):
+            k.prefetch(start + offset, 1)
+            k.prefetch(target + offset, 1)
         k.copy(k.load(out + i * 8) + _HEADER, *k.fields(spans + i * 16, 2))
 
 

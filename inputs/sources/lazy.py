@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towerfeed.inputs.columns.batches import mean_row_bytes
-from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.roles import column_with, in_place_of
 from towerfeed.inputs.columns.schema import Batch, Role, Schema, Take
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.access import RowNumbers
@@ -204,7 +204,8 @@ class Beside(Lazy):
     def __init__(self, base: Source, other: Source) -> None:
         self._other = other
         kept = {name: name for name in base.schema if name not in other.schema}
-        super().__init__(base, base.schema | other.schema, kept)
+        own = {n: in_place_of(base.schema.get(n), c) for n, c in other.schema.items()}
+        super().__init__(base, base.schema | own, kept)
         self.made_from = [base, other]
         if column_with(self.schema, Role.LABEL) in other.schema:
             self.classes = base.classes if other.classes is None else other.classes
