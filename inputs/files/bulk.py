@@ -158,6 +158,13 @@ def read_spans(
     return table[_CRC::_FIELDS].tolist() if done else None
 
 
+def read_any(
+    paths: Sequence[str], offsets: Sequence[int], sizes: Sequence[int], out: np.ndarray
+) -> None:
+    """Lays a range of each file end to end in `out`. What cannot be read stays as it was there."""
+    _run(paths, _table(offsets, sizes), _OPENS | _READS, out)
+
+
 def read_unchanged(paths: Sequence[str], rows: Sequence[Sequence[int]], out: np.ndarray) -> bool:
     """Lays a range of each file end to end in `out`. False if anything was amiss.
 
