@@ -7,6 +7,7 @@ import re
 import shutil
 from pathlib import Path
 
+import fsspec
 import h5py
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ import pytest
 import torch
 
 import towerfeed
-from tests import builders, tensors, tokenizers_made, warm  # noqa: F401  `tensors` makes eight logical CPUs.
+from tests import builders, s3, tensors, tokenizers_made, warm  # noqa: F401  `tensors` makes eight logical CPUs.
 from tests.shard_files import example, framed, tar
 from tests.support import ROOT, everything
 from tests.table_files import pictures, write_parquet
@@ -24,6 +25,7 @@ from towerfeed.commands import index
 jax.config.update("jax_num_cpu_devices", 8)
 
 IMAGES, _ = builders.rows(8, (30, 40, 3))
+bucket = s3.bucket
 
 
 def blocks(page):
@@ -300,6 +302,19 @@ def test_text(capsys):
     ]:
         assert labels[labels >= 0].tolist() == tokenizer.encode(right)
     assert "0.jsonl" in capsys.readouterr().out
+
+
+def test_stores(bucket, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", bucket.options)
+    for name, value in bucket.options.items():
+        monkeypatch.setenv(f"PARTNER_{name.upper()}", value)
+    for name in ("ours", "theirs"):
+        bucket.server.client.create_bucket(Bucket=name)
+        s3.Bucket(bucket.server, name).put("train/cat/0.png", builders.png(IMAGES[0]))
+    names = run("docs/guides/stores.md")
+    assert first(names["feed"])["part"].sum() == 2 and len(names["small"]) == 1
+    assert everything(names["sizes"])["size"].tolist() == [len(builders.png(IMAGES[0]))]
+    assert list(Path("downloads").rglob("*.blocks"))
 
 
 def test_inspecting(photos, capsys):

@@ -14,12 +14,14 @@ Usage: towerfeed COMMAND PATH [flags]           for photos, records, shards or t
 """
 
 import importlib
+import json
 import sys
 from typing import Any
 
 from absl import flags
 
 from towerfeed.flags import define_input_flags, program
+from towerfeed.inputs.files import storage
 
 _COMMANDS = ("info", "show", "verify", "bench", "index", "tokenize", "cache", "check")
 
@@ -41,13 +43,26 @@ def define_flags(values: flags.FlagValues) -> None:
     flags.DEFINE_integer("max_length", None, "tokenize: the most tokens in a row.", **own)
     flags.DEFINE_string("too_long", None, "tokenize: error, truncate or drop.", **own)
     flags.DEFINE_string("folder", None, "tokenize: where to cache.", **own)
+    flags.DEFINE_string("storage_options", None, "For URLs: their store's, as JSON.", **own)
+    flags.DEFINE_string("download_dir", None, "For URLs: where to keep what is fetched.", **own)
+
+
+def _located(values: flags.FlagValues, paths: list[str]) -> list[str]:
+    """The paths, and the flags that are paths, with the options for URLs."""
+    try:
+        options = json.loads(values.storage_options or "{}") | {}
+    except (ValueError, TypeError):  # Its text may hold a key.
+        raise ValueError("""--storage_options must be JSON, such as '{"anon": true}'.""") from None
+    for flag in (values["data_dir"], values["folder"]):
+        flag.value = storage.located(flag.value, options, values.download_dir)
+    return storage.located(paths, options, values.download_dir)
 
 
 def run(values: flags.FlagValues, words: list[str]) -> int | None:
     if not words or words[0] not in _COMMANDS:
         unexpected = f"Unexpected argument {words[0]!r}. " if words else ""
         raise ValueError(f"{unexpected}Name a command: {', '.join(_COMMANDS)}. See --help.")
-    name, *paths = words
+    name, paths = words[0], _located(values, words[1:])
     path = paths[0] if len(paths) == 1 else paths or None
     if name == "check" and paths:
         raise ValueError(f"check needs no data. To check {paths[0]}, use verify.")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from towerfeed.datasets.images.image_files import FolderWalk, nfc
-from towerfeed.datasets.images.images import _read_files as read_files
+from towerfeed.datasets.images.images import read_files
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files import storage, urls

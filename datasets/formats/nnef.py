@@ -102,6 +102,9 @@ def from_nnef(
     tensors: Mapping[str, storage.PathLike | Sequence[storage.PathLike]],
     *,
     layout: str | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """A source with a column for each tensor, read in place. Axis 0 is rows.
 
@@ -114,6 +117,7 @@ def from_nnef(
     columns = []
     for key, paths in tensors.items():
         listed = [paths] if isinstance(paths, (str, os.PathLike)) else paths
+        listed = storage.located(listed, storage_options, download_dir, download_limit)
         parts = [_tensor(path, key, layout) for path in listed]
         more = f" and {len(parts) - 1} more" if len(parts) > 1 else ""
         columns.append(Concat(parts, parts[0].name + more))

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import shutil
+import tempfile
 import threading
 import weakref
 from collections.abc import Iterator
@@ -20,6 +22,7 @@ from towerfeed.inputs.columns.batches import blank
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.known_files import file_or_none
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.sources import blocks
 from towerfeed.inputs.sources.content import files_key, source_key
@@ -53,19 +56,19 @@ class _Database:
 
     def __init__(self, path: str) -> None:
         self._lmdb, self.path, self.file = optional("lmdb", "lmdb"), path, File.at(path)
-        with self._explaining():
+        with self._explaining(), _on_disk(self.file) as local:
             # Even read-only, locking would write to the folder.
-            self._environment = self._lmdb.open(path, subdir=False, readonly=True, lock=False)
-            if not self._is_whole():
+            self._environment = self._lmdb.open(local, subdir=False, readonly=True, lock=False)
+            if not self._is_whole(local):
                 self._environment.close()  # Reading a page past the end would crash the process.
                 raise DataError(f"{path} is cut short. Replace it with a whole copy.")
         weakref.finalize(self, self._environment.close)
 
-    def _is_whole(self) -> bool:
+    def _is_whole(self, local: str) -> bool:
         pages, size = self._environment.info()["last_pgno"] + 1, self.file.size
         if pages * self._environment.stat()["psize"] <= size:
             return True
-        with open(self.path, "rb") as file:
+        with open(local, "rb") as file:
             return lmdb_pages.holds_all_entries(file, size)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,6 +79,8 @@ class _Database:
         """`stat`, if given, is what `File.at` said of the file before."""
         if stat is not None:
             _check_unchanged(path, stat)
+        if storage.is_url(path):
+            return cls(path)
         status = os.stat(path)
         with _opening:
             database = _databases.get((status.st_dev, status.st_ino)) or cls(path)
@@ -94,13 +99,26 @@ class _Database:
 
     @contextlib.contextmanager
     def cursor(self) -> Iterator[Any]:
-        _check_unchanged(self.path, self.file)
+        if not self.file.is_remote:
+            _check_unchanged(self.path, self.file)
         with self._explaining(), self._environment.begin() as transaction:
             yield transaction.cursor()
 
 
+@contextlib.contextmanager
+def _on_disk(file: File) -> Iterator[str]:
+    """LMDB maps its file, so a remote one is copied. The copy lasts while it is open."""
+    if not file.is_remote:
+        yield file.path
+        return
+    with tempfile.NamedTemporaryFile(prefix="towerfeed-") as copy:
+        shutil.copyfileobj(file.open(), copy, 2**24)
+        copy.flush()
+        yield copy.name
+
+
 def _check_unchanged(path: str, stat: object) -> None:
-    if not os.path.exists(path) or File.at(path) != stat:
+    if not storage.exists(path) or File.at(path) != stat:
         raise DataError(f"{path} has changed since it was opened. Start the program again.")
 
 
@@ -190,12 +208,24 @@ class _Datums(PartedSource):
         yield read
 
 
-def from_lmdb(path: storage.PathLike, *, size: int | tuple[int, int] | None = None) -> Source:
+def from_lmdb(
+    path: storage.PathLike,
+    *,
+    size: int | tuple[int, int] | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
+) -> Source:
     """`image` (CHW) and `label` from a database's folder or file, in key order.
 
     Raw and float images keep their stored colour order. Encoded ones become RGB or grey, resized
     to `size` if it is given.
     """
-    path = storage.normalise(path, "path")
-    file = os.path.join(path, "data.mdb") if os.path.isdir(path) else path
-    return _Datums(existing(file), None if size is None else sides("size", size))
+    path = storage.normalise(
+        storage.located(path, storage_options, download_dir, download_limit), "path"
+    )
+    if storage.is_url(path):
+        file = path if file_or_none(path) else os.path.join(path, "data.mdb")
+    else:
+        file = existing(os.path.join(path, "data.mdb") if os.path.isdir(path) else path)
+    return _Datums(file, None if size is None else sides("size", size))

@@ -6,7 +6,8 @@ import os
 import re
 import unicodedata
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from towerfeed.inputs.base.checks import existing
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import log, warn
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.known_files import KnownFiles
 from towerfeed.inputs.files.paths import is_leftover
 
 SIZED_SUFFIXES = (
@@ -38,6 +41,27 @@ def nfc(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
+def _spelled(path: str, part: str) -> str:
+    """A part of a path as a local copy has it. A web address escapes spaces and accents."""
+    return unquote(part) if path.startswith("http") else str(part)
+
+
+class _RemoteEntry(NamedTuple):
+    """As much of an os.DirEntry as a store has."""
+
+    path: str
+    folder: bool
+
+    def is_file(self) -> bool:
+        return not self.folder
+
+    def is_dir(self) -> bool:
+        return self.folder
+
+    def is_symlink(self) -> bool:
+        return False
+
+
 @dataclasses.dataclass
 class FolderWalk:
     """Lists images in sorted order, and notes what it passes over.
@@ -45,6 +69,7 @@ class FolderWalk:
     Attributes:
         sized: Whether to keep to `SIZED_SUFFIXES`, and sort names as they are spelled.
         skipped: The real path of a folder to leave out.
+        known: The versions of the remote files that it has met.
     """
 
     sized: bool = False
@@ -53,13 +78,19 @@ class FolderWalk:
     broken: list[str] = dataclasses.field(default_factory=list)
     loops: list[str] = dataclasses.field(default_factory=list)
     backups: list[str] = dataclasses.field(default_factory=list)
+    known: KnownFiles = dataclasses.field(default_factory=KnownFiles)
+    _remote: dict[str, dict[str, _RemoteEntry]] = dataclasses.field(default_factory=dict)
 
     def top(self, folder: str) -> tuple[dict[str, list[str]], list[str], list[str]]:
         """The images in and below each sub-folder, by its name; those beside them; broken links."""
         route, entries = (os.path.realpath(folder),), list(self._entries(folder))
         broken = list(self.broken)
         routes = {path: self._enter(path, route) for path, is_folder in entries if is_folder}
-        inside = {os.path.basename(p): self.below(p, inner) for p, inner in routes.items() if inner}
+        inside = {
+            _spelled(path, os.path.basename(path)): self.below(path, inner)
+            for path, inner in routes.items()
+            if inner
+        }
         return inside, [path for path, is_folder in entries if not is_folder], broken
 
     def below(self, folder: str, route: Route) -> list[str]:
@@ -85,12 +116,31 @@ class FolderWalk:
             self.backups.append(folder)
         return *route, real
 
+    def _listing(self, folder: str) -> Mapping[str, os.DirEntry[str] | _RemoteEntry]:
+        """A store is listed once, with all that is below the first folder that is asked for."""
+        if not storage.is_url(folder):
+            with os.scandir(folder) as listing:
+                return {entry.name: entry for entry in listing}
+        if (folder := folder.rstrip("/")) not in self._remote:
+            found: dict[str, dict[str, _RemoteEntry]] = {}
+            for path in self.known.listing(folder):
+                is_folder, path = path.endswith("/"), path.rstrip("/")
+                while len(path) > len(folder):
+                    above, _, name = path.rpartition("/")
+                    seen, entries = above in found, found.setdefault(above, {})
+                    entries[_spelled(path, name)] = _RemoteEntry(path, is_folder)
+                    if is_folder:
+                        found.setdefault(path, {})
+                    is_folder, path = True, "" if seen else storage.like(path, above)
+            if not found:
+                raise MissingDataError(f"{folder} is no folder, or holds no files. Check the path.")
+            self._remote |= found
+        return self._remote[folder]
+
     def _entries(self, folder: str) -> Iterable[tuple[str, bool]]:
         """(path, whether it is a folder) for folders and images. Only links need a system call."""
         suffixes = SIZED_SUFFIXES if self.sized else SUFFIXES
-        with os.scandir(folder) as listing:
-            entries = {entry.name: entry for entry in listing}
-        names = sorted(entries)
+        names = sorted(entries := self._listing(folder))
         if not self.sized and not all(map(str.isascii, names)):
             names.sort(key=nfc)
         for name in names:
@@ -144,20 +194,17 @@ class FolderWalk:
             )
 
 
-def local(path: Any, name: str) -> str:
+def _absolute(path: Any, name: str) -> str:
     """The absolute form of a path given as text, bytes or a path object."""
-    path = storage.normalise(os.fsdecode(path) if isinstance(path, bytes) else path, name)
-    if storage.is_url(path):
-        raise ValueError(
-            f"from_images reads local files, not {path}. Mount the store, or convert the photos "
-            "with write_records and read those from it."
-        )
-    return path
+    return storage.normalise(os.fsdecode(path) if isinstance(path, bytes) else path, name)
 
 
 def folder_at(path: Any, name: str) -> str:
-    """The absolute path of a folder that exists."""
-    path = local(path, name)
+    """The absolute path of a folder that exists, or a URL."""
+    if storage.is_url(path := _absolute(path, name)):
+        if "*" in path:
+            raise MissingDataError(f"{path} is a pattern. Pass the folder, or a list of files.")
+        return path.rstrip("/")
     if not os.path.exists(path) and re.search(r"[*?]", path):
         raise MissingDataError(
             f"{path} is a pattern, not a folder. Pass the folder, or "
@@ -168,8 +215,8 @@ def folder_at(path: Any, name: str) -> str:
     return existing(path, "folder")
 
 
-def listed(files: Any, name: str) -> list[str]:
-    """The absolute paths of a list or array of files, all of which exist."""
+def listed(files: Any, name: str, options: tuple[Any, ...] = ()) -> list[str]:
+    """The absolute paths of a list or array of files, with the `options` of `storage.located`."""
     if isinstance(files, (set, frozenset)):
         files = sorted(files, key=str)
     if not isinstance(files, Iterable) or isinstance(files, Mapping) or hasattr(files, "columns"):
@@ -186,10 +233,12 @@ def listed(files: Any, name: str) -> list[str]:
                 f"Item {at} of {name} is {item!r:.60}, not a path. Pass labels as `labels`, and "
                 "images that are already in memory to from_arrays or from_dataset."
             )
-    paths = [local(item, name) for item in items]
+    paths = [_absolute(item, name) for item in storage.located(items, *options)]
     if not paths:
         raise ValueError(f"{name} is an empty list. If it came from a glob, that matched nothing.")
-    known: set[str] = set()
+    known: set[str] = set(remote := [path for path in paths if not path.startswith("/")])
+    if remote:  # Any other that is missing is named when it is read.
+        File.at(remote[0])
     for folder, count in collections.Counter(path.rpartition("/")[0] for path in paths).items():
         if count >= _WORTH_LISTING and os.access(folder + "/", os.R_OK):
             with os.scandir(folder + "/") as listing:
@@ -207,14 +256,15 @@ def listed(files: Any, name: str) -> list[str]:
 
 def relative(paths: list[str], folder: str | None = None) -> list[str]:
     """The paths below `folder`; by default, below the deepest folder that holds them all."""
-    folder = folder or os.path.commonpath([os.path.dirname(end(paths)) for end in (min, max)])
+    # Not commonpath, which would drop a slash of "://".
+    folder = folder or os.path.commonprefix([min(paths), max(paths)]).rpartition("/")[0]  # noqa: RUF071
     start = len(folder.rstrip("/"))
-    return [nfc(path[start + 1 :]) for path in paths]
+    return [nfc(_spelled(path, str(path)[start + 1 :])) for path in paths]
 
 
-def paired(images: list[str], folder: str | None, masks: str) -> list[str]:
+def paired(images: list[str], folder: str | None, masks: str, known: KnownFiles) -> list[str]:
     """Each image's mask: the file with its path but for the type, or else with just its name."""
-    found = FolderWalk().below(masks, (os.path.realpath(masks),))
+    found = FolderWalk(known=known).below(masks, (os.path.realpath(masks),))
     by_path, by_name = collections.defaultdict(list), collections.defaultdict(list)
     for path, name in zip(found, relative(found, masks), strict=True):
         stem = os.path.splitext(name)[0]

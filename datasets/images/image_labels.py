@@ -11,6 +11,7 @@ import numpy as np
 from towerfeed.datasets.images.image_files import FolderWalk, nfc
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files.known_files import KnownFiles
 
 _SPLIT = re.compile(r"(?i)(\w+_)?(train(ing)?|test(ing)?|val(id(ation)?)?|eval|dev)(\d{4}|_set)?")
 _NUMBERED = re.compile(r"(\D*)(\d{1,18})")
@@ -24,6 +25,7 @@ class ImageList(NamedTuple):
     classes: list[str] | None = None
     masks: list[str] | None = None
     folder: str | None = None
+    known: KnownFiles | None = None
 
 
 def class_names(classes: Any) -> list[str] | None:

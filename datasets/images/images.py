@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,9 @@ from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.columns.text import objects
 from towerfeed.inputs.files import bulk, storage
+from towerfeed.inputs.files.files import read_ranges
+from towerfeed.inputs.files.known_files import KnownFiles
+from towerfeed.inputs.files.urls import Url
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import Colour
 from towerfeed.inputs.sources.access import Access, How
@@ -30,18 +33,21 @@ from towerfeed.inputs.sources.source import Keys, Reader, Source
 
 _SAMPLED_FILES = 64
 _SAMPLED_BYTES = 2**21  # of files that are decoded to look at their alpha
-_RUN = 32
+_RUN, _REMOTE_RUN = 32, 256
+_REMOTE_THREADS = 8  # Each has dozens of requests in flight.
 
 Files = storage.PathLike | Iterable[storage.PathLike | bytes]
 
 
-def read_file(path: str, any_size: bool = False) -> bytes:
+def _check_size(path: str, size: int, any_size: bool) -> None:
+    if size > MAX_ROW_BYTES and not any_size:
+        raise DataError(f"{path} passes the limit of {MAX_ROW_BYTES >> 20} MiB a file. Shrink it.")
+
+
+def _read_local(path: str, any_size: bool) -> bytes:
     try:
         with open(path, "rb") as file:
-            if not any_size and os.fstat(file.fileno()).st_size > MAX_ROW_BYTES:
-                raise DataError(
-                    f"{path} passes the limit of {MAX_ROW_BYTES >> 20} MiB a file. Shrink it."
-                )
+            _check_size(path, os.fstat(file.fileno()).st_size, any_size)
             return file.read()
     except FileNotFoundError as error:
         cause = "does not exist any more. Restore the file, or call from_images again without it"
@@ -52,24 +58,36 @@ def read_file(path: str, any_size: bool = False) -> bytes:
         raise OSError(error.errno, error.strerror, path) from error
 
 
-def _read_files(paths: list[str]) -> list[bytes]:
-    files: list[bytes] = []
-    for start in range(0, len(paths), _RUN):
+def _is_remote(paths: Sequence[str]) -> bool:
+    return any(isinstance(path, Url) for path in paths)
+
+
+def read_files(
+    paths: list[str], known: KnownFiles | None = None, any_size: bool = False
+) -> Iterator[bytes]:
+    """Each file's bytes, of which a few are read at a time."""
+    known, remote = known or KnownFiles(), _is_remote(paths)
+    for start in range(0, len(paths), step := _REMOTE_RUN if remote else _RUN):
         check_cancelled()
-        run = paths[start : start + _RUN]
-        files += bulk.whole_files(run, MAX_ROW_BYTES) or map(read_file, run)
-    return files
+        run = paths[start : start + step]
+        if remote:
+            for file in (files := known.files(run)):
+                _check_size(file.path, file.size, any_size)
+            yield from read_ranges([(file, 0, file.size) for file in files])
+        else:
+            whole = None if any_size else bulk.whole_files(run, MAX_ROW_BYTES)
+            yield from whole or (_read_local(path, any_size) for path in run)
 
 
 def _spread(paths: list[str]) -> list[str]:
     return paths[:: -(-len(paths) // _SAMPLED_FILES) or 1]
 
 
-def _size(path: str) -> int:
-    try:
-        return os.path.getsize(path)
-    except OSError:  # It is named when its row is read.
-        return 0
+def _sizes(paths: list[str], known: KnownFiles) -> list[int]:
+    """0 for a file that is not there, which is named when its row is read."""
+    if _is_remote(paths):
+        return [file.size if file else 0 for file in known.find(paths)]
+    return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]
 
 
 class Images(Source):
@@ -82,7 +100,10 @@ class Images(Source):
         image: Column,
         access: Access | None = None,
     ) -> None:
-        self.paths, self._labels, self.classes, self.mask_paths, self._folder = files
+        self.paths, self._labels, self.classes, self.mask_paths, self._folder, known = files
+        self._known = known or KnownFiles()
+        if not self._folder and _is_remote(_spread(self.paths)):
+            self._known.expect([*self.paths, *(self.mask_paths or ())])
         self._background, schema = background, {"image": image}
         if self._labels is not None:
             schema["label"] = Column(self._labels.shape[1:], self._labels.dtype)
@@ -95,7 +116,7 @@ class Images(Source):
             self._sample_alpha()
 
     def content_key(self) -> str:
-        files = paths_key(self.paths), paths_key(self.mask_paths or [])
+        files = paths_key(self.paths, self._known), paths_key(self.mask_paths or [], self._known)
         return source_key(self, files, self._labels, self._background)
 
     def origin(self, row: int) -> str:
@@ -123,11 +144,11 @@ class Images(Source):
     def _sample_alpha(self) -> None:
         room = _SAMPLED_BYTES
         others = [p for p in self.paths if not p[-5:].lower().endswith(image_files.JPEG_SUFFIXES)]
-        for path in _spread(others):
-            if (size := _size(path)) <= room:
+        for path, size in zip(others := _spread(others), _sizes(others, self._known), strict=True):
+            if size <= room:
                 room -= size
                 with contextlib.suppress(DataError, OSError):
-                    self._check_alpha(read_file(path), path)
+                    self._check_alpha(next(read_files([path], self._known)), path)
 
     def _check_alpha(self, data: bytes, path: str) -> None:
         if self._minds_alpha and picture.blank_without_alpha(data, path):
@@ -142,9 +163,12 @@ class EncodedImages(Images):
     """Each file's bytes, for a recipe to decode."""
 
     def __init__(self, files: ImageList, background: Colour | None) -> None:
-        self._sizes = [_size(path) for path in _spread(files.paths) + _spread(files.masks or [])]
-        mean = sum(self._sizes) // len(_spread(files.paths))
-        super().__init__(files, background, Column((), object), Access(How.ROWS, mean))
+        sample = _spread(files.paths) + _spread(files.masks or [])
+        self._sizes = _sizes(sample, files.known or KnownFiles())
+        access = Access(How.ROWS, sum(self._sizes) // len(_spread(files.paths)))
+        if _is_remote(sample):
+            access = Access(How.ROWS, access.row_bytes, threads=_REMOTE_THREADS, grain=_RUN)
+        super().__init__(files, background, Column((), object), access)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -153,13 +177,13 @@ class EncodedImages(Images):
         return fingerprint_of(list(self.schema), names, self._labels, self._sizes, self._background)
 
     def _images(self, paths: list[str]) -> np.ndarray:
-        files = _read_files(paths)
+        files = list(read_files(paths, self._known))
         if self._background is None:
             return objects(files)
         return objects([_flattened(data, self._background) for data in files])
 
     def _masks(self, paths: list[str]) -> np.ndarray:
-        return objects(_read_files(paths))
+        return objects(list(read_files(paths, self._known)))
 
 
 def _flattened(data: bytes, background: Colour) -> bytes:
@@ -180,9 +204,9 @@ class SizedImages(Images):
     def _images(self, paths: list[str]) -> np.ndarray:
         height, width, channels = self.schema["image"].shape
         images = np.empty((len(paths), height, width, channels), np.uint8)
-        for image, path in zip(images, paths, strict=True):
+        files = read_files(paths, self._known, any_size=True)  # Only its pixels become a row.
+        for image, path, data in zip(images, paths, files, strict=True):
             check_cancelled()
-            data = read_file(path, any_size=True)  # Only its pixels become a row.
             image[:] = picture.decode(data, path, (height, width), channels, self._background)
             if not data.startswith(picture.JPEG_START) and (image == image[0, 0]).all():
                 with contextlib.suppress(picture.Unreadable):  # It is past our limit of pixels.
@@ -192,9 +216,9 @@ class SizedImages(Images):
     def _masks(self, paths: list[str]) -> np.ndarray:
         height, width = self.schema["segmentation"].shape
         masks = np.empty((len(paths), height, width), np.uint8)
-        for mask, path in zip(masks, paths, strict=True):
+        for mask, path, data in zip(masks, paths, read_files(paths, self._known), strict=True):
             check_cancelled()
-            classes = picture.decode_mask(read_file(path), path)
+            classes = picture.decode_mask(data, path)
             if not 0 <= classes.min() <= classes.max() <= 255:
                 raise DataError(
                     f"{path} has classes past 255. Leave out `size`, and resize in the recipe: "
@@ -224,6 +248,9 @@ def from_images(
     labels: npt.ArrayLike | Iterable[str] | None = None,
     masks: Files | None = None,
     background: tuple[int, int, int] | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Images:
     """`image` and `label` from one sub-folder a class, or from a flat folder or a list of files.
 
@@ -248,15 +275,17 @@ def from_images(
     if size is not None and isinstance(classes, str):  # One letter a class, as in "0123456789".
         classes = list(classes)
     classes, root, mask_root = image_labels.class_names(classes), None, None
+    options, known = (storage_options, download_dir, download_limit), KnownFiles()
     if _is_path(masks):
-        mask_root = image_files.folder_at(masks, "masks")
+        mask_root = image_files.folder_at(storage.located(masks, *options), "masks")
     if _is_path(folder):
         if labels is not None or (masks is not None and mask_root is None):
             raise ValueError(
                 "`labels` and a list of `masks` go with a list of files, not a folder."
             )
-        root = image_files.folder_at(folder, "folder")
-        walk = image_files.FolderWalk(size is not None, mask_root and os.path.realpath(mask_root))
+        root = image_files.folder_at(storage.located(folder, *options), "folder")
+        skipped = mask_root and os.path.realpath(mask_root)
+        walk = image_files.FolderWalk(size is not None, skipped, known=known)
         files = image_labels.by_folder(root, classes, walk)
     else:
         given = [
@@ -267,15 +296,15 @@ def from_images(
                 "A set has no order, so files cannot be matched with `labels` or `masks`. "
                 "Pass lists, in one order."
             )
-        files = image_labels.by_list(image_files.listed(folder, "folder"), labels, classes)
+        files = image_labels.by_list(image_files.listed(folder, "folder", options), labels, classes)
     paired: list[str] | None
     if mask_root is not None:
-        paired = image_files.paired(files.paths, root, mask_root)
+        paired = image_files.paired(files.paths, root, mask_root, known)
     else:
-        paired = None if masks is None else image_files.listed(masks, "masks")
+        paired = None if masks is None else image_files.listed(masks, "masks", options)
     if paired:
         image_files.check_masks(files.paths, paired)
-    files = files._replace(masks=paired, folder=root)
+    files = files._replace(masks=paired, folder=root, known=known)
     if shape is None:
         return EncodedImages(files, colour)
     return SizedImages(files, colour, Column((*shape, channels), np.uint8, "HWC"))

@@ -191,7 +191,7 @@ class Shards(PartedSource):
         except Misfit as error:
             shard, row = self.part_of(rows[error.row])
             path = self.files[shard].path
-            raise DataError(f"In {path}, {self.noun} {row} {error.cause}.") from None
+            raise DataError(f"In {path}, {self.noun} {row} {error.cause.rstrip('.')}.") from None
 
 
 def require_rows(files: list[File], indexes: Sequence[Index], nouns: str) -> None:

@@ -5,8 +5,11 @@ import functools
 import glob
 import json
 import os
+import re
+import tempfile
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +24,8 @@ from towerfeed.inputs.columns.batches import blank
 from towerfeed.inputs.columns.schema import RESERVED, Batch, Column, Schema
 from towerfeed.inputs.columns.values import as_array
 from towerfeed.inputs.files import storage, tfrecord
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.known_files import each
 from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.pictures.picture import open_stored
 from towerfeed.inputs.sources.access import Access
@@ -31,6 +36,7 @@ from towerfeed.inputs.sources.source import Keys, Reader, Source
 _GREYS, _COLOURS = ("1", "L", "LA"), ("P", "RGB", "RGBA")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 _REMEDY = "Delete its folder, which TFDS would otherwise reuse, and prepare the data set again."
+_DESCRIPTION = re.compile(r"[^/]*\.(json|txt|subwords|tokens|bytes)")
 _switching = threading.Lock()
 
 
@@ -130,12 +136,24 @@ def _offline() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _described(folder: str) -> Iterator[str]:
+    """A local folder with the descriptions in `folder`, so that TFDS opens no URL itself."""
+    if not storage.is_url(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="towerfeed-") as copy:
+        for name in filter(_DESCRIPTION.fullmatch, storage.names(folder)):
+            Path(copy, name).write_bytes(File.at(os.path.join(folder, name)).read())
+        yield copy
+
+
 def _info(folder: str) -> Any:
-    with _offline():
+    with _offline(), _described(folder) as local:
         import tensorflow_datasets as tfds
 
         try:
-            return tfds.builder_from_directory(folder).info
+            return tfds.builder_from_directory(local).info
         except Exception as error:  # TFDS raises many kinds for bad metadata.
             raise DataError(f"TFDS cannot open {folder} ({error}). {_REMEDY}") from error
 
@@ -149,12 +167,13 @@ def _files(folder: str, info: Any, split: str) -> list[RawFile]:
             "another data_dir, or give its files to towerfeed.from_path."
         )
     paths = [os.path.join(folder, name) for name in info.splits[split].filenames]
+    there = set(storage.names(folder)) if (remote := storage.is_url(folder)) else ()
     for path in paths:
-        if not os.path.exists(path):
+        if os.path.basename(path) not in there and not storage.exists(path):
             raise MissingDataError(
                 f"{path} is listed in dataset_info.json but is missing. {_REMEDY}"
             )
-    return [RawFile(path, remedy=_REMEDY) for path in paths]
+    return each(functools.partial(RawFile, remedy=_REMEDY), paths, remote)
 
 
 def _schema(folder: str, tensors: Mapping[str, Any], stored: Mapping[str, str]) -> Schema:
@@ -277,18 +296,34 @@ def _offsets(file: RawFile, count: int) -> np.ndarray:
     return np.array(offsets)
 
 
+def _infos(folder: str, depth: int) -> list[str]:
+    below = os.path.join(*"*" * depth, "dataset_info.json")
+    if storage.is_url(folder):
+        return storage.store_of(folder).glob(os.path.join(folder, below))
+    return glob.glob(os.path.join(glob.escape(folder), below))
+
+
 def from_tfds(
-    folder: storage.PathLike, split: str, *, keys: Sequence[str] | Mapping[str, str] | None = None
+    folder: storage.PathLike,
+    split: str,
+    *,
+    keys: Sequence[str] | Mapping[str, str] | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
-    """One split of a prepared local folder, in stored order. Nothing is looked up or downloaded.
+    """One split of a prepared folder, in stored order. Nothing is looked up anywhere else.
 
     `folder` holds dataset_info.json, or has just one such folder below it. Nested features are
     named "outer/inner"; `keys`, a list or {new name: stored name}, picks some of them, and each
     must have a fixed shape. Images have the channels and type that their feature declares.
     """
-    folder = existing(folder, "folder")
+    folder = storage.normalise(
+        storage.located(folder, storage_options, download_dir, download_limit), "folder"
+    )
+    folder = folder if storage.is_url(folder) else existing(folder, "folder")
     for depth in range(4):
-        found = glob.glob(os.path.join(glob.escape(folder), *"*" * depth, "dataset_info.json"))
+        found = _infos(folder, depth)
         if len(found) > 1:
             raise DataError(
                 f"{folder} holds both {found[0]} and {found[1]}. Pass the folder of one."

@@ -21,6 +21,7 @@ from towerfeed.inputs.columns import text
 from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Column
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import indexes
 from towerfeed.inputs.files.paths import Paths, describe, expand
@@ -270,6 +271,9 @@ def from_tfrecords(
     *,
     schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """Example or SequenceExample records in TFRecord files, plain or gzip, or ArrayRecord files.
 
@@ -282,4 +286,5 @@ def from_tfrecords(
         schema: {name: a dtype, or (shape, dtype)}. With a shape, bytes are taken as raw numbers.
         fill: {name: the value for records that have none}.
     """
+    paths = storage.located(paths, storage_options, download_dir, download_limit)
     return Examples(expand(paths, SUFFIXES), keys, schema, fill)

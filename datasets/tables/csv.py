@@ -18,6 +18,7 @@ from towerfeed.datasets.tables.csv_types import CellStatistics
 from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, table_index
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.lines import line_error
@@ -258,6 +259,9 @@ def from_csv(
     decimal: str | None = None,
     header: int | Sequence[str] | None = None,
     quotes: bool = True,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """Tables with a header, in UTF-8, plain or gzip. The first call reads them, to index them.
 
@@ -281,5 +285,6 @@ def from_csv(
         header = list(header)
     elif header is not None:
         header = integer("header, if it is no list of names,", header, 1)
+    paths = storage.located(paths, storage_options, download_dir, download_limit)
     files = expand(paths, (".csv", ".tsv"))
     return CsvFiles(files, CsvOptions(delimiter, header, bool(quotes)), decimal, keys, schema, fill)

@@ -24,6 +24,7 @@ from towerfeed.datasets.tables.table_files import Batches, TableFiles, indexed, 
 from towerfeed.datasets.tables.unpacking import Unpacker, codec_of, unpacked
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.schema import RESERVED, Role
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.index_cache import Index
 from towerfeed.inputs.files.paths import Paths, describe, expand
@@ -220,6 +221,10 @@ def from_json(
     keys: Names = None,
     schema: Declared | None = None,
     fill: Mapping[str, Any] | None = None,
+    *,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """JSON Lines, or one array of objects a file; plain, gzip or zstd. The first call indexes them.
 
@@ -238,6 +243,7 @@ def from_json(
     """
     if not isinstance(keys, str | Mapping | None):
         keys = list(keys)
+    paths = storage.located(paths, storage_options, download_dir, download_limit)
     files = expand(paths, (".json", ".jsonl"))
     if isinstance(paths, str | os.PathLike):
         files = _without_descriptions(files, str(paths))

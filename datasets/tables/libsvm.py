@@ -179,6 +179,9 @@ def from_libsvm(
     multilabel: bool = False,
     *,
     num_labels: int | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """`features` (sparse float32), `label` (float32) and, if the files have it, `qid` (int64).
 
@@ -192,6 +195,7 @@ def from_libsvm(
             f"zero_based must be True or False, not {zero_based!r}: it is never guessed."
         )
     limit = MAX_LABELS if num_labels is None else integer("num_labels", num_labels, 1, MAX_LABELS)
+    paths = storage.located(paths, storage_options, download_dir, download_limit)
     files = list(map(RawFile.at, [paths] if isinstance(paths, (str, os.PathLike)) else paths))
     runs, entries = list[Batch](), 0
     for file in files:

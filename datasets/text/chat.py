@@ -39,7 +39,7 @@ from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import Lock, check_cancelled
 from towerfeed.inputs.columns.ragged import Ragged
 from towerfeed.inputs.columns.schema import Batch, Schema
-from towerfeed.inputs.files.storage import PathLike
+from towerfeed.inputs.files import storage
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
 from towerfeed.inputs.sources.user_source import SourceLike, as_source
@@ -53,8 +53,11 @@ def tokenize_chat(
     keep: str | Sequence[str] = (),
     max_length: int | None = None,
     too_long: TooLong = "error",
-    folder: PathLike | None = None,
+    folder: storage.PathLike | None = None,
     executor: Executor | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """Ragged int32 `input_ids`, those of `apply_chat_template`, and `labels`, cached.
 
@@ -68,6 +71,7 @@ def tokenize_chat(
             are `<key>_input_ids` and `<key>_labels`.
     """
     rows = as_source(source)
+    folder = storage.located(folder, storage_options, download_dir, download_limit)
     options = checked_options(rows, key, keep, max_length, too_long)
     chats = _Chats(load(tokenizer))
     if not chats.extras and under(rows.schema, TOOLS):

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +16,13 @@ from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.limits import MAX_LISTED_ROWS
 from towerfeed.inputs.base.messages import warn
+from towerfeed.inputs.columns.gather import gather_runs
 from towerfeed.inputs.columns.ragged import Ragged, offsets_of
 from towerfeed.inputs.columns.schema import Column, Take
-from towerfeed.inputs.files import mapping, signatures, storage
-from towerfeed.inputs.files.files import File
-from towerfeed.inputs.files.index_cache import Index, indexes, outwait_tick, sample_hash
+from towerfeed.inputs.files import mapping, signatures, storage, urls
+from towerfeed.inputs.files.files import File, read_joined
+from towerfeed.inputs.files.index_cache import Index, indexes, outwait_tick, sample_hashes
+from towerfeed.inputs.files.known_files import each, file_or_none
 from towerfeed.inputs.files.mapped_index import mapped_index
 from towerfeed.inputs.files.paths import Paths, describe, expand
 from towerfeed.inputs.sources.access import Access, How
@@ -27,6 +30,7 @@ from towerfeed.inputs.sources.content import files_key, source_key
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
+from towerfeed.inputs.sources.spans import Spans, SpansByKey
 
 _SCAN_TOKENS = 2**22
 _LONG_TOKENS = 2**20  # Hardly a document has more.
@@ -39,6 +43,7 @@ _IDX_HEADER = struct.Struct("<9sQBQ")  # magic, version, type, sequences
 # 6 and 7 are floats. 9 and 10 come from fairseq, where the format began.
 _IDX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _IDX_CHUNK = 2**18
+_GAP_TOKENS = 2**12  # Remote spans that are nearer share a request.
 _REMEDY = "Restore it, or tokenise the text again."
 
 
@@ -173,8 +178,40 @@ class TokenFiles(Source):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        samples = [sample_hash(file) for file in self._files]
+        samples = sample_hashes(self._files)
         return fingerprint_of("token files", self._dtype.str, samples, self._offsets)
+
+
+class RemoteTokenFiles(TokenFiles):
+    """Has the order of files that are mapped, but fetches just the tokens that are asked for."""
+
+    @functools.cached_property
+    def _places(self) -> np.ndarray:
+        return mapping.places(self._files)
+
+    def take(self, rows: np.ndarray) -> dict[str, Take]:
+        lengths = self._lengths[rows].astype(np.int64)
+        (found,) = self.spans(["tokens"], rows, np.zeros_like(lengths), lengths)["tokens"]
+        values = gather_runs(found.values, found.firsts, lengths)
+        return {"tokens": Take(Ragged.from_lengths(lengths, values), np.arange(len(rows)))}
+
+    def spans(
+        self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
+    ) -> SpansByKey:
+        numbers, size = self._firsts.searchsorted(rows, "right") - 1, self._dtype.itemsize
+        lengths, offsets = self._lengths[rows].astype(np.int64), self._offsets[rows + numbers]
+        lows, highs = (offsets + np.minimum(at, lengths) for at in (starts, stops))
+        order = np.lexsort((lows, numbers))
+        numbers, lows, highs = numbers[order], lows[order], np.maximum.accumulate(highs[order])
+        heads = np.ones(len(rows), bool)  # of the requests
+        heads[1:] = (lows[1:] > highs[:-1] + _GAP_TOKENS) | (numbers[1:] != numbers[:-1])
+        counts, requests = highs[np.roll(heads, -1)] - lows[heads], np.cumsum(heads) - 1
+        files = [self._files[number] for number in numbers[heads].tolist()]
+        places = (lows[heads] * size - self._places[numbers[heads]]).tolist()
+        raw = read_joined(list(zip(files, places, (counts * size).tolist(), strict=True)))
+        firsts = np.empty_like(lows)
+        firsts[order] = lows + (offsets_of(counts)[:-1] - lows[heads])[requests]
+        return {"tokens": [Spans(raw.view(self._dtype), firsts, lengths, np.arange(len(rows)))]}
 
 
 def _about_documents(part: _TokenFile, eos: int | None) -> int:
@@ -184,7 +221,7 @@ def _about_documents(part: _TokenFile, eos: int | None) -> int:
 def _tables_key(parts: list[_TokenFile], eos: int | None) -> str:
     files = [part.file for part in parts] + [part.idx.file for part in parts if part.idx]
     outwait_tick(files)
-    versions = [[file.path, file.size, file.stamp, file.ctime] for file in files]
+    versions = [[urls.key(file.path), file.size, file.stamp, file.ctime] for file in files]
     return fingerprint_of(versions, [[part.dtype.str, part.offset] for part in parts], repr(eos))
 
 
@@ -251,10 +288,18 @@ def _document_ends(parts: list[_TokenFile], eos: int | None) -> tuple[dict[File,
 
 def _sibling(file: File, suffix: str) -> File | None:
     stem = os.path.splitext(file.path)[0]
-    for path in (stem + suffix, stem + suffix.upper()):
-        if os.path.isfile(path):
-            return File.at(path)
-    return None
+    return next(filter(None, map(_file_at, (stem + suffix, stem + suffix.upper()))), None)
+
+
+def _file_at(path: str) -> File | None:
+    return file_or_none(path) if storage.is_url(path) or os.path.isfile(path) else None
+
+
+def _completed(path: str) -> str:
+    """The .bin, if `path` is only its stem."""
+    if path.endswith((".bin", ".idx", ".npy")) and storage.is_url(path):
+        return path
+    return path + ".bin" if _file_at(path + ".bin") and not storage.exists(path) else path
 
 
 def _after_llm_c_header(file: File, head: bytes, dtype: np.dtype | None) -> _TokenFile:
@@ -329,29 +374,33 @@ def _token_type(given: Any) -> np.dtype:
 
 
 def from_token_file(
-    paths: Paths, dtype: npt.DTypeLike | None = None, eos: int | None = None
+    paths: Paths,
+    dtype: npt.DTypeLike | None = None,
+    eos: int | None = None,
+    *,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
-    """Ragged `tokens`, a document a row, from local files.
+    """Ragged `tokens`, a document a row, read in place.
 
     A path is Megatron's .bin, its .idx or their common stem; a .npy; llm.c's .bin; or a flat .bin
     of `dtype`. All but Megatron's are cut after each `eos`, and with none are one document each.
     """
     wanted = None if dtype is None else _token_type(dtype)
     given = [paths] if isinstance(paths, (str, os.PathLike)) else list(paths)
+    given = storage.located(given, storage_options, download_dir, download_limit)
     named = [storage.normalise(path, "paths") for path in given]
-    if remote := next(filter(storage.is_url, named), None):
-        raise ValueError(f"Token files are mapped into memory. Copy or mount {remote} locally.")
-    stems = [
-        p + ".bin" if not os.path.exists(p) and os.path.isfile(p + ".bin") else p for p in named
-    ]
-    files = expand(stems, (".bin", ".idx", ".npy"))
+    remote = any(map(storage.is_url, named))
+    files = expand(each(_completed, named, remote), (".bin", ".idx", ".npy"))
     listed = {file.path for file in files}
-    parts = [
-        _identify(file, wanted)
-        for file in files  # An index that comes with its .bin is not a second file.
-        if not file.name.lower().endswith(".idx")
-        or getattr(_sibling(file, ".bin"), "path", None) not in listed
-    ]
+
+    def part_of(file: File) -> _TokenFile | None:
+        """An index that comes with its .bin is not a second file."""
+        data = _sibling(file, ".bin") if file.name.lower().endswith(".idx") else None
+        return None if data and data.path in listed else _identify(file, wanted)
+
+    parts = list(filter(None, each(part_of, files, remote)))
     if len(parts) > mapping.MAX_FILES:
         raise DataError(
             f"{describe(files)} pass the limit of {mapping.MAX_FILES} files. Join some."
@@ -363,10 +412,12 @@ def from_token_file(
                 f"{part.file.path} has tokens of {part.dtype}, but {cause}. Drop dtype for such "
                 "files, open each type by itself, and join them with towerfeed.concat or mix."
             )
-    source = TokenFiles(parts, eos)
+    source = (RemoteTokenFiles if remote else TokenFiles)(parts, eos)
     if eos is not None and all(part.idx for part in parts):
         warn(f"eos is ignored: an .idx says where the documents of {source.name} end. Drop eos.")
-    doubts = (doubt_of(p.file, p.dtype, p.offset, None if p.idx else eos, p.bare) for p in parts)
+    doubts = each(
+        lambda p: doubt_of(p.file, p.dtype, p.offset, None if p.idx else eos, p.bare), parts, remote
+    )
     if doubt := next(filter(None, doubts), None):
         warn(doubt)
     return source

@@ -167,7 +167,14 @@ class TokenWindows(Source):
 
 
 def from_tokens(
-    path: storage.PathLike, vectors: Vectors, classes: Sequence[str], context: int = 3
+    path: storage.PathLike,
+    vectors: Vectors,
+    classes: Sequence[str],
+    context: int = 3,
+    *,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> TokenWindows:
     """`features`, the vectors of each token and `context` more on each side, and `label`.
 
@@ -181,7 +188,9 @@ def from_tokens(
     names = [] if isinstance(classes, (str, set)) else [str(name) for name in classes]
     if not 0 < len(set(names)) == len(names) <= MAX_CLASSES:
         raise ValueError(f"classes must be a list of 1 to {MAX_CLASSES} different labels.")
-    file = RawFile.at(path)
+    options = storage_options, download_dir, download_limit
+    file = RawFile.at(storage.located(path, *options))
+    vectors = vectors if isinstance(vectors, Mapping) else storage.located(vectors, *options)
     words, table = vector_table(vectors)
     with file.open() as stream:
         runs = _read_tokens(stream, file.name, words, names)

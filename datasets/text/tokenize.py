@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from pathlib import Path
 
 import numpy as np
 
@@ -34,6 +33,9 @@ def tokenize(
     too_long: TooLong = "error",
     folder: storage.PathLike | None = None,
     executor: Executor | None = None,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
 ) -> Source:
     """Ragged int32 `input_ids`, those of `tokenizer(text)`, cached as by `Source.cache`.
 
@@ -50,22 +52,24 @@ def tokenize(
     options = checked_options(rows, key, keep, max_length, too_long)
     definition = definition_of(load(tokenizer))
     end = _end_token(definition, eos)
+    folder = storage.located(folder, storage_options, download_dir, download_limit)
     folder = storage.normalise(default_folder() if folder is None else folder, "folder")
     # Its presence tells other ranks, and later runs, that the faster engine has failed.
     note = os.path.join(folder, f"{definition.key}.slow")
-    if not os.path.exists(note):
+    if not storage.exists(note):
         try:
             found = cache_tokens(rows, _Texts(definition, end, note), options, folder, executor)
             _check_trusted(note)
             return found
         except EnginesDiffer as error:
-            Path(note).touch()
+            with storage.write_atomically(note):
+                pass
             warn(f"{error}, so all is tokenized again by `tokenizers`, which is slower.")
     return cache_tokens(rows, _Texts(definition, end, None), options, folder, executor)
 
 
 def _check_trusted(note: str) -> None:
-    if os.path.exists(note):
+    if storage.exists(note):
         raise EnginesDiffer("fastokens gave other ids in another process")
 
 
@@ -114,7 +118,7 @@ class _Texts:
         return {key: column}
 
     def __call__(self, batch: Batch, key: str, columns: Schema) -> dict[str, Ragged]:
-        if self._note:
+        if self._note and not storage.is_url(self._note):  # It only stops the work sooner.
             _check_trusted(self._note)
         ids = self._engine(each_row(bytes.decode, batch[key].tolist()))
         if self._end is not None:

@@ -32,11 +32,6 @@ def cache(
     The result is a Cached, or a mixture of them.
     """
     folder = storage.normalise(default_folder() if folder is None else folder, "folder")
-    if storage.is_url(folder):
-        raise ValueError(
-            f"A cache needs a local or mounted folder, not the URL {folder}. Pass such a folder, "
-            "or store the rows there with write_records."
-        )
     if executor is not None and not isinstance(executor, Executor):
         raise ValueError(
             f"executor must be a concurrent.futures.Executor, not a {type(executor).__name__}. "

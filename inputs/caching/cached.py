@@ -1,16 +1,19 @@
 """A finished cache, as a source."""
 
 import contextlib
+import dataclasses
 import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
 from towerfeed.inputs.base.buffers import Pool
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.threads import Lock, check_cancelled
+from towerfeed.inputs.caching.fetched import FetchedUnits
 from towerfeed.inputs.caching.job import Job
 from towerfeed.inputs.caching.mapped import MappedPieces
 from towerfeed.inputs.caching.piece_file import PieceFile
@@ -19,6 +22,8 @@ from towerfeed.inputs.columns.batches import join
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.files import bulk, storage
+from towerfeed.inputs.files.files import read_ranges
+from towerfeed.inputs.files.known_files import KnownFiles
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of, schema_parts
@@ -26,7 +31,8 @@ from towerfeed.inputs.sources.parted import read_in_groups
 from towerfeed.inputs.sources.source import Keys, Read, Source
 from towerfeed.inputs.sources.spans import SpansByKey, in_bytes
 
-_OPEN_PIECES = 16
+_OPEN_PIECES, _OPEN_REMOTE_PIECES = 16, 512
+_REMOTE_THREADS, _REMOTE_ROWS = 16, 32  # a reader of single rows has at least so many
 _RUN_BYTES = 2**22  # of single rows at a time, so that they stay in the CPU's cache
 
 
@@ -49,6 +55,9 @@ class Cached(Source):
         access = Access(How.ROWS, summary.facts["row_bytes"])
         if not summary.facts["singly"]:
             access = Access(How.UNITS, access.row_bytes, units)
+        if job.layout.is_remote:
+            access = dataclasses.replace(access, threads=_REMOTE_THREADS, grain=_REMOTE_ROWS)
+        self._fetched, self._known = FetchedUnits(units), KnownFiles()
         super().__init__(
             f"the cache of {job.source.name}", job.form.schema, self._starts[-1], access
         )
@@ -59,7 +68,7 @@ class Cached(Source):
     def __getstate__(self) -> dict[str, Any]:
         unchecked = np.zeros_like(self._kept_checked)
         state = super().__getstate__() | {"_mapped": None, "_kept_checked": unchecked}
-        return state | {"_pieces": {}, "_tables": {}}
+        return state | {"_pieces": {}, "_tables": {}, "_fetched": FetchedUnits(self._stored[0])}
 
     def content_key(self) -> str:
         return os.path.basename(self._layout.path)
@@ -125,7 +134,7 @@ class Cached(Source):
             return read_in_groups(self._starts, rows, in_piece) if names else {}
 
         def singly(rows: np.ndarray) -> Batch:
-            step = max(1, _RUN_BYTES // self.row_bytes)
+            step = max(1, len(rows) if self._layout.is_remote else _RUN_BYTES // self.row_bytes)
             runs = (rows[at : at + step] for at in range(0, len(rows), step))
             return join([self._records(run, names) or by_piece(run) for run in runs])
 
@@ -140,11 +149,24 @@ class Cached(Source):
         starts = ends[rows - 1] * (rows > self._starts[pieces])
         bounds = offsets_of(sizes := ends[rows] - starts)
         raw, paths = self._pool.empty((bounds.item(-1),), np.uint8), map(self._layout.piece, pieces)
-        found = bulk.read_spans(list(paths), starts.tolist(), sizes.tolist(), raw)
+        read = self._read_remote if self._layout.is_remote else bulk.read_spans
+        found = read(list(paths), starts.tolist(), sizes.tolist(), raw)
         if found != self._table("crcs")[rows].tolist():
             return None
         batch = self._form.codec.decode_at(raw, bounds, names)
         return {name: batch[name] for name in names}
+
+    def _read_remote(
+        self, paths: Sequence[str], offsets: Sequence[int], sizes: Sequence[int], out: np.ndarray
+    ) -> list[int] | None:
+        """As `bulk.read_spans`."""
+        try:
+            records = read_ranges(list(zip(self._known.files(paths), offsets, sizes, strict=True)))
+        except DataError:
+            self._known = KnownFiles()
+            return None
+        np.concatenate([np.frombuffer(record, np.uint8) for record in records], out=out)
+        return list(map(google_crc32c.value, records))
 
     def maps(self, keys: Sequence[str]) -> bool:
         return set(keys) <= set(self._form.spanned)
@@ -152,8 +174,11 @@ class Cached(Source):
     def spans(
         self, keys: Sequence[str], rows: np.ndarray, starts: np.ndarray, stops: np.ndarray
     ) -> SpansByKey:
-        if not self.maps(keys):
+        if not self.maps(keys) or (self._layout.is_remote and self.access.singly):
             return super().spans(keys, rows, starts, stops)
+        if self._layout.is_remote:
+            with self.reader(list(self._form.spanned)) as read:
+                return self._fetched.spans(keys, rows, starts, stops, read)
         with self._lock:
             self._mapped = self._mapped or MappedPieces(
                 self._starts, *self._stored, self.access.threads
@@ -177,7 +202,8 @@ class Cached(Source):
                 return piece.rows(rows, names)
         try:
             piece = self._open(number)
-            self._pieces = dict([*self._pieces.copy().items()][-_OPEN_PIECES:]) | {number: piece}
+            most = _OPEN_REMOTE_PIECES if self._layout.is_remote else _OPEN_PIECES
+            self._pieces = dict([*self._pieces.copy().items()][-most:]) | {number: piece}
             return piece.rows(rows, names)
         except Damaged as error:
             raise self._blame(number, error) from error

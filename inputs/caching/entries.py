@@ -13,7 +13,9 @@ import time
 from collections.abc import Iterator
 
 from towerfeed.inputs.caching import layout
-from towerfeed.inputs.files import claims, index_cache
+from towerfeed.inputs.files import claims, index_cache, storage
+from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.known_files import KnownFiles, each
 
 _KEY = re.compile("[0-9a-f]{32}")
 _INDEX = r"[0-9a-f]{32}\.(\w+).*"
@@ -30,7 +32,7 @@ class Entry:
     Attributes:
         about: What it was made from. This is the user's text.
         files: In the order in which they are safe to remove.
-        used: When it was last opened or written, in seconds since 1970.
+        used: When it was last opened or written, in seconds since 1970. 0 if that is not known.
         folders: Those that it has to itself, innermost first.
         kept: Why it must not be removed, if so.
     """
@@ -46,9 +48,9 @@ class Entry:
 
     def remove(self) -> None:
         """What others put in its folders stays, and so do those folders."""
-        for path in self.files:
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(path)
+        first, *rest = self.files
+        for paths in ([first], rest[:-1], rest[-1:]):
+            each(storage.discard, paths, storage.is_url(first))
         for folder in self.folders:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)
@@ -66,12 +68,14 @@ def inner_folders(folder: str) -> list[str]:
 
 def entries(folder: str) -> list[Entry]:
     """Those in `folder` and its `inner_folders`: sources, latest first, and then indexes."""
+    if storage.is_url(folder):
+        return _remote_sources(folder.rstrip("/"))
     folders = [folder, *(path for path in inner_folders(folder) if not os.path.islink(path))]
     found = [
-        each
+        entry
         for path in folders
-        for each in _listing(path)
-        if _KEY.fullmatch(each.name) and each.is_dir(follow_symlinks=False)
+        for entry in _listing(path)
+        if _KEY.fullmatch(entry.name) and entry.is_dir(follow_symlinks=False)
     ]
     sources = sorted(filter(None, map(_source, found)), key=lambda entry: -entry.used)
     return [*sources, *_indexes(folders)]
@@ -88,16 +92,16 @@ def _listing(folder: str) -> list[os.DirEntry[str]]:
 def _files(folder: str, pattern: str) -> dict[str, os.stat_result]:
     """Another process may rename or remove one at any moment."""
     found = {}
-    for each in _listing(folder):
-        if re.fullmatch(pattern, each.name) and each.is_file(follow_symlinks=False):
+    for entry in _listing(folder):
+        if re.fullmatch(pattern, entry.name) and entry.is_file(follow_symlinks=False):
             with contextlib.suppress(FileNotFoundError):
-                found[each.path] = each.stat(follow_symlinks=False)
+                found[entry.path] = entry.stat(follow_symlinks=False)
     return found
 
 
 def _description(path: str) -> dict[str, object]:
-    with contextlib.suppress(OSError, ValueError, RecursionError), open(path, "rb") as file:
-        if isinstance(facts := json.loads(file.read(_DESCRIPTION_BYTES)), dict):
+    with contextlib.suppress(OSError, ValueError, RecursionError):
+        if isinstance(facts := json.loads(File.at(path).head(_DESCRIPTION_BYTES)), dict):
             return facts
     return {}
 
@@ -106,6 +110,32 @@ def _is_live(path: str, status: os.stat_result) -> bool:
     """One look cannot show whether another machine renews its claim, so its age has to."""
     fresh = time.time() - status.st_mtime < claims.EXPIRY_SECONDS
     return path.endswith(".claim") and fresh and claims.is_held(path)
+
+
+def _account(facts: dict[str, object], finished: bool, pieces: int) -> tuple[str, str, str]:
+    """An Entry's `state`, `about` and `kept`."""
+    about = f"{facts['rows']} rows of {facts['name']}" if {"rows", "name"} <= facts.keys() else "?"
+    if facts.get("format_version", layout.FORMAT_VERSION) != layout.FORMAT_VERSION:
+        return "another format", about, "is of another release. Remove it with that one"
+    return "finished" if finished else f"{pieces} of {facts.get('pieces', '?')} pieces", about, ""
+
+
+def _remote_sources(folder: str) -> list[Entry]:
+    """A store says neither when one was last used, nor whether it is being computed."""
+    kinds = _SUMMARY, f"{layout.PIECES}/{_PIECE}", f"{layout.WORK}/{_WORK}", _DESCRIPTION
+    known, found = KnownFiles(), []
+    paths: dict[str, list[list[str]]] = collections.defaultdict(lambda: [[] for _ in kinds])
+    for path in known.listing(folder):
+        key, _, name = path[len(folder) + 1 :].partition("/")
+        for number, kind in enumerate(kinds if _KEY.fullmatch(key) else ()):
+            paths[key][number] += [path] * bool(re.fullmatch(kind, name))
+    for key, (summary, pieces, work, described) in sorted(paths.items()):
+        if described:
+            state, about, kept = _account(_description(*described), bool(summary), len(pieces))
+            files = summary + pieces + work + described
+            size = sum(file.size for file in known.find(files) if file)
+            found.append(Entry(key, state, about, files, size, 0, kept=kept))
+    return found
 
 
 def _source(folder: os.DirEntry[str]) -> Entry | None:
@@ -117,13 +147,9 @@ def _source(folder: os.DirEntry[str]) -> Entry | None:
     if not (described or begun):
         return None
     facts = _description(*described) if described else {}
-    state = "finished" if summary else f"{len(pieces)} of {facts.get('pieces', '?')} pieces"
-    kept = ""
-    if facts.get("format_version", layout.FORMAT_VERSION) != layout.FORMAT_VERSION:
-        state, kept = "another format", "is of another release. Remove it with that one"
-    elif any(map(_is_live, work, work.values())):
+    state, about, kept = _account(facts, bool(summary), len(pieces))
+    if not kept and any(map(_is_live, work, work.values())):
         state, kept = f"{state}, running", "is being computed. Stop that job first"
-    about = f"{facts['rows']} rows of {facts['name']}" if {"rows", "name"} <= facts.keys() else "?"
     # Without its summary it is unfinished, and with its description it is still ours.
     files = summary | pieces | work | described
     size, used = _totals(list(files.values()))
@@ -142,4 +168,4 @@ def _indexes(folders: list[str]) -> Iterator[Entry]:
 
 
 def _totals(files: list[os.stat_result]) -> tuple[int, float]:
-    return sum(each.st_size for each in files), max(each.st_mtime for each in files)
+    return sum(file.st_size for file in files), max(file.st_mtime for file in files)

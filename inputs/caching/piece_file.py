@@ -14,6 +14,7 @@ from towerfeed.inputs.columns.batches import count_rows, kind_of
 from towerfeed.inputs.columns.gather import gather_runs, ranges
 from towerfeed.inputs.columns.ragged import offsets_of
 from towerfeed.inputs.columns.schema import Batch, Schema
+from towerfeed.inputs.files.files import read_joined
 from towerfeed.inputs.records.codec import Codec
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES
 from towerfeed.inputs.sources.source import Keys
@@ -149,11 +150,13 @@ class PieceFile(Tables):
         firsts = cuts.searchsorted(starts, "right") - 1
         needed = np.unique(ranges(firsts, cuts.searchsorted(starts + sizes) - firsts))
         offsets = offsets_of(cuts[needed + 1] - cuts[needed])
-        raw, bounds = np.empty(offsets[-1], np.uint8), offsets.tolist()
+        bounds = offsets.tolist()
         gaps = (np.flatnonzero(np.diff(needed) > 1) + 1).tolist()
+        runs = itertools.pairwise([0, *gaps, len(needed)])
         with reading():
-            for first, stop in itertools.pairwise([0, *gaps, len(needed)]):
-                self.file.read_into(cuts.item(needed[first]), raw[bounds[first] : bounds[stop]])
+            raw = read_joined(
+                [(self.file, cuts.item(needed[a]), bounds[b] - bounds[a]) for a, b in runs]
+            )
         found = [digest(raw[a:b].data) for a, b in itertools.pairwise(bounds)]
         if found != self._table("hashes")[needed].tolist():
             raise Damaged("is damaged")

@@ -18,6 +18,7 @@ from towerfeed.inputs.caching.job import Job
 from towerfeed.inputs.caching.parcel import Parcel, Unsendable
 from towerfeed.inputs.caching.worker import work
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.files import File
 from towerfeed.inputs.rows.processes import Hold, ProcessPool
 
 Tasks = set[futures.Future[Any]]
@@ -143,9 +144,12 @@ def _run_on(executor: futures.Executor, job: Job) -> None:
 def _task(parcel: Parcel, ticket: str) -> int:
     """Works while the caller keeps the file `ticket`. Gives how often it was started before."""
     try:
-        with open(ticket, "r+b") as file:
-            earlier = len(file.read())
-            file.write(b".")
+        if storage.is_url(ticket):  # A write might bring back one that the caller has removed.
+            earlier = File.at(ticket).size
+        else:
+            with open(ticket, "r+b") as file:
+                earlier = len(file.read())
+                file.write(b".")
     except FileNotFoundError:
         raise Unsendable(
             f"A worker cannot see {os.path.dirname(ticket)}. Pass a `folder` that all machines "

@@ -2,8 +2,10 @@
 
 import collections
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,7 +14,10 @@ from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.caching.layout import Layout
 from towerfeed.inputs.caching.piece_file import Format
 from towerfeed.inputs.caching.tables import Damaged, Tables, TableWriter, digest
+from towerfeed.inputs.files.stores import REQUESTS, concurrently
 from towerfeed.inputs.sources.access import SINGLE_ROW_BYTES
+
+T = TypeVar("T")
 
 
 def read_summary(layout: Layout) -> Tables | None:
@@ -24,6 +29,8 @@ def read_summary(layout: Layout) -> Tables | None:
             summary.read(name)
     except Damaged:
         return None
+    if layout.is_remote:  # One listing, and not a request a piece. No upload is ever partial.
+        return summary if layout.pieces() >= set(range(len(sizes))) else None
     whole = True
     for number, size in enumerate(sizes):
         try:
@@ -45,29 +52,36 @@ def write_summary(layout: Layout, form: Format, count: int) -> None:
     listed: dict[str, list[int]] = collections.defaultdict(list)
     counts, content = collections.Counter[str](), collections.Counter[str]()
     gaps = False
-    for number in range(count):
+
+    def opened(number: int) -> Tables | None:
         with contextlib.suppress(Damaged), _piece(layout, number) as piece:
-            listed["sizes"].append(piece.file.size)
-            listed["hashes"].append(piece.hash)
-            listed["rows"].append(piece.facts["rows"])
-            counts.update(piece.facts["counts"])
-            content.update(piece.facts["bytes"])
-            gaps |= "kept" in piece
+            return piece
+        return None
+
+    for piece in filter(None, _in_order(layout, opened, count)):
+        listed["sizes"].append(piece.file.size)
+        listed["hashes"].append(piece.hash)
+        listed["rows"].append(piece.facts["rows"])
+        counts.update(piece.facts["counts"])
+        content.update(piece.facts["bytes"])
+        gaps |= "kept" in piece
     if len(listed["rows"]) < count:
         return
     rows = max(1, sum(listed["rows"]))
     tokens = sum(content[name] for name in form.spanned if form.schema[name].dtype.kind in "iu")
     singly = content.total() - tokens >= SINGLE_ROW_BYTES * rows
 
+    def table(name: str, number: int) -> np.ndarray:
+        with _piece(layout, number) as piece:
+            if name == "kept" and name not in piece:
+                return np.arange(piece.facts["rows"])
+            return piece.read(name)[name == "records" :]
+
     def joined(name: str) -> Iterator[np.ndarray]:
-        for number in range(count):
-            with _piece(layout, number) as piece:
-                if name == "kept":
-                    kept = piece.read(name) if name in piece else np.arange(piece.facts["rows"])
-                    listed["kept hashes"].append(digest(kept.astype("<u4").data))
-                    yield kept
-                else:
-                    yield piece.read(name)[name == "records" :]
+        for part in _in_order(layout, functools.partial(table, name), count):
+            if name == "kept":
+                listed["kept hashes"].append(digest(part.astype("<u4").data))
+            yield part
 
     tables = dict.fromkeys(["units", *(f"lengths/{name}" for name in form.measured)], "<u4")
     tables |= {"kept": "<u4"} if gaps else {}
@@ -80,6 +94,12 @@ def write_summary(layout: Layout, form: Format, count: int) -> None:
             writer.add(name, "<u8", [listed[name]])
         row_bytes = max(1, content.total() // rows)
         writer.finish({"row_bytes": row_bytes, "singly": singly, "counts": counts})
+
+
+def _in_order(layout: Layout, call: Callable[[int], T], count: int) -> Iterator[T]:
+    """`call` on each piece's number. Remote ones are read several at a time."""
+    for first in range(0, count, step := REQUESTS if layout.is_remote else 1):
+        yield from concurrently(call, range(first, min(first + step, count)))
 
 
 @contextlib.contextmanager

@@ -12,10 +12,13 @@ import xxhash
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.caching.layout import Write
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.index_cache import Index
+from towerfeed.inputs.files.mapped_index import mapped_index
 from towerfeed.inputs.files.mapping import side_by_side
+from towerfeed.inputs.sources.fingerprint import fingerprint_of
 
 _TAIL = struct.Struct("<QQ")  # the footer's size and hash
-_ALIGNMENT = 8
+_ALIGNMENT, _USUAL_FOOTER = 8, 2**12
 
 digest = xxhash.xxh3_64_intdigest
 
@@ -70,8 +73,11 @@ class Tables:
             self.file = file = File.at(path)
             if (end := file.size - _TAIL.size) < 0:
                 raise Damaged("is cut short")
-            size, self.hash = _TAIL.unpack(file.read(end))
-            if size > min(end, 2**24) or digest(footer := file.read(end - size, size)) != self.hash:
+            last = file.read(max(0, end - _USUAL_FOOTER))
+            size, self.hash = _TAIL.unpack(last[-_TAIL.size :])
+            if _USUAL_FOOTER < size <= min(end, 2**24):
+                last = file.read(end - size)
+            if digest(footer := last[-size - _TAIL.size : -_TAIL.size]) != self.hash:
                 raise Damaged("is cut short or damaged")
         document = json.loads(footer)
         self.facts, self._listed = document["facts"], document["tables"]
@@ -90,11 +96,22 @@ class Tables:
 
     def mapped(self, name: str, check: bool = True, writable: bool = False) -> np.ndarray:
         """A table that is left on disk, and outlasts the file's removal. Writes stay private."""
+        if self.file.is_remote:
+            return self.read(name).copy() if writable else self._on_disk(name)
         if self._map is None:
             with reading():
                 self._map = side_by_side([self.file])  # It holds no descriptor.
             self._map = np.memmap(self.file.path, mode="c") if writable else self._map
         return self.within(self._map, name, check)
+
+    def _on_disk(self, name: str) -> np.ndarray:
+        """A remote table. A long one is fetched once, for all the machine's processes."""
+        dtype, _, count, right = self._listed[name]
+        key, doing = fingerprint_of(dtype, count, right), f"fetching {self.file.path}"
+        index = mapped_index(
+            count, lambda: key, "table1", doing, lambda: Index({}, {"table": self.read(name)})
+        )
+        return index.arrays["table"]
 
     def within(self, mapped: np.ndarray, name: str, check: bool = True) -> np.ndarray:
         """A table, in a mapping of the file."""

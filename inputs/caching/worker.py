@@ -6,7 +6,6 @@ Workers know of each other only through the files in the entry.
 import collections
 import contextlib
 import math
-import os
 import secrets
 import sys
 import threading
@@ -37,7 +36,7 @@ def work(
     with _quick_switches(), job.source.open(keys) as read, Threads(1, "unpack") as thread:
         worker, start = _Worker(job, read, thread), time.monotonic()
         busy = start
-        while worker.missing and (not ticket or os.path.exists(ticket)):
+        while worker.missing and (not ticket or storage.exists(ticket)):
             check_cancelled()
             if worker.step():
                 busy = time.monotonic()
@@ -89,6 +88,8 @@ class _Worker:
             self._next_listing = start + 20 * (time.monotonic() - start)
         unpacked = self._layout.inputs() if self._runs else set()
         self._queue.extend(sorted((self.missing - self._indirect) | unpacked))
+        if self._layout.is_remote:  # Claims are slow there, so workers start apart.
+            self._queue.rotate(secrets.randbelow(len(self._queue) + 1))
 
     def _take_queued(self) -> bool:
         while self._queue:
@@ -139,16 +140,16 @@ class _Worker:
         with claims.claim(path) as mine:
             for piece in unpack(self._job, run) if mine else ():
                 with self._changed:
-                    self._ready = [*filter(self._untaken, self._ready), piece]
+                    self._ready = [*self._untaken(), piece]
                     self._changed.notify_all()
                     while len(self._ready) >= AHEAD:
                         self._changed.wait(10 * _POLL_SECONDS)
                         check_cancelled()
-                        self._ready = list(filter(self._untaken, self._ready))
+                        self._ready = self._untaken()
 
-    def _untaken(self, piece: int) -> bool:
-        claimed = os.path.exists(self._layout.claim(self._layout.piece(piece)))
-        return not claimed and os.path.exists(self._layout.input(piece))
+    def _untaken(self) -> list[int]:
+        claimed, unpacked = self._layout.claims(), self._layout.inputs()
+        return [piece for piece in self._ready if piece in unpacked and piece not in claimed]
 
     def _take_own(self, unpacking: Future[None]) -> bool:
         """Unpacking has this worker's core until it is far enough ahead."""

@@ -25,7 +25,7 @@ _PARTITIONS = re.compile(r"(/[^/]*(=|%3D)[^/]*)+$")
 def current_files(path: str, names: list[str]) -> list[str]:
     """`names`, the members of a folder or glob, less those that their tables no longer hold."""
     folders = {os.path.dirname(name) for name in names if name.endswith(".parquet")}
-    tables = {_PARTITIONS.sub("", folder) for folder in folders}
+    tables = {storage.like(folder, _PARTITIONS.sub("", folder)) for folder in folders}
     # With column mapping, files lie in folders with random names of two characters.
     tables |= {table[:-3] for table in tables if re.search(r"/\w\w$", table)} - {""}
     ordered = sorted(tables)
@@ -68,7 +68,7 @@ def _unescaped(path: str) -> str:
 
 def _log_names(table: str) -> list[str]:
     try:
-        return storage.names(f"{table}/_delta_log")
+        return storage.names(table + "/_delta_log")
     except OSError:  # Some servers refuse what they do not have.
         return []
 
@@ -84,7 +84,7 @@ def _live_files(table: str, log: list[str]) -> dict[str, bool]:
     if not (parts or commits) or max(commits, default=version) != version + len(commits):
         raise ValueError("some of its commits are missing")
     live: dict[str, bool] = {}
-    steps = [f"{table}/_delta_log/{name}" for name in (*parts, *commits.values())]
+    steps = [table + f"/_delta_log/{name}" for name in (*parts, *commits.values())]
     for actions in concurrently(_actions, steps):
         for kind in ("remove", "add"):  # A new deletion vector is both, for the same path.
             for file in filter(None, (action.get(kind) for action in actions)):
@@ -106,5 +106,5 @@ def _actions(path: str) -> list[dict[str, Any]]:
         checkpoint = parquet.ParquetFile(arrow.BufferReader(content))
         actions = checkpoint.read(_COLUMNS, use_threads=False).to_pylist()
     for sidecar in [action["sidecar"]["path"] for action in actions if action.get("sidecar")]:
-        actions += _actions(f"{os.path.dirname(path)}/_sidecars/{os.path.basename(sidecar)}")
+        actions += _actions(os.path.dirname(path) + f"/_sidecars/{os.path.basename(sidecar)}")
     return actions

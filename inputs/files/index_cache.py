@@ -21,9 +21,9 @@ import xxhash
 from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.files import claims, storage
+from towerfeed.inputs.files import claims, storage, urls
 from towerfeed.inputs.files.files import File, read_ranges
-from towerfeed.inputs.files.stores import concurrently
+from towerfeed.inputs.files.stores import HASHED, concurrently
 
 FOLDER = ".towerfeed-index"
 SIGNATURE = b"towerfeed index 1\n"
@@ -154,11 +154,11 @@ def outwait_tick(files: Sequence[File]) -> None:
 def _doubtful(files: Sequence[File]) -> list[File]:
     """The files whose versions may not tell them from those that they replaced.
 
-    A local file's ctime does. A server's stamp may be missing, or made from a time that a build
+    A local file's ctime does, as does a hash. A server's stamp may be missing, or made from a time that a build
     tool fixed, as one that several files share is likely to be. Of the other remote files, one
     round of requests checks a few.
     """
-    remote = [file for file in files if file.is_remote]
+    remote = [file for file in files if file.is_remote and not file.stamp.startswith(HASHED)]
     counts = collections.Counter(file.stamp for file in remote)
     doubtful = [file for file in remote if not file.stamp or counts[file.stamp] > 1]
     return list(dict.fromkeys(doubtful + remote[:: -(-len(remote) // _SPOT_CHECKS) or 1]))
@@ -193,11 +193,12 @@ class _Cache:
         self._unwritable: OSError | None = None
 
     def _path(self, file: File) -> str:
-        key = xxhash.xxh3_128_hexdigest(os.fsencode(file.path))
+        key = xxhash.xxh3_128_hexdigest(os.fsencode(urls.key(file.path)))
         return os.path.join(self._folder, f"{key}.{self._kind}")
 
     def _path_beside(self, file: File) -> str:
-        return f"{file.path.rpartition('/' + file.name)[0]}/{FOLDER}/{file.name}.{self._kind}"
+        folder = file.path.rpartition("/" + file.name)[0]
+        return storage.like(file.path, f"{folder}/{FOLDER}/{file.name}.{self._kind}")
 
     def _sample(self, file: File) -> str:
         return sample_hash(file)

@@ -53,11 +53,19 @@ def _no_records(folder: str) -> MissingDataError:
     )
 
 
-def from_records(folder: storage.PathLike, name: str | None = None) -> Source:
+def from_records(
+    folder: storage.PathLike,
+    name: str | None = None,
+    *,
+    storage_options: storage.StorageOptions | None = None,
+    download_dir: storage.PathLike | None = None,
+    download_limit: int | None = None,
+) -> Source:
     """The records that `write_records` or a converter put in a folder, local or at a URL.
 
     `name`, such as "mnist-train", is needed only if the folder holds several tables.
     """
+    folder = storage.located(folder, storage_options, download_dir, download_limit)
     folder = storage.normalise(folder, "folder")
     entries = manifest.read(folder)
     if not entries:

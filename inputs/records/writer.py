@@ -14,6 +14,7 @@ from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import log
 from towerfeed.inputs.base.threads import Threads
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.files.known_files import each
 from towerfeed.inputs.records import encoding, manifest, photos
 from towerfeed.inputs.rows.processes import Hold
 from towerfeed.inputs.sources import blocks
@@ -34,6 +35,7 @@ def write_records(
     quality: int | None = None,
     key: str | None = None,
     masks: str | Sequence[str] | None = None,
+    storage_options: storage.StorageOptions | None = None,
 ) -> None:
     """Stores any source as TFRecords, a block at a time and on all cores, for `from_records`.
 
@@ -49,8 +51,9 @@ def write_records(
         quality: The JPEG quality, 1 to 100. With only `max_side` it is 90.
         key: The column of photos. By default it is `image`, or the only one that holds photos.
         masks: The columns of encoded masks. By default it is `segmentation`, if there is one.
+        storage_options: For a `folder` that is a URL, the arguments of its file system.
     """
-    source = as_source(source)
+    source, folder = as_source(source), storage.located(folder, storage_options)
     shrinking = photos.shrinking(source, key, masks, max_side, quality) if len(source) else None
     write_tables({name: source}, folder, compression, max_shard, progress, shrinking)
 
@@ -93,8 +96,7 @@ def write_tables(
                         entries[name] = draft.table(name, encoding.Format1(source, *options))
                         continue
                 entries[name] = draft.table(name, encoding.Format2(source, *options, shrinking))
-            for partial, final in draft.renames.items():
-                storage.store_of(folder).replace(partial, os.path.join(folder, final))
+            draft.rename()
             storage.sync_folder(folder)
             manifest.write(folder, entries)
     except DataError:
@@ -149,6 +151,21 @@ class _Draft:
         partial = storage.partial_name(self._folder)
         self._cleanup.callback(storage.discard, partial)
         return partial
+
+    def rename(self) -> None:
+        def replace(partial: str) -> None:
+            self._store.replace(partial, os.path.join(self._folder, self.renames[partial]))
+
+        each(replace, list(self.renames), remote := storage.is_url(self._folder))
+        # A bucket has no lock, so nothing says that the drafts of others there are dead.
+        names = storage.names(self._folder) if remote else ()
+        if left := sum(bool(storage.PARTIAL.fullmatch(name)) for name in names):
+            log.warning(
+                "%s has %d file(s) named .towerfeed-*.partial, from another write. If that was "
+                "killed, delete them.",
+                self._folder,
+                left,
+            )
 
     def _shards(self, name: str, table: encoding.Encoding) -> dict[str, list[manifest.Block]]:
         bar = tqdm.tqdm(total=len(table.source), desc=name, unit="row", disable=not self._progress)

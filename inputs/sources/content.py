@@ -9,8 +9,9 @@ import xxhash
 
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.schema import Batch, Schema
-from towerfeed.inputs.files import index_cache
+from towerfeed.inputs.files import index_cache, urls
 from towerfeed.inputs.files.files import File
+from towerfeed.inputs.files.known_files import KnownFiles
 from towerfeed.inputs.files.raw_files import RawFile
 from towerfeed.inputs.rows.identity import value_key
 
@@ -50,9 +51,7 @@ def files_key(files: Sequence[File]) -> str:
     stride = _stride(len(files))
     sampled = [file for at, file in enumerate(files) if not at % stride or not file.stamp]
     index_cache.outwait_tick(sampled)
-    # A signed URL is another in each run.
-    paths = [file.path.partition("?")[0] if file.is_remote else file.path for file in files]
-    paths = _in_real_folders(paths)
+    paths = _in_real_folders([urls.key(file.path) for file in files])
     versions = [file.size for file in files], [file.stamp for file in files]
     if sum(file.size for file in sampled) > _WHOLE_BYTES or any(f.is_remote for f in sampled):
         return value_key([paths, *versions, index_cache.sample_hashes(sampled)])
@@ -63,11 +62,15 @@ def raw_files_key(files: Sequence[RawFile]) -> str:
     return value_key([files_key([raw.file for raw in files]), [raw.member for raw in files]])
 
 
-def paths_key(paths: Sequence[str]) -> str:
-    """As `files_key`, for local files as they are now, of which there may be millions.
+def paths_key(paths: Sequence[str], known: KnownFiles | None = None) -> str:
+    """As `files_key`, for files as they are now, of which there may be millions.
 
     One that cannot be read counts as that, and is named when its row is read.
     """
+    if any(isinstance(path, urls.Url) for path in paths):
+        (known := known or KnownFiles()).expect(paths)
+        found = zip(paths, known.find(paths), strict=True)
+        return files_key([file or File(path, 0, "missing") for path, file in found])
     runs = (paths[at : at + _RUN] for at in range(0, len(paths), _RUN))
     keys = [value_key([run, _versions(run)]) for run in runs]
     spread = paths[:: _stride(len(paths))]

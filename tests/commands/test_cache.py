@@ -152,9 +152,9 @@ def test_names_stay_text(run, home):
         assert "café\\n\\x1b[2J\\udcff" in output
 
 
-@pytest.mark.parametrize("line", ["nowhere", "memory://cache", "a b", __file__])
+@pytest.mark.parametrize("line", ["nowhere", "a b", __file__])
 def test_a_wrong_folder_is_refused(run, line):
-    with pytest.raises(ValueError, match=r"--remove=NAME|no local folder"):
+    with pytest.raises(ValueError, match=r"--remove=NAME|no folder"):
         run(line)
 
 

@@ -34,8 +34,10 @@ def run(flags: FlagValues, paths: list[str]) -> int:
 
 def _folder(path: str) -> str:
     folder = storage.normalise(path, "FOLDER")
-    if storage.is_url(folder) or os.path.isfile(folder):
-        raise ValueError(f"{folder} is no local folder. Pass the `folder` that cache was given.")
+    if storage.is_url(folder):
+        return folder
+    if os.path.isfile(folder):
+        raise ValueError(f"{folder} is no folder. Pass the `folder` that cache was given.")
     if not os.path.exists(folder):
         raise ValueError(f"{folder} does not exist. To remove an entry, pass --remove=NAME.")
     return folder
@@ -51,7 +53,7 @@ def _size(size: int) -> str:
 
 
 def _name(entry: Entry) -> str:
-    return entry.name[:_SHOWN] if entry.folders else entry.name
+    return entry.name if entry.state == "stored" else entry.name[:_SHOWN]
 
 
 def _list(found: list[Entry], folder: str) -> None:
@@ -61,6 +63,7 @@ def _list(found: list[Entry], folder: str) -> None:
     rows = [("NAME", "SIZE", "LAST USED", "STATE", "WHAT")]
     for entry in found:
         used = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.used))
+        used = used if entry.used else "?"
         rows.append((_name(entry), _size(entry.size), used, entry.state, entry.about))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:

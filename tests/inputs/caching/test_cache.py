@@ -288,8 +288,6 @@ def test_unknown_content_asks_for_a_version_with_a_remedy_that_works(tmp_path):
 
 
 def test_bad_arguments_are_refused(tmp_path):
-    with pytest.raises(ValueError, match="local or mounted"):
-        numbers().cache("memory://cache")
     with pytest.raises(ValueError, match="get_executor"):
         numbers().cache(executor=4)
     (tmp_path / "file").touch()
