@@ -89,9 +89,15 @@ def main() -> None:
     warnings.filterwarnings("ignore", "num_gpus=")
     logging.getLogger("towerfeed").setLevel(logging.ERROR)
     peers = installed_peers() if "loaders" in names else {}
-    photos, corpus = (flag.value and os.path.abspath(flag.value) for flag in (PHOTOS, CORPUS))
+    data = {f.name: f.value and os.path.abspath(f.value) for f in (PHOTOS, CORPUS, COCO)}
     settings = Settings(
-        ROUNDS.value, SECONDS.value, SCALE.value, peers, photos, PEERS.value, PYTHONS.value, corpus
+        ROUNDS.value,
+        SECONDS.value,
+        SCALE.value,
+        peers,
+        peer_folder=PEERS.value,
+        peer_pythons=PYTHONS.value,
+        **data,
     )
     with tempfile.TemporaryDirectory() as work:
         os.environ["TOWERFEED_CACHE"] = os.path.join(work, "cache")

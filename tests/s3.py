@@ -73,7 +73,7 @@ class Bucket:
                 self.put(f"{prefix}/{path.relative_to(folder)}", path.read_bytes())
         return f"{self.url}/{prefix}"
 
-    def keys(self):
+    def listed(self):
         listing = self.server.client.list_objects_v2(Bucket=self.name)
         return [entry["Key"] for entry in listing.get("Contents", [])]
 

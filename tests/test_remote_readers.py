@@ -226,12 +226,12 @@ def test_commands_take_urls(tmp_path, bucket, capsys):
     assert list(tmp_path.glob("kept/*/*/*.blocks"))
     assert re.match(f"ok .* {N} rows", run(capsys, "verify", url, options))
     run(capsys, "index", url, options)
-    assert any(key.startswith("data/.towerfeed-index/a.tar.") for key in bucket.keys())
+    assert any(key.startswith("data/.towerfeed-index/a.tar.") for key in bucket.listed())
     tw.from_arrays({"x": [1, 2]}).cache(f"{bucket.url}/cache", storage_options=bucket.options)
     assert re.search("finished +2 rows of", run(capsys, "cache", f"{bucket.url}/cache", options))
-    bucket.put(notes := min(bucket.keys()).replace("00000000.piece", "notes"), b"")
+    bucket.put(notes := min(bucket.listed()).replace("00000000.piece", "notes"), b"")
     run(capsys, "cache", f"{bucket.url}/cache", options, "--remove=all")
-    assert [key for key in bucket.keys() if key.startswith("cache")] == [notes]
+    assert [key for key in bucket.listed() if key.startswith("cache")] == [notes]
     with pytest.raises(ValueError, match="must be JSON") as caught:
         run(capsys, "info", url, "--storage_options=secret=hush")
     assert "hush" not in str(caught.value)

@@ -154,9 +154,9 @@ def outwait_tick(files: Sequence[File]) -> None:
 def _doubtful(files: Sequence[File]) -> list[File]:
     """The files whose versions may not tell them from those that they replaced.
 
-    A local file's ctime does, as does a hash. A server's stamp may be missing, or made from a time that a build
-    tool fixed, as one that several files share is likely to be. Of the other remote files, one
-    round of requests checks a few.
+    A local file's ctime does, as does a hash. A server's stamp may be missing, or made from a time
+    that a build tool fixed, as one that several files share is likely to be. Of the other remote
+    files, one round of requests checks a few.
     """
     remote = [file for file in files if file.is_remote and not file.stamp.startswith(HASHED)]
     counts = collections.Counter(file.stamp for file in remote)

@@ -119,7 +119,7 @@ def test_an_executor_fills_a_cache_in_a_bucket_which_holds_no_key(bucket, monkey
     for each in (pickle.loads(pickle.dumps(cached)), source.cache(bucket.url, **options)):
         assert plain(each.read(range(4))["ids"]) == plain(source.read(range(4))["ids"])
     assert "PUT" not in bucket.server.requests
-    for key in bucket.keys():
+    for key in bucket.listed():
         content = bucket.server.client.get_object(Bucket=bucket.name, Key=key)["Body"].read()
         assert b"dummy-secret" not in content
 
@@ -142,11 +142,11 @@ def test_records_in_a_bucket_appear_only_with_their_manifest(bucket, caplog):
     with pytest.raises(OSError, match="Could not write records"):
         tw.write_records(documents(9), url, max_shard=5, **options)
     bucket.server.hook = None
-    assert len(bucket.keys()) == 2
+    assert len(bucket.listed()) == 2
     with pytest.raises(MissingDataError, match="no finished records"):
         tw.from_records(url, **options)
     bucket.put("records/.towerfeed-0123456789abcdef.partial", b"")
     tw.write_records(documents(7), url, **options)
     found = rows_of(tw.Feed(tw.from_records(url, **options), 7, evaluate=True))
-    assert found["n"] == list(range(7)) and len(bucket.keys()) == 3
+    assert found["n"] == list(range(7)) and len(bucket.listed()) == 3
     assert "1 file(s) named .towerfeed-*.partial" in caplog.text

@@ -152,7 +152,8 @@ def test_the_default_limit_is_half_of_the_room(tmp_path, store, monkeypatch):
 
 def test_a_changed_file_never_gives_its_old_blocks_or_a_mixture(tmp_path, store):
     old = written(tmp_path / "a", PHOTO)
-    assert (file := opened(tmp_path / "a", tmp_path / "kept")).read(0, 99) == old[:99]
+    file = opened(tmp_path / "a", tmp_path / "kept")
+    assert file.read(0, 99) == old[:99]
     new = written(tmp_path / "b", PHOTO, 1)
     os.replace(tmp_path / "b", tmp_path / "a")
     assert opened(tmp_path / "a", tmp_path / "kept").read() == new

@@ -145,7 +145,7 @@ def test_a_failed_write_leaves_nothing_and_makes_no_bucket(bucket):
     with pytest.raises(KeyError), storage.write_atomically(url) as stream:
         stream.write(b"half")
         raise KeyError
-    assert bucket.keys() == []
+    assert bucket.listed() == []
     wrong = storage.like(url, "s3://no-bucket/a")
     with pytest.raises(FileNotFoundError, match="no-bucket"), storage.write_atomically(wrong):
         pass
