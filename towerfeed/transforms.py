@@ -6,6 +6,7 @@ Image steps have torchvision's names, arguments and distributions. See docs/refe
 from towerfeed.inputs.transforms.images.affine import RandomAffine, RandomRotation
 from towerfeed.inputs.transforms.images.arguments import InterpolationMode
 from towerfeed.inputs.transforms.images.augment import RandAugment, TrivialAugmentWide
+from towerfeed.inputs.transforms.images.buckets import ResizeToBucket
 from towerfeed.inputs.transforms.images.compose import (
     Compose,
     RandomApply,
@@ -24,6 +25,7 @@ from towerfeed.inputs.transforms.images.geometry import (
     Resize,
 )
 from towerfeed.inputs.transforms.images.mixing import CutMix, MixUp
+from towerfeed.inputs.transforms.images.padding import PadImages
 from towerfeed.inputs.transforms.images.pixels import (
     ColorJitter,
     GaussianBlur,
@@ -60,6 +62,7 @@ __all__ = [
     "MixUp",
     "Normalize",
     "Pad",
+    "PadImages",
     "PadSequences",
     "RandAugment",
     "RandomAffine",
@@ -78,6 +81,7 @@ __all__ = [
     "RandomVerticalFlip",
     "RandomZoomOut",
     "Resize",
+    "ResizeToBucket",
     "SanitizeBoundingBoxes",
     "ScaleJitter",
     "Stack",
