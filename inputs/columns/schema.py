@@ -34,6 +34,7 @@ class Role(enum.Enum):
     INSTANCE_MASKS = enum.auto()  # each object's pixels: COCO's JSON, or once decoded, 0 and 1
     OBJECTS = enum.auto()  # any other entry for each box, such as its class
     AUDIO = enum.auto()  # a sound: its file, or its samples
+    SPECTROGRAM = enum.auto()  # [frames, bands] if the frames vary in number, else [bands, frames]
     VIDEO = enum.auto()  # a video: its file, or a clip's frames
     JSON = enum.auto()  # bytes that are JSON text, since the values fit no other column
 
