@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import towerfeed
-from tests import builders, s3, tensors, tokenizers_made, warm  # noqa: F401  `tensors` makes eight logical CPUs.
+from tests import annotated_files, builders, s3, tensors, tokenizers_made, warm  # noqa: F401  `tensors` makes eight logical CPUs.
 from tests.shard_files import example, framed, tar
 from tests.support import ROOT, everything
 from tests.table_files import pictures, write_parquet
@@ -112,6 +112,28 @@ def test_photos(photos, capsys):
     assert dino["global_1"].shape == (8, 3, 224, 224) and dino["local_7"].shape == (8, 3, 96, 96)
     assert set(pairs) == {"first", "second", "index", "mask"}
     assert np.unique(masked["segmentation"]).tolist() == [0, 1, 2]
+
+
+def test_detection(photos):
+    folder, objects = annotated_files.write_coco(Path("coco").absolute())
+    for split in ("train2017", "val2017"):
+        Path(split).symlink_to(folder)
+        Path(f"instances_{split}.json").symlink_to(objects)
+    photo = {"bytes": builders.png(IMAGES[0]), "path": "a.png"}
+    listed = [{"bbox": [[0.0, 0, 40, 30]] * n, "category": [7] * n} for n in (1, 2)]
+    Path("data").mkdir()
+    write_parquet("data/train-0.parquet", pa.table({"image": [photo] * 2, "objects": listed}))
+    for name, times in ("small", 1), ("large", 4):
+        pixels = IMAGES[0].repeat(times, 0).repeat(times, 1)
+        builders.save(Path(f"{name}/a.png"), builders.png(pixels))
+    names = run("docs/guides/detection.md")
+    assert all(len(t["boxes"]) == len(t["labels"]) == len(t["masks"]) for t in names["targets"])
+    np.testing.assert_allclose(names["found"][30], [[8, 4, 24, 16], [0, 0, 2.5, 3]], atol=1e-4)
+    assert len(names["found"]) == 3 and first(names["one_by_one"])["image"].shape == (1, 30, 40, 3)
+    hub, pairs = first(names["hub"]), first(names["pairs"])
+    assert hub["objects/category"].lengths.tolist() == (hub["index"] + 1).tolist()
+    np.testing.assert_array_equal(pairs["target"][:, ::4, ::4], pairs["image"])
+    assert first(names["diffusion"])["image"].shape == (4, 3, 896, 1152)
 
 
 def test_image_files(photos):

@@ -12,6 +12,7 @@ from towerfeed.inputs.columns.batches import pick
 from towerfeed.inputs.columns.schema import describe
 from towerfeed.inputs.inspect.captions import captions, printable
 from towerfeed.inputs.inspect.explain import check_step
+from towerfeed.inputs.inspect.objects import draw_objects
 from towerfeed.inputs.inspect.panels import panels
 from towerfeed.inputs.runtime.meter import Meter
 
@@ -70,6 +71,8 @@ def draw(feed: ResolvedFeed, num_gpus: int, title: str) -> Any:
             continue
         if (picture := pictures[row]) is not None:
             axes.imshow(picture)
+            if real[row]:
+                draw_objects(axes, batch, schedule, key, row)
         elif real[row]:
             axes.text(0.5, 0.5, "unreadable", ha="center", va="center", size=7)
         if not number:

@@ -11,6 +11,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Role
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import holds_pictures
 from towerfeed.inputs.runtime.schedule import Schedule
+from towerfeed.inputs.transforms.images.followers import OBJECT_ROLES
 from towerfeed.inputs.transforms.images.masks import FILL
 from towerfeed.inputs.transforms.small.kernel import Plan
 
@@ -33,7 +34,7 @@ def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> dict[str, list
     found, roles = {}, roles_of(batch, schedule)
     for name, values in batch.items():
         repeats = name in schedule.chain.aliases or roles[name] is Role.RECONSTRUCTION
-        if repeats and Role.IMAGE in roles.values():
+        if roles[name] in OBJECT_ROLES or (repeats and Role.IMAGE in roles.values()):
             continue
         if holds_pictures(values[real] if isinstance(values, np.ndarray) else None):
             found[name] = [_decoded(data, named_as_mask(name)) for data in values.tolist()]
@@ -70,7 +71,7 @@ def _holds_classes(arrays: list[Any]) -> bool:
     return _first(arrays).shape[2] == 1 and _first(arrays).dtype.kind in "biu"
 
 
-def _thinned(image: np.ndarray) -> np.ndarray:
+def thinned(image: np.ndarray) -> np.ndarray:
     step = -(-max(image.shape[:2]) // _LONGEST_SIDE)
     return image[::step, ::step].copy()
 
@@ -78,7 +79,7 @@ def _thinned(image: np.ndarray) -> np.ndarray:
 def _decoded(data: bytes, is_mask: bool) -> np.ndarray | None:
     for decode in (picture.decode_mask, picture.decode)[not is_mask :]:
         try:
-            return _thinned(np.atleast_3d(decode(data)))
+            return thinned(np.atleast_3d(decode(data)))
         except picture.Unreadable:
             continue
     return None
@@ -98,14 +99,14 @@ def _channels_last(name: str, values: Any, schedule: Schedule) -> Iterator[np.nd
     for plan in _plans(schedule):
         if plan.recipe.layout == "flat" and column == plan.output and shape == column.shape:
             shape = (plan.out_height, plan.out_width, plan.channels)
-            return map(_thinned, values.reshape(-1, *shape))
+            return map(thinned, values.reshape(-1, *shape))
     if len(shape) == 2:
-        return map(_thinned, values[..., None])
+        return map(thinned, values[..., None])
     if len(shape) != 3 or min(shape[0], shape[2]) > MAX_CHANNELS:
         return None
     layout = stored_layout(column if column and column.shape == shape else Column(shape, np.uint8))
     first = layout == "CHW" if layout else shape[0] < shape[2]
-    return map(_thinned, np.moveaxis(values, 1, 3) if first else values)
+    return map(thinned, np.moveaxis(values, 1, 3) if first else values)
 
 
 def _normalisations(recipe: Any) -> Iterator[tuple[Any, Any]]:
@@ -153,13 +154,16 @@ def _colours(arrays: list[Any], real: np.ndarray, schedule: Schedule) -> list[np
     return [None if a is None else colours(a, ok) for a, ok in zip(arrays, real, strict=True)]
 
 
+def class_colours(numbers: np.ndarray) -> np.ndarray:
+    """[..., 3] for [..., 1]. Neighbouring numbers get distant hues."""
+    return (abs((numbers * 0.618 % 1 * 6 + [0, 4, 2]) % 6 - 3) - 1).clip(0, 1)
+
+
 def _overlay(mask: np.ndarray | None, image: np.ndarray | None) -> np.ndarray | None:
     """Class 0 is black and the fill is white. Each other class has its own colour."""
     if mask is None:
         return None
     classes = mask.astype(np.int64)
-    hue = classes * 0.618 % 1  # Neighbouring numbers get distant hues.
-    colours = (abs((hue * 6 + [0, 4, 2]) % 6 - 3) - 1).clip(0, 1)
-    colours = np.where(classes == 0, 0, np.where(classes == FILL, 1, colours))
+    colours = np.where(classes == 0, 0, np.where(classes == FILL, 1, class_colours(classes)))
     fits = image is not None and image.shape == colours.shape
     return (0.6 * colours + 0.4 * image if fits else colours).astype(np.float32)  # type: ignore[operator]

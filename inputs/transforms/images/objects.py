@@ -161,11 +161,8 @@ class ObjectColumns:
             return None
         boxes, owners = self._numbers(rows, self.boxes, 4)
         box_format = self.columns[self.boxes].box_format if self.boxes else "xyxy"
-        if box_format == "cxcywh":
-            boxes[:, :2] -= boxes[:, 2:] / 2
-        if box_format != "xyxy":
-            boxes[:, 2:] += boxes[:, :2]
-        return Objects(sizes, boxes, owners, *self._numbers(rows, self.points, 2))
+        points = self._numbers(rows, self.points, 2)
+        return Objects(sizes, as_corners(boxes, box_format), owners, *points)
 
     def _numbers(self, rows: Rows, name: str | None, count: int) -> tuple[np.ndarray, np.ndarray]:
         if name is None or name not in rows.columns:
@@ -203,6 +200,15 @@ class ObjectColumns:
             else:
                 batch[name] = Ragged(values, given.offsets) if isinstance(given, Ragged) else values
         return batch
+
+
+def as_corners(boxes: np.ndarray, box_format: str) -> np.ndarray:
+    """Changes floats [objects, 4] to left, top, right and bottom, in place."""
+    if box_format == "cxcywh":
+        boxes[:, :2] -= boxes[:, 2:] / 2
+    if box_format != "xyxy":
+        boxes[:, 2:] += boxes[:, :2]
+    return boxes
 
 
 def _counts(values: Any) -> np.ndarray:

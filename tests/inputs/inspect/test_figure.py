@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 import towerfeed
+from tests.annotated_files import write_coco
 from tests.builders import png, rows, save
 from towerfeed import Feed, Recipe, from_arrays
 from towerfeed import transforms as T
@@ -122,3 +123,21 @@ def test_each_view_gets_a_line_and_each_mask_lies_over_its_own_view(photos):
     assert names == ["a", "b", "a_s", "b_s"]
     a, b, mask_a, mask_b = drawn(figure)
     np.testing.assert_array_equal([a, mask_a], [b[:, ::-1], mask_b[:, ::-1]])
+
+
+@pytest.mark.parametrize("recipe", [None, [T.RandomHorizontalFlip(1.0), T.PadSequences()]])
+def test_boxes_points_and_instance_masks_are_drawn_where_they_are(tmp_path, recipe):
+    source = towerfeed.from_coco(*write_coco(tmp_path), masks=True, keypoints=True)
+    feed = Feed(towerfeed.subset(source, [0]), 1, seed=1, recipe=recipe)
+    (axes,), width = feed.show().axes, source.read([0])["original_size"][0, 1]
+
+    def mirrored(x):
+        return width - np.array(x) if recipe else np.array(x)
+
+    x, y = axes.lines[0].get_data()
+    assert len(axes.lines) == 2 and (set(x), set(y)) == (set(mirrored([8, 24])), {4, 16})
+    assert [text.get_text() for text in axes.texts] == ["cat", "zebra"]
+    assert set(axes.collections[0].get_offsets()[:, 0]) == set(mirrored([9, 10]))
+    painted = np.asarray(axes.images[1].get_array())[4:, :: -1 if recipe else 1, 3] > 0
+    assert painted[:12, 8:24].all() and painted.sum() == 12 * 16
+    feed.show().savefig(io.BytesIO())
