@@ -45,6 +45,7 @@ SECTIONS = {
         "own_data": "own_data own_memory",
         "sequences": "sequences sampling",
         "shards": "shard_photos shard_rows shard_scale",
+        "stores": "bucket hub",
         "tables": "parquet criteo tables",
         "frameworks": "frameworks",
         "mixtures": "weighted_mixture",

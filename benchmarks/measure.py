@@ -1,11 +1,14 @@
 """Interleaved rounds, and the table that reports them."""
 
+import contextlib
 import dataclasses
 import os
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
@@ -59,6 +62,15 @@ class Rate:
         self.cpu.append(1e6 * (time.process_time() - cpu) / rows)
         time.sleep(self._seconds / 10)  # Lets its prefetching stop before the next one starts.
         return rows / elapsed
+
+
+@contextlib.contextmanager
+def place(work: str) -> Iterator[str]:
+    """A folder for one section's shards, with the indexes and Hugging Face's cache in it too."""
+    with tempfile.TemporaryDirectory(dir=work) as folder:
+        caches = {"TOWERFEED_CACHE": f"{folder}/.index", "HF_HOME": f"{folder}/.hf"}
+        with mock.patch.dict(os.environ, caches, HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1"):
+            yield folder
 
 
 def seconds_of(work: Callable[[], Any]) -> float:

@@ -13,13 +13,16 @@ import json
 import os
 import random
 import re
+import subprocess
 import sys
 import threading
 import time
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 
 def _no_hook(handler: Any) -> bool:
@@ -155,6 +158,29 @@ def serving(folder: Any, latency: float = 0, faults: float = 0) -> Iterator[Serv
         finally:
             server.shutdown()
             thread.join()
+
+
+class Running(subprocess.Popen[str]):
+    """The server in a process of its own, whose CPU time can be told from the feed's."""
+
+    def __init__(self, folder: str, latency: float) -> None:
+        command = [sys.executable, "-m", "benchmarks.server", folder, str(latency)]
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.url = self._line()
+
+    def _line(self) -> str:
+        return self.stdout.readline().strip() if self.stdout else ""
+
+    def requests(self) -> int:
+        print(file=self.stdin, flush=True)
+        return int(self._line())
+
+    def beside(self, measure: Callable[[], float]) -> tuple[float, float]:
+        """A measurement, and the share of the machine that the server took meanwhile."""
+        times, cores = psutil.Process(self.pid).cpu_times, len(os.sched_getaffinity(0))
+        cpu, start = sum(times()[:2]), time.perf_counter()
+        measured = measure()
+        return measured, (sum(times()[:2]) - cpu) / (time.perf_counter() - start) / cores
 
 
 class Hub:

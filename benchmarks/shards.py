@@ -1,57 +1,27 @@
 """Rates, memory and start-up of other tools' shards, read in place."""
 
-import contextlib
 import functools
 import importlib.util
 import itertools
 import multiprocessing
 import os
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import psutil
 
 import towerfeed
 from benchmarks import probe, shard_data, shard_peers
-from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, seconds_of
+from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, place, seconds_of
+from benchmarks.server import Running
 from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.sources import blocks
 
 LATENCY = 0.02
 SHUFFLE_BYTES = 2**26  # Far less than the data, so that every row is read and parsed each time.
-
-
-@contextlib.contextmanager
-def _place(work: str) -> Iterator[str]:
-    """A folder for one section's shards and their indexes."""
-    with (
-        tempfile.TemporaryDirectory(dir=work) as folder,
-        mock.patch.dict(os.environ, TOWERFEED_CACHE=f"{folder}/cache"),
-    ):
-        yield folder
-
-
-@contextlib.contextmanager
-def _server(folder: str) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, "-m", "benchmarks.server", folder, str(LATENCY)]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, **pipes) as process:
-        assert process.stdout is not None
-        yield process.stdout.readline().strip(), psutil.Process(process.pid)
-
-
-def _beside(server: psutil.Process, rate: Rate) -> tuple[float, float]:
-    """The rate, and the share of the machine that the server took meanwhile."""
-    cpu, start = sum(server.cpu_times()[:2]), time.perf_counter()
-    measured = rate()
-    return measured, (sum(server.cpu_times()[:2]) - cpu) / (time.perf_counter() - start) / cores()
 
 
 def shard_photos(work: str, settings: Settings) -> Iterator[Figure]:
@@ -61,7 +31,7 @@ def shard_photos(work: str, settings: Settings) -> Iterator[Figure]:
     batch, copies = max(2, round(128 * settings.scale)), 16
     photos = shard_data.jpegs(settings.photos, max(4, round(250 * settings.scale)))
     recipe = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
-    with _place(work) as folder, _server(folder) as (url, server):
+    with place(work) as folder, Running(folder, LATENCY) as server:
         records = shard_data.linked(shard_data.photo_records(f"{folder}/records", photos), copies)
         tars = shard_data.linked(shard_data.photo_tar(f"{folder}/tar", photos), copies)
         timed: dict[str, Any] = {}
@@ -76,13 +46,15 @@ def shard_photos(work: str, settings: Settings) -> Iterator[Figure]:
             "folder": towerfeed.from_images(shard_data.photo_folder(f"{folder}/f", photos, copies)),
             "TFRecords": towerfeed.from_tfrecords(records),
             "tars": towerfeed.from_webdataset(tars, {"image": "jpg", "label": "cls"}),
-            "remote": towerfeed.from_tfrecords([url + path[len(folder) :] for path in records]),
+            "remote": towerfeed.from_tfrecords(
+                [server.url + path[len(folder) :] for path in records]
+            ),
         }
         for name, source in sources.items():
             timed[name] = Rate(
                 towerfeed.Feed(source, batch, seed=1, recipe=recipe), batch, settings
             )
-        timed["remote"] = functools.partial(_beside, server, timed["remote"])
+        timed["remote"] = functools.partial(server.beside, timed["remote"])
         rates = interleave(timed, settings.rounds)
         del timed, rates["rest"]
     far, share = rates.pop("remote").T
@@ -100,7 +72,7 @@ def shard_photos(work: str, settings: Settings) -> Iterator[Figure]:
 def shard_rows(work: str, settings: Settings) -> Iterator[Figure]:
     """Small TFRecord rows: thousands a second. Ours are shuffled, and tf.data's are not"""
     for kind in shard_data.SMALL_ROWS:
-        with _place(work) as folder:
+        with place(work) as folder:
             size = max(2e6, 64e6 * settings.scale)
             paths = shard_data.linked(shard_data.small_rows(f"{folder}/a", kind, size), 16)
             source = towerfeed.from_tfrecords(paths)
@@ -152,7 +124,7 @@ def shard_scale(work: str, settings: Settings) -> Iterator[Figure]:
     """Many TFRecord shards: memory, opening and resuming. Needs Linux"""
     scale, rng = settings.scale, np.random.default_rng(0)
     window = max(2**20, round(SHUFFLE_BYTES * scale))
-    with _place(work) as folder:
+    with place(work) as folder:
         small = shard_data.small_rows(f"{folder}/small", "784-byte images", 1e8 * scale)
         yield from _memory("small rows", small, scale, BATCH, 5 * window // (800 * BATCH), window)
         blobs = [rng.bytes(110_000) for _ in range(max(4, round(900 * scale)))]

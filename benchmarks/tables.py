@@ -14,7 +14,6 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NamedTuple
-from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +23,7 @@ import pyarrow.parquet as pq
 
 import towerfeed
 from benchmarks import probe
-from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, seconds_of
+from benchmarks.measure import BATCH, Figure, Rate, Settings, interleave, place, seconds_of
 from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.transforms.sequences.pad import PadSequences
 from towerfeed.inputs.transforms.tables.stacking import Hash, Stack
@@ -91,15 +90,6 @@ KINDS = {
     "lists of 256 tokens": (_tokens, 160_000, 0.75),
     "texts of 1.5 KB": (_text, 100_000, 0.75),
 }
-
-
-@contextlib.contextmanager
-def _place(work: str) -> Iterator[str]:
-    """A folder for shards, with the indexes and Hugging Face's cache in it too."""
-    with tempfile.TemporaryDirectory(dir=work) as folder:
-        caches = {"TOWERFEED_CACHE": f"{folder}/.index", "HF_HOME": f"{folder}/.hf"}
-        with mock.patch.dict(os.environ, caches, HF_HUB_OFFLINE="1", HF_DATASETS_OFFLINE="1"):
-            yield folder
 
 
 def _write(folder: str, table: pa.Table, count: int) -> None:
@@ -172,7 +162,7 @@ def _rate(source: Any, settings: Settings) -> Rate:
 def parquet(work: str, settings: Settings) -> Iterator[Figure]:
     """Parquet: thousands of shuffled rows a second as NumPy, at batch 1024, and ratios"""
     with contextlib.ExitStack() as stack:
-        work, spawn = stack.enter_context(_place(work)), multiprocessing.get_context("spawn")
+        work, spawn = stack.enter_context(place(work)), multiprocessing.get_context("spawn")
         count = min(cores(), SHARDS)
         pools = [
             stack.enter_context(ProcessPoolExecutor(1, spawn, _start_peer)) for _ in range(count)
@@ -225,7 +215,7 @@ def _clicks_feed(folder: str, **options: Any) -> towerfeed.Feed:
 
 def criteo(work: str, settings: Settings) -> Iterator[Figure]:
     """Criteo's job on made-up logs: thousands of rows a second, at batch 8,192, and ratios"""
-    with _place(work) as folder:
+    with place(work) as folder:
         _write_clicks(folder, settings.rows(CLICK_DAYS * CLICK_GROUP))
         ours = {
             name: Rate(_clicks_feed(folder, shuffle=name == "shuffled"), CLICK_BATCH, settings, 4)
@@ -252,7 +242,7 @@ def _peak(folder: str, steps: int) -> float:
 def tables(work: str, settings: Settings) -> Iterator[Figure]:
     """Tables: start-up, memory, and the rates of CSV and Arrow in thousands of rows a second"""
     rng = np.random.default_rng(0)
-    with _place(work) as folder:
+    with place(work) as folder:
         count = max(2, round(1000 * settings.scale))
         table = _text(rng, 8).append_column("pair", pa.array([[1, 2]] * 8))
         _write(folder, table.append_column("tokens", _tokens(rng, 8)["tokens"]), count)
@@ -260,7 +250,7 @@ def tables(work: str, settings: Settings) -> Iterator[Figure]:
         yield Figure(f"seconds to index {count:,} Parquet shards", opening())
         cached = [opening() for _ in range(settings.rounds)]
         yield Figure("seconds to open them with the index cached", cached, at_most=2)
-    with _place(work) as folder:
+    with place(work) as folder:
         _write(folder, _tokens(rng, rows := settings.rows(100_000)), 1)
         peaks, size, links = [], os.path.getsize(f"{folder}/0.parquet"), itertools.count(1)
         for total in (4e9, 12e9):
@@ -269,7 +259,7 @@ def tables(work: str, settings: Settings) -> Iterator[Figure]:
             peaks.append(probe.in_a_new_process(_peak, folder, 10 * rows // BATCH, idle=None))
             yield Figure(f"peak MB, {total * settings.scale / 1e9:g} GB of Parquet", peaks[-1])
         yield Figure("the second / the first", peaks[1] / peaks[0], at_most=1.1)
-    with _place(work) as folder:
+    with place(work) as folder:
         table = _numbers(rng, settings.rows(1_000_000))
         pyarrow.csv.write_csv(table, csv := f"{folder}/a.csv")
         with pa.ipc.new_stream(arrow := f"{folder}/a.arrow", table.schema) as writer:

@@ -50,6 +50,7 @@ class Model(torch.nn.Module):
 
 
 def main() -> None:
+    torch.manual_seed(1)
     (train, test), model = feeds(), Model()
     optimizer = torch.optim.Adagrad(model.parameters(), 0.05)
     for batch in itertools.islice(train.torch(), train.steps_per_epoch):
@@ -65,4 +66,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    program(main)
+    program.run(main, __doc__)

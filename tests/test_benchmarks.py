@@ -46,8 +46,9 @@ def test_sections_that_need_no_tensorflow_run_without_it_and_hide_no_gpu():
     assert out.count("| Median |") == 2 and out.endswith("GPUs: 99\n")
 
 
-def test_the_sections_on_own_code_and_tokens_run():
+def test_the_sections_on_own_code_tokens_and_stores_run():
     names = ["own_steps", "deriving", "json_files", "weighted_mixture", "packing", "many_documents"]
+    names += ["bucket", "hub", "criteo"]
     flags = ["--rounds=1", "--seconds=0.01", "--scale=0.001", f"--only={','.join(names)}"]
     out, _ = support.python("-c", WITHOUT_TENSORFLOW, *flags)
     assert out.count("| Median |") == len(names)

@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import threading
@@ -191,6 +192,7 @@ class _Cache:
     def __init__(self, kind: str, build: Callable[[File], Index]) -> None:
         self._kind, self._build, self._folder = kind, build, cache_folder()
         self._unwritable: OSError | None = None
+        self._absent: set[str] = set()  # folders of indexes
 
     def _path(self, file: File) -> str:
         key = xxhash.xxh3_128_hexdigest(os.fsencode(urls.key(file.path)))
@@ -224,8 +226,10 @@ class _Cache:
 
     def _load_beside(self, file: File, sample: str, seen: bool) -> Index | None:
         """`seen` is whether the cache knows another version of the file with the same sample."""
+        if os.path.dirname(path := self._path_beside(file)) in self._absent:
+            return None
         try:
-            beside = File.at(self._path_beside(file))
+            beside = File.at(path)
             stored = _decode(beside.read())
         except (DataError, OSError):
             return None
@@ -275,6 +279,9 @@ class _Cache:
 
     def fill(self, files: list[File], quiet: bool) -> dict[File, Index]:
         outwait_tick(files)
+        listable = (f for f in files if f.is_remote and not f.path.startswith("http"))
+        folders = list(dict.fromkeys(os.path.dirname(self._path_beside(f)) for f in listable))
+        self._absent = set(itertools.compress(folders, concurrently(_is_absent, folders)))
         threads = _THREADS if files[0].is_remote else min(cores(), _THREADS)
         made: dict[File, Index] = {}
         size, counting = sum(file.size for file in files), threading.Lock()
@@ -298,6 +305,14 @@ class _Cache:
                 "TOWERFEED_CACHE to a folder that can be written."
             )
         return made
+
+
+def _is_absent(folder: str) -> bool:
+    """One listing spares a request for each file, of which the Hub allows few."""
+    try:
+        return not storage.names(folder)
+    except (DataError, OSError):  # A key may read and not list.
+        return False
 
 
 class _KeyedCache(_Cache):

@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from benchmarks.server import Hub, serving
+from tests.shard_files import tar
+from towerfeed import from_webdataset
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.files import paths, storage
 from towerfeed.inputs.files.files import File, read_ranges
@@ -40,6 +42,12 @@ def test_many_files_open_in_a_few_calls(hub, pattern):
     assert [file.size for file in files] == list(range(2000, 2200))
     assert read_ranges([(file, 1999, 1) for file in files[::20]]) == [CONTENT[1999:2000]] * 10
     assert hub.calls <= 4
+
+
+def test_indexing_many_shards_takes_a_few_calls(hub):
+    for number in range(40):
+        hub.publish(f"{number}.tar", tar([(f"{number}.x", b"%d" % number)]))
+    assert len(from_webdataset(hub.at(f"{SET}/*.tar"))) == 40 and hub.calls <= 8
 
 
 def test_only_what_is_needed_is_fetched_and_only_the_hub_gets_the_token(hub):
