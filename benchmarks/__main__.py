@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from typing import Any
 
 from absl import flags
 
@@ -29,6 +30,8 @@ PEERS = flags.DEFINE_string("peers", PEER_FOLDER, "The folder of NAME_peer.py sc
 PYTHONS = flags.DEFINE_list("peer_pythons", [], "Interpreters that have peers installed.")
 PHOTOS = flags.DEFINE_string("photos", None, "A folder of real photos, one folder a class.")
 COCO = flags.DEFINE_string("coco", None, "A folder with COCO's val2017/ and annotations/.")
+SOUNDS = flags.DEFINE_list("sounds", [], "Real speech at 16 kHz: files, or patterns.")
+VIDEOS = flags.DEFINE_list("videos", [], "Real videos of 61 frames or more: files, or patterns.")
 CORPUS = flags.DEFINE_string("corpus", None, "Real text, as peers/text_peer.py writes it.")
 PLOT = flags.DEFINE_string("plot", None, "Where to draw the loaders' rates.")
 
@@ -39,6 +42,7 @@ SECTIONS = {
         "photos": "photos photo_records photo_folder",
         "detection": "detection",
         "annotations": "annotations",
+        "media": "speech video long_files",
         "images": "loaders towers datasets training",
         "scale": "start conversion windows",
         "shuffling": "mixing",
@@ -90,7 +94,11 @@ def main() -> None:
     warnings.filterwarnings("ignore", "num_gpus=")
     logging.getLogger("towerfeed").setLevel(logging.ERROR)
     peers = installed_peers() if "loaders" in names else {}
-    data = {f.name: f.value and os.path.abspath(f.value) for f in (PHOTOS, CORPUS, COCO)}
+    data: dict[str, Any] = {
+        f.name: f.value and os.path.abspath(f.value) for f in (PHOTOS, CORPUS, COCO)
+    }
+    for given in (SOUNDS, VIDEOS):
+        data[given.name] = [path for pattern in given.value for path in sorted(glob.glob(pattern))]
     settings = Settings(
         ROUNDS.value,
         SECONDS.value,

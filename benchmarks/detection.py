@@ -4,12 +4,9 @@ Both read each photo's file from the system's page cache, and decode it, every t
 """
 
 import collections
-import functools
 import json
 import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 import towerfeed
-from benchmarks import photos
+from benchmarks import media, photos
 from benchmarks.measure import Figure, Rate, Settings, interleave
 from towerfeed import transforms as T
 
@@ -66,24 +63,11 @@ def _source(folder: Path, work: str, settings: Settings) -> towerfeed.Source:
     return towerfeed.from_coco(folder / "val2017", path)
 
 
-def _peer_rate(command: list[str]) -> float:
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return json.loads(output.splitlines()[-1])["rows_per_s"]
-
-
-def _peer(folder: Path, settings: Settings) -> dict[str, Callable[[], float]]:
-    script = os.path.join(settings.peer_folder, "media_peer.py")
-    if python := os.path.exists(script) and photos.python_with("torchvision", settings):
-        command = [python, script, "detection", str(2 * settings.seconds), str(folder)]
-        return {"torchvision": functools.partial(_peer_rate, command)}
-    print("Not installed, so left out: torchvision", file=sys.stderr)
-    return {}
-
-
 def detection(work: str, settings: Settings) -> Iterator[Figure]:
     """Photos with their boxes: images a second at batch 16, and ratios"""
     folder = Path(settings.coco) if settings.coco else _made_up(work, settings)
-    source, peer = _source(folder, work, settings), _peer(folder, settings)
+    source = _source(folder, work, settings)
+    peer = media.peer("torchvision", "detection", [str(folder)], settings)
     ours = {
         name: Rate(towerfeed.Feed(source, BATCH, seed=1, recipe=recipe).numpy(), BATCH, settings)
         for name, recipe in _recipes().items()

@@ -20,7 +20,7 @@ PEER_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "peers")
 class Settings:
     """`scale` shrinks every data set, for checking that the benchmark runs.
 
-    Without a folder of real `photos`, a `corpus` of real text or `coco`'s files, they are made up.
+    Without real `photos`, a `corpus`, `coco`'s files, `sounds` or `videos`, they are made up.
     """
 
     rounds: int
@@ -32,6 +32,8 @@ class Settings:
     peer_pythons: Sequence[str] = ()
     corpus: str | None = None
     coco: str | None = None
+    sounds: Sequence[str] = ()
+    videos: Sequence[str] = ()
 
     def rows(self, full: float) -> int:
         return max(2 * BATCH, round(full * self.scale))

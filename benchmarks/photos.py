@@ -72,7 +72,7 @@ def _steps(source: Any, *more: Any, batch: int = BATCH) -> Iterator[Any]:
     return towerfeed.Feed(source, batch, seed=1, recipe=recipe).numpy()
 
 
-def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
     """Runs in a new process, without TensorFlow."""
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context, logging.disable) as pool:
@@ -145,13 +145,13 @@ def _contest(
     yield Figure("with Normalize / without", rates[normalised] / rates["towerfeed"], 0.85)
     yield Figure("CPU µs an image, towerfeed", ours.cpu)
     if len(os.sched_getaffinity(0)) > 1:
-        runs = {str(n): functools.partial(_apart, _rate, open_source, settings, n) for n in (1, 2)}
+        runs = {str(n): functools.partial(apart, _rate, open_source, settings, n) for n in (1, 2)}
         by_cores = interleave(runs, rounds)
         yield Figure("two cores / one", by_cores["2"] / by_cores["1"], 1.7)
-    for batch, share in zip(_GIL_BATCHES, _apart(_gil_shares, open_source, settings), strict=True):
+    for batch, share in zip(_GIL_BATCHES, apart(_gil_shares, open_source, settings), strict=True):
         yield Figure(f"% of CPU time that holds the GIL, batch {batch}", share, at_most=100 / 32)
     name = f"the same at batch {BATCH}, with the threads and calls of {_MANY_CORES} cores"
-    yield Figure(name, _apart(_gil_share_on, _MANY_CORES, open_source, settings), at_most=100 / 32)
+    yield Figure(name, apart(_gil_share_on, _MANY_CORES, open_source, settings), at_most=100 / 32)
 
 
 def photos(work: str, settings: Settings) -> Iterator[Figure]:
@@ -212,13 +212,13 @@ def photo_folder(work: str, settings: Settings) -> Iterator[Figure]:
     count = max(BATCH, round(100_000 * settings.scale))
     _link(originals, folder, range(count))
     rounds = min(settings.rounds, _MOST_ROUNDS)
-    runs = [_apart(_run_folder, folder, 5 * settings.seconds) for _ in range(rounds)]
+    runs = [apart(_run_folder, folder, 5 * settings.seconds) for _ in range(rounds)]
     first, longest, peak = np.transpose(runs)
     yield Figure(f"{count:,} files: seconds to the first batch", first, at_most=3)
     yield Figure(f"{count:,} files: longest wait for a later batch, seconds", longest, at_most=0.5)
     yield Figure(f"{count:,} files: MB above the imports", peak, at_most=500)
     _link(originals, folder, range(count, 10 * count))
-    first, _, larger = _apart(_run_folder, folder, 5 * settings.seconds)
+    first, _, larger = apart(_run_folder, folder, 5 * settings.seconds)
     yield Figure(f"{10 * count:,} files: seconds to the first batch", first)
     yield Figure("bytes for each further file", 1e6 * (larger - np.median(peak)) / (9 * count))
     shutil.rmtree(folder)

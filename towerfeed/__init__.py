@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from towerfeed.datasets.formats.nnef import from_nnef, write_nnef
     from towerfeed.datasets.images.caffe import from_lmdb
     from towerfeed.datasets.images.images import from_images
+    from towerfeed.datasets.media.media_files import from_audio, from_videos
     from towerfeed.datasets.shards.tfds import from_tfds
     from towerfeed.datasets.shards.tfrecords import from_tfrecords
     from towerfeed.datasets.shards.webdataset import from_webdataset
@@ -79,6 +80,7 @@ __all__ = [
     "fit",
     "from_arrays",
     "from_arrow",
+    "from_audio",
     "from_coco",
     "from_csv",
     "from_dataset",
@@ -96,6 +98,7 @@ __all__ = [
     "from_tfrecords",
     "from_token_file",
     "from_tokens",
+    "from_videos",
     "from_voc",
     "from_webdataset",
     "from_yolo",
@@ -117,6 +120,8 @@ _LAZY = {
     "from_voc": "datasets.detection.voc",
     "from_yolo": "datasets.detection.yolo",
     "from_coco": "datasets.detection.coco",
+    "from_audio": "datasets.media.media_files",
+    "from_videos": "datasets.media.media_files",
     "from_mds": "datasets.tables.mds",
     "tokenize": "datasets.text.tokenize",
     "tokenize_chat": "datasets.text.chat",

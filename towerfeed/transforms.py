@@ -3,6 +3,9 @@
 Image steps have torchvision's names, arguments and distributions. See docs/reference/steps.md.
 """
 
+from towerfeed.inputs.transforms.audio.decode import DecodeAudio
+from towerfeed.inputs.transforms.audio.log_mel import LogMel
+from towerfeed.inputs.transforms.audio.spec_augment import SpecAugment
 from towerfeed.inputs.transforms.images.affine import RandomAffine, RandomRotation
 from towerfeed.inputs.transforms.images.arguments import InterpolationMode
 from towerfeed.inputs.transforms.images.augment import RandAugment, TrivialAugmentWide
@@ -46,6 +49,7 @@ from towerfeed.inputs.transforms.sequences.pad import PadSequences
 from towerfeed.inputs.transforms.tables.stacking import Hash, Stack
 from towerfeed.inputs.transforms.user.map_batch import MapBatch
 from towerfeed.inputs.transforms.user.map_rows import MapRows
+from towerfeed.inputs.transforms.video.decode import DecodeVideo
 
 __all__ = [
     "CenterCrop",
@@ -53,10 +57,13 @@ __all__ = [
     "Compose",
     "CutMix",
     "Decode",
+    "DecodeAudio",
+    "DecodeVideo",
     "GaussianBlur",
     "Grayscale",
     "Hash",
     "InterpolationMode",
+    "LogMel",
     "MapBatch",
     "MapRows",
     "MixUp",
@@ -84,6 +91,7 @@ __all__ = [
     "ResizeToBucket",
     "SanitizeBoundingBoxes",
     "ScaleJitter",
+    "SpecAugment",
     "Stack",
     "TrivialAugmentWide",
     "Views",

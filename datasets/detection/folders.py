@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from towerfeed.datasets.images.image_files import FolderWalk, nfc
-from towerfeed.datasets.images.images import read_files
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files import storage, urls
 from towerfeed.inputs.files.files import File, find
 from towerfeed.inputs.files.lines import line_runs
+from towerfeed.inputs.files.whole import read_files
 from towerfeed.inputs.sources.content import paths_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 

@@ -33,7 +33,19 @@ _DESKTOP = frozenset(("__macosx", "@eadir", "$recycle.bin", "thumbs.db", "deskto
 _NOTES = re.compile(r"(?i)^(readme|licen[cs]e)|\.(txt|md|csv|tsv|jsonl?|ya?ml|xml|zip|tar|gz|py)$")
 _WORTH_LISTING = 64  # With this many files to find in a folder, one listing beats asking for each.
 
+Files = storage.PathLike | Iterable[storage.PathLike | bytes]
 Route = tuple[str, ...]  # the real paths of the folders that led to one, and then its own
+
+
+class FileKind(NamedTuple):
+    """What messages call a reader's files and the reader, and the names that it looks for."""
+
+    noun: str
+    call: str
+    suffixes: tuple[str, ...]
+
+
+IMAGES = FileKind("image", "from_images", SUFFIXES)
 
 
 def nfc(name: str) -> str:
@@ -64,7 +76,7 @@ class _RemoteEntry(NamedTuple):
 
 @dataclasses.dataclass
 class FolderWalk:
-    """Lists images in sorted order, and notes what it passes over.
+    """Lists images, or files of another `kind`, in sorted order, and notes what it passes over.
 
     Attributes:
         sized: Whether to keep to `SIZED_SUFFIXES`, and sort names as they are spelled.
@@ -79,6 +91,7 @@ class FolderWalk:
     loops: list[str] = dataclasses.field(default_factory=list)
     backups: list[str] = dataclasses.field(default_factory=list)
     known: KnownFiles = dataclasses.field(default_factory=KnownFiles)
+    kind: FileKind = IMAGES
     _remote: dict[str, dict[str, _RemoteEntry]] = dataclasses.field(default_factory=dict)
 
     def top(self, folder: str) -> tuple[dict[str, list[str]], list[str], list[str]]:
@@ -112,7 +125,7 @@ class FolderWalk:
                 return None
         if real == self.skipped:
             return None
-        if is_leftover(folder, ("", *SUFFIXES)):
+        if is_leftover(folder, ("", *self.kind.suffixes)):
             self.backups.append(folder)
         return *route, real
 
@@ -139,7 +152,7 @@ class FolderWalk:
 
     def _entries(self, folder: str) -> Iterable[tuple[str, bool]]:
         """(path, whether it is a folder) for folders and images. Only links need a system call."""
-        suffixes = SIZED_SUFFIXES if self.sized else SUFFIXES
+        suffixes = SIZED_SUFFIXES if self.sized else self.kind.suffixes
         names = sorted(entries := self._listing(folder))
         if not self.sized and not all(map(str.isascii, names)):
             names.sort(key=nfc)
@@ -163,7 +176,7 @@ class FolderWalk:
     def unread_pictures(self) -> str | None:
         """What to say of files that are pictures, but of a type that is not looked for."""
         unread = [path for path in self.others if path.lower().endswith(SUFFIXES + _OTHER_PICTURES)]
-        if not unread:
+        if not unread or self.kind != IMAGES:
             return None
         types = sorted({os.path.splitext(path)[1].lower() for path in unread})
         remedy = (
@@ -175,22 +188,26 @@ class FolderWalk:
         return f"{len(unread)} file(s) of type {', '.join(types)}, such as {unread[0]}. {remedy}"
 
     def report(self, folder: str) -> None:
+        nouns, suffixes = f"{self.kind.noun}s", self.kind.suffixes
         if unread := self.unread_pictures():
             warn(f"from_images passes over {unread}")
         if self.loops:
             warn(f"{self.loops[0]} leads back to a folder above it, so it is not followed.")
         if self.broken:
-            warn(f"{self.broken[0]} is a link to nothing, so any images behind it are missing.")
+            warn(f"{self.broken[0]} is a link to nothing, so any {nouns} behind it are missing.")
         if self.backups:
             warn(
-                f"{self.backups[0]} is named as a backup or an unfinished download, but its images "
-                "are read. If they should not be, move it out. If they should, rename it."
+                f"{self.backups[0]} is named as a backup or an unfinished download, but its "
+                f"{nouns} are read. If they should not be, move it out. If they should, rename it."
             )
-        if leftovers := [path for path in self.others if is_leftover(path, SUFFIXES)]:
+        if leftovers := [path for path in self.others if is_leftover(path, suffixes)]:
             warn(f"Skipped {len(leftovers)} backup(s) or partial download(s), like {leftovers[0]}.")
         if inner := [path for path in self.others if os.path.dirname(path) != folder]:
             log.warning(
-                "Ignoring %d files that are not named as images, such as %s.", len(inner), inner[0]
+                "Ignoring %d files that are not named as %s, such as %s.",
+                len(inner),
+                nouns,
+                inner[0],
             )
 
 
@@ -211,7 +228,7 @@ def folder_at(path: Any, name: str) -> str:
             f"sorted(glob.glob({path!r}, recursive=True))."
         )
     if os.path.isfile(path):
-        raise DataError(f"{path} is not a folder. Pass the folder, or a list of image files.")
+        raise DataError(f"{path} is not a folder. Pass the folder, or a list of files.")
     return existing(path, "folder")
 
 
@@ -231,7 +248,7 @@ def listed(files: Any, name: str, options: tuple[Any, ...] = ()) -> list[str]:
         ):
             raise ValueError(
                 f"Item {at} of {name} is {item!r:.60}, not a path. Pass labels as `labels`, and "
-                "images that are already in memory to from_arrays or from_dataset."
+                "files that are already in memory to from_arrays or from_dataset."
             )
     paths = [_absolute(item, name) for item in storage.located(items, *options)]
     if not paths:
@@ -249,7 +266,7 @@ def listed(files: Any, name: str, options: tuple[Any, ...] = ()) -> list[str]:
         more = f", like {len(missing) - 1} more of the {len(paths)} files" * (len(missing) > 1)
         raise MissingDataError(
             f"{missing[0]} does not exist{more}. Relative paths count from the current folder: "
-            "join the images' folder to them."
+            "join the files' folder to them."
         )
     return paths
 

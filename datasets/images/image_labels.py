@@ -99,12 +99,13 @@ def _warn_of_folders(folder: str, classes: list[str]) -> None:
 def by_folder(folder: str, classes: list[str] | None, walk: FolderWalk) -> ImageList:
     """The images in one sub-folder a class. If there are none, those in `folder`, unlabelled."""
     inside, beside, links = walk.top(folder)
-    names, members = list(inside), list(inside.values())
+    names, members, noun = list(inside), list(inside.values()), walk.kind.noun
+    example = "1.jpg" if noun == "image" else f"1{walk.kind.suffixes[0]}"
     if beside and not any(members):
         if classes is not None:
             raise DataError(
-                f"{folder} has no images in sub-folders, so `classes` names nothing. Put each "
-                "class's images in a folder of its own, or pass a list of files with `labels`."
+                f"{folder} has no {noun}s in sub-folders, so `classes` names nothing. Put each "
+                f"class's {noun}s in a folder of its own, or pass a list of files with `labels`."
             )
         walk.report(folder)
         return ImageList(beside)
@@ -119,21 +120,21 @@ def by_folder(folder: str, classes: list[str] | None, walk: FolderWalk) -> Image
             raise DataError(f"{folder} has no images that from_images looks for, but {unread}")
         other = f", only other files such as {walk.others[0]}" if walk.others else ""
         raise DataError(
-            f"{folder} has no images{other}. Put each class's images in a folder of its own, such "
-            f"as {os.path.join(folder, 'cat', '1.jpg')}."
+            f"{folder} has no {noun}s{other}. Put each class's {noun}s in a folder of its own, "
+            f"such as {os.path.join(folder, 'cat', example)}."
         )
     if classes is None:
         classes = names if walk.sized else sorted(set(map(nfc, names)))
         _warn_of_folders(folder, classes)
         if empty := [name for name, paths in zip(names, members, strict=True) if not paths]:
             warn(
-                f"{os.path.join(folder, empty[0])} has no images, but counts as a class and takes "
-                "a label. If it is none, move it out. If it is one, pass `classes`."
+                f"{os.path.join(folder, empty[0])} has no {noun}s, but counts as a class and "
+                "takes a label. If it is none, move it out. If it is one, pass `classes`."
             )
     if beside:
         warn(
-            f"{len(beside)} image(s), such as {beside[0]}, lie beside the class folders and are "
-            "left out. To read images without labels, pass them as a list."
+            f"{len(beside)} {noun}(s), such as {beside[0]}, lie beside the class folders and are "
+            f"left out. To read {noun}s without labels, pass them as a list."
         )
     walk.report(folder)
     groups = sorted(zip(_numbers(names, classes, folder), members, strict=True), key=lambda g: g[0])

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,17 @@ import numpy.typing as npt
 from PIL import Image
 
 from towerfeed.datasets.images import image_files, image_labels
+from towerfeed.datasets.images.image_files import Files
 from towerfeed.datasets.images.image_labels import ImageList
 from towerfeed.inputs.base.checks import integer, sides
-from towerfeed.inputs.base.errors import DataError, MissingDataError
-from towerfeed.inputs.base.limits import MAX_ROW_BYTES
+from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.schema import Batch, Column
 from towerfeed.inputs.columns.text import objects
-from towerfeed.inputs.files import bulk, storage
-from towerfeed.inputs.files.files import read_ranges
+from towerfeed.inputs.files import storage, whole
 from towerfeed.inputs.files.known_files import KnownFiles
-from towerfeed.inputs.files.urls import Url
+from towerfeed.inputs.files.whole import read_files
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import Colour
 from towerfeed.inputs.sources.access import Access, How
@@ -31,63 +30,7 @@ from towerfeed.inputs.sources.content import paths_key, source_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Keys, Reader, Source
 
-_SAMPLED_FILES = 64
 _SAMPLED_BYTES = 2**21  # of files that are decoded to look at their alpha
-_RUN, _REMOTE_RUN = 32, 256
-_REMOTE_THREADS = 8  # Each has dozens of requests in flight.
-
-Files = storage.PathLike | Iterable[storage.PathLike | bytes]
-
-
-def _check_size(path: str, size: int, any_size: bool) -> None:
-    if size > MAX_ROW_BYTES and not any_size:
-        raise DataError(f"{path} passes the limit of {MAX_ROW_BYTES >> 20} MiB a file. Shrink it.")
-
-
-def _read_local(path: str, any_size: bool) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            _check_size(path, os.fstat(file.fileno()).st_size, any_size)
-            return file.read()
-    except FileNotFoundError as error:
-        cause = "does not exist any more. Restore the file, or call from_images again without it"
-        if os.path.islink(path):
-            cause = "is a link to nothing. Restore the file, or remove the link and start again"
-        raise MissingDataError(f"{path} {cause}.") from error
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from error
-
-
-def _is_remote(paths: Sequence[str]) -> bool:
-    return any(isinstance(path, Url) for path in paths)
-
-
-def read_files(
-    paths: list[str], known: KnownFiles | None = None, any_size: bool = False
-) -> Iterator[bytes]:
-    """Each file's bytes, of which a few are read at a time."""
-    known, remote = known or KnownFiles(), _is_remote(paths)
-    for start in range(0, len(paths), step := _REMOTE_RUN if remote else _RUN):
-        check_cancelled()
-        run = paths[start : start + step]
-        if remote:
-            for file in (files := known.files(run)):
-                _check_size(file.path, file.size, any_size)
-            yield from read_ranges([(file, 0, file.size) for file in files])
-        else:
-            whole = None if any_size else bulk.whole_files(run, MAX_ROW_BYTES)
-            yield from whole or (_read_local(path, any_size) for path in run)
-
-
-def _spread(paths: list[str]) -> list[str]:
-    return paths[:: -(-len(paths) // _SAMPLED_FILES) or 1]
-
-
-def _sizes(paths: list[str], known: KnownFiles) -> list[int]:
-    """0 for a file that is not there, which is named when its row is read."""
-    if _is_remote(paths):
-        return [file.size if file else 0 for file in known.find(paths)]
-    return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]
 
 
 class Images(Source):
@@ -102,7 +45,7 @@ class Images(Source):
     ) -> None:
         self.paths, self._labels, self.classes, self.mask_paths, self._folder, known = files
         self._known = known or KnownFiles()
-        if not self._folder and _is_remote(_spread(self.paths)):
+        if not self._folder and whole.is_remote(whole.spread(self.paths)):
             self._known.expect([*self.paths, *(self.mask_paths or ())])
         self._background, schema = background, {"image": image}
         if self._labels is not None:
@@ -144,7 +87,9 @@ class Images(Source):
     def _sample_alpha(self) -> None:
         room = _SAMPLED_BYTES
         others = [p for p in self.paths if not p[-5:].lower().endswith(image_files.JPEG_SUFFIXES)]
-        for path, size in zip(others := _spread(others), _sizes(others, self._known), strict=True):
+        for path, size in zip(
+            others := whole.spread(others), whole.sizes(others, self._known), strict=True
+        ):
             if size <= room:
                 room -= size
                 with contextlib.suppress(DataError, OSError):
@@ -163,11 +108,11 @@ class EncodedImages(Images):
     """Each file's bytes, for a recipe to decode."""
 
     def __init__(self, files: ImageList, background: Colour | None) -> None:
-        sample = _spread(files.paths) + _spread(files.masks or [])
-        self._sizes = _sizes(sample, files.known or KnownFiles())
-        access = Access(How.ROWS, sum(self._sizes) // len(_spread(files.paths)))
-        if _is_remote(sample):
-            access = Access(How.ROWS, access.row_bytes, threads=_REMOTE_THREADS, grain=_RUN)
+        sample = whole.spread(files.paths) + whole.spread(files.masks or [])
+        self._sizes = whole.sizes(sample, files.known or KnownFiles())
+        access = Access(How.ROWS, sum(self._sizes) // len(whole.spread(files.paths)))
+        if whole.is_remote(sample):
+            access = Access(How.ROWS, access.row_bytes, **whole.REMOTE_ACCESS)
         super().__init__(files, background, Column((), object), access)
 
     @functools.cached_property

@@ -3,8 +3,12 @@
 import dataclasses
 import re
 from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
 
 from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
+from towerfeed.inputs.files.signatures import kind_of_bytes
 
 # A role that no column declares goes to the first of these names that is there.
 _RELEASED_NAMES = {
@@ -14,6 +18,8 @@ _RELEASED_NAMES = {
     Role.SPARE_IMAGE: ("spare_image",),
     Role.SPARE_LABEL: ("spare_label",),
 }
+# Sounds that `kind_of_bytes` does not know: CAF, AU, SPHERE, and MP3 without a tag.
+_MAY_BE_SOUND = re.compile(rb"caff\0|\.snd\0|NIST_1A\n|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 _PADDED_WITH_MINUS_ONE = ("index", "label", "spare_label", "part")  # if one signed integer a row
 
 
@@ -61,6 +67,15 @@ def named_as_mask(name: str) -> bool:
     return bool(re.search(r"(?i)(?<![a-z])(seg(mentation)?|masks?)(?![a-z])", name))
 
 
+def media_role(values: Any) -> Role | None:
+    """AUDIO or VIDEO, if that is what the first rows of a column of bytes begin as."""
+    if not isinstance(values, np.ndarray) or values.ndim != 1 or values.dtype.kind not in "SO":
+        return None
+    heads = [data[:512] for data in values[:8].tolist()]
+    kinds = {"sound" if _MAY_BE_SOUND.match(head) else kind_of_bytes(head) for head in heads}
+    return Role.AUDIO if "sound" in kinds else Role.VIDEO if "video" in kinds else None
+
+
 def image_columns(schema: Schema) -> set[str]:
     """The columns of pictures, without masks of classes.
 
@@ -68,7 +83,7 @@ def image_columns(schema: Schema) -> set[str]:
     column that a recipe would take.
     """
     schema = with_released_roles(schema)
-    pictures = Role.IMAGE, Role.SPARE_IMAGE, Role.RECONSTRUCTION
+    pictures = Role.IMAGE, Role.SPARE_IMAGE, Role.RECONSTRUCTION, Role.VIDEO
     found = {name for name, column in schema.items() if column.role in pictures}
     planes = [name for name, column in schema.items() if len(column.shape) in (2, 3)]
     for name in planes:

@@ -1,25 +1,19 @@
 """What grouping sorts by: one number for each row of a source."""
 
-import contextlib
-import io
-import re
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
-from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.messages import warn
-from towerfeed.inputs.columns.schema import Schema, describe
-from towerfeed.inputs.files.signatures import kind_of_bytes
+from towerfeed.inputs.columns.local_files import unread
+from towerfeed.inputs.columns.roles import media_role
+from towerfeed.inputs.columns.schema import Role, Schema, Take, describe
+from towerfeed.inputs.media import sound
 from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.sources import facts
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
 from towerfeed.inputs.sources.source import Source
-
-# Sounds that `kind_of_bytes` does not know: CAF, AU, SPHERE, and MP3 without a tag.
-_MAY_BE_SOUND = re.compile(rb"caff\0|\.snd\0|NIST_1A\n|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]")
 
 
 class Measure(NamedTuple):
@@ -97,26 +91,17 @@ def unpacked(sizes: np.ndarray) -> np.ndarray:
 
 def sizes_fact(key: str, recorded: bool = True) -> facts.Fact:
     """`header_sizes` of a column. With `recorded`, a source may answer from its annotations."""
-    return _of_files("sizes" if recorded else "header_sizes", key, header_sizes, np.int64)
+    name = "sizes" if recorded else "header_sizes"
+    return facts.Fact(name, "1", [key], lambda t, _: header_sizes(t[key].values()), np.int64)
 
 
-def _of_files(
-    name: str, key: str, measure: Callable[[np.ndarray], np.ndarray], dtype: npt.DTypeLike
-) -> facts.Fact:
-    return facts.Fact(name, "1", [key], lambda takes, _: measure(takes[key].values()), dtype)
+def _durations(key: str) -> facts.Fact:
+    def compute(takes: dict[str, Take], _: object) -> np.ndarray:
+        take = takes[key]
+        slots = np.arange(len(take.table if take.rows is None else take.rows))
+        return np.float32([sound.duration(file) for file in unread([(take, slots)])])
 
-
-def _holds_sounds(files: np.ndarray) -> bool:
-    heads = [data[:512] for data in files.tolist()]
-    return any(kind_of_bytes(head) == "sound" or _MAY_BE_SOUND.match(head) for head in heads)
-
-
-def _durations(files: np.ndarray) -> np.ndarray:
-    soundfile, seconds = optional("soundfile", "audio"), np.zeros(len(files), np.float32)
-    for row, data in enumerate(files.tolist()):
-        with contextlib.suppress(soundfile.SoundFileError):
-            seconds[row] = soundfile.info(io.BytesIO(data)).duration
-    return seconds
+    return facts.Fact("durations", "1", [key], compute, np.float32)
 
 
 def _from_headers(source: Source, key: str) -> Measure:
@@ -124,14 +109,16 @@ def _from_headers(source: Source, key: str) -> Measure:
 
     Damage is no error here: the step that decodes the file raises, or masks its row.
     """
-    with source.open([key]) as read:
-        first = read(np.arange(min(len(source), picture.SAMPLED_ROWS)))[key]
+    first, declared = None, source.schema[key].role in (Role.AUDIO, Role.VIDEO)
+    if not declared:
+        with source.open([key]) as read:
+            first = read(np.arange(min(len(source), picture.SAMPLED_ROWS)))[key]
     if picture.holds_pictures(first):
         what, sizes = "aspects", source.fact(sizes_fact(key))
         values = (sizes % 2**32 / np.maximum(1, sizes >> 32)).astype(np.float32)
-    elif _holds_sounds(first):
+    elif declared or media_role(first):
         what, sizes = "durations", None
-        values = source.fact(_of_files(what, key, _durations, np.float32))
+        values = source.fact(_durations(key))
     else:
         raise ValueError(
             f"group_by={key!r} names bytes, but the first rows of {source.name} hold no image or "

@@ -18,6 +18,7 @@ from towerfeed.inputs.files.stores import concurrently
 from towerfeed.inputs.rows.processes import Hold
 from towerfeed.inputs.sources.facts import Fact
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
+from towerfeed.inputs.sources.taking import Asked, in_place
 
 if TYPE_CHECKING:
     from towerfeed.inputs.sources.source import Source
@@ -53,6 +54,8 @@ def of_runs(source: Source, fact: Fact, runs: np.ndarray, threads: int) -> np.nd
                 rows = np.arange(runs[run], runs[run + 1])
                 if source.access.resident:
                     takes = source.take_columns(rows, fact.keys)
+                elif source.lazy and source.access.singly and not source.computes(fact.keys):
+                    takes = source.taker(fact.keys, None, in_place)(Asked(rows, rows, fact.keys))
                 else:
                     takes = {name: Take(column, None) for name, column in read(rows).items()}
                 found = fact.compute(takes, functools.partial(describe, rows))

@@ -81,7 +81,8 @@ class Source:
         classes: The names that `label` indexes, or None.
         made_from: The sources whose rows it reads, if any.
         mixture_parts: For a mixture, or a source made from one, the parts that a feed reads.
-        lazy: Whether memory and windows hold the rows of other sources for it. See `taker`.
+        lazy: Whether memory and windows hold the rows of other sources for it, or nothing at all.
+            See `taker`.
     """
 
     classes: Any = None

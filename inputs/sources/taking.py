@@ -19,6 +19,7 @@ from towerfeed.inputs.columns.batches import join, kind_of
 from towerfeed.inputs.columns.gather import gather
 from towerfeed.inputs.columns.interleaved import takes_of
 from towerfeed.inputs.columns.kind import DENSE
+from towerfeed.inputs.columns.local_files import LocalFiles
 from towerfeed.inputs.columns.packed_text import PackedText
 from towerfeed.inputs.columns.schema import Batch, Column, Deferred, Placed, Schema, Take
 from towerfeed.inputs.sources.table_builder import Readable, TableBuilder
@@ -186,8 +187,9 @@ def merged(
     whole = failed(errors, len(asked.rows))
     for name in asked.keys:
         column, placed = schema[name], list[Placed]((takes[name], slots) for takes, slots in parts)
-        if all(isinstance(take.table, PackedText) for take, _ in placed):
-            whole[name] = Take(PackedText.assembled(placed), np.arange(len(asked.rows)))
+        kinds = {type(take.table) for take, _ in placed}
+        if kinds in ({PackedText}, {LocalFiles}):  # Their rows become bytes only if they must.
+            whole[name] = Take(kinds.pop().assembled(placed), np.arange(len(asked.rows)))
             continue
         if defer and kind_of(column) is DENSE:
             values = Deferred(column, len(asked.rows), functools.partial(_gather_all, placed))

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.transforms.draws import between
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers
-from towerfeed.inputs.transforms.images.job import Job, between
+from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.kernels import KernelStage
 from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.images.step import ImageStep

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from towerfeed.inputs.base.checks import integer
+from towerfeed.inputs.transforms.draws import below
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers
-from towerfeed.inputs.transforms.images.job import Job, below
+from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.kernels import KernelStage
 from towerfeed.inputs.transforms.images.pixels import ColourStep
 from towerfeed.inputs.transforms.images.spec import ImageSpec

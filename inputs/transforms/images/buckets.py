@@ -9,9 +9,10 @@ import numpy as np
 
 from towerfeed.inputs.base import checks
 from towerfeed.inputs.columns.schema import Column, Schema
+from towerfeed.inputs.transforms.draws import below
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation
-from towerfeed.inputs.transforms.images.job import Job, below
+from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.images.step import ImageStep
 from towerfeed.inputs.transforms.rows import Rows

@@ -12,15 +12,16 @@ import numpy as np
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.columns.schema import RESERVED, Schema
 from towerfeed.inputs.transforms.chain import Steps, steps_of
+from towerfeed.inputs.transforms.draws import Draws
 from towerfeed.inputs.transforms.images import arguments
-from towerfeed.inputs.transforms.images.job import Draws, Job
+from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.mixing import CutMix, Mixing, MixUp
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
 from towerfeed.inputs.transforms.images.step import (
     DeterministicStep,
     ImageStep,
-    ImageTransform,
     Sequential,
+    on_images,
     resized_by,
 )
 from towerfeed.inputs.transforms.rows import Rows
@@ -354,4 +355,4 @@ class _ViewHeads(Step):
         return resized_by(list(self.heads.values()), context)
 
     def bind(self, context: BindContext) -> Transform:
-        return ImageTransform(context, image_of(context), self.heads, views=True)
+        return on_images(context, image_of(context), self.heads, views=True)

@@ -8,9 +8,10 @@ import numpy as np
 
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.transforms.draws import below, between
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers, Size
-from towerfeed.inputs.transforms.images.job import Job, below, between
+from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.images.step import DeterministicStep, ImageStep
 

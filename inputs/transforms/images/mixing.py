@@ -13,9 +13,10 @@ from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
 from towerfeed.inputs.native import jit
 from towerfeed.inputs.native.jit import F32, I16, I32, U8, Kernel, Value
 from towerfeed.inputs.pictures import levels
+from towerfeed.inputs.transforms.draws import Draws, below
 from towerfeed.inputs.transforms.images import arguments
+from towerfeed.inputs.transforms.images.clips import frame_of, is_clip
 from towerfeed.inputs.transforms.images.followers import refuse_followers
-from towerfeed.inputs.transforms.images.job import Draws, below
 from towerfeed.inputs.transforms.images.kernels import LANES, floats
 from towerfeed.inputs.transforms.images.masks import masks_of, warn_of_unnamed
 from towerfeed.inputs.transforms.images.spec import ImageSpec, image_of
@@ -66,10 +67,7 @@ class _Pairs(Draws):
         firsts = np.minimum(rows.positions, partner_positions(rows.positions, rows.work.lanes))
         super().__init__(rows, mixing.seen, "", firsts)
         self.images, self._labels, self._partners = rows[mixing.name], labels, rows.partners()
-        self.planes = [
-            np.moveaxis(rows[name], 1, -1) if layout == "CHW" else rows[name]
-            for name, layout in mixing.layouts.items()
-        ]
+        self.planes = [np.moveaxis(rows[n], (at, at + 1), (1, 2)) for n, at in mixing.axes.items()]
 
     def mix(
         self, name: str, on: np.ndarray, own: np.ndarray, images: Callable[[np.ndarray], None]
@@ -181,14 +179,18 @@ def _labels(step: _Mix, schema: Schema) -> tuple[str, int]:
 
 
 class Mixing(Transform):
-    """Runs a MixUp or CutMix, or a RandomApply or RandomChoice of those."""
+    """Runs a MixUp or CutMix, or a RandomApply or RandomChoice of those.
+
+    Attributes:
+        axes: For the image and its masks, the axis of a batch along which their height lies.
+    """
 
     def __init__(self, step: ImageStep, context: BindContext) -> None:
         mixes = [inner for inner in step.walk() if isinstance(inner, _Mix)]
         name, schema = image_of(context), context.schema
         remedy = "It mixes only labels of whole images. Drop the step, or the column."
         refuse_followers(context, name, type(mixes[0]).__name__, remedy)
-        spec = ImageSpec.of(name, schema[name])
+        spec = ImageSpec.of(name, frame_of(schema[name]))
         if spec.size is None or spec.dtype.name not in _TYPES:
             raise ValueError(
                 f"Mixing takes images of one size, in one of {tuple(_TYPES)}, but {name!r} has "
@@ -207,7 +209,8 @@ class Mixing(Transform):
         self._label, classes = _labels(mixes[0], schema)
         self.schema = schema | {self._label: Column((classes,), np.float32)}
         self.name, self.seen = name, step.count_in(context)
-        self.layouts = {name: spec.layout} | {mask.name: mask.layout for mask in masks}
+        layouts = {name: spec.layout} | {mask.name: mask.layout for mask in masks}
+        self.axes = {n: 1 + is_clip(schema[n]) + (own == "CHW") for n, own in layouts.items()}
         self._step = None if context.evaluate else step
         self.needs = Needs(partners=not context.evaluate)
 
@@ -234,6 +237,6 @@ class Mixing(Transform):
             labels.fill(0)
             labels[np.arange(len(rows)), given.astype(np.intp)] = 1
         if self._step is not None:
-            rows = rows.replace({n: np.require(rows[n], None, ["C", "W"]) for n in self.layouts})
+            rows = rows.replace({n: np.require(rows[n], None, ["C", "W"]) for n in self.axes})
             self._step.plan(_Pairs(rows, self, labels), np.ones(len(rows), bool))
         return rows.replace({self._label: labels})

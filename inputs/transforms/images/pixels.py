@@ -13,10 +13,11 @@ import numpy.typing as npt
 from towerfeed.inputs.base.checks import integer, sides
 from towerfeed.inputs.pictures import batch
 from towerfeed.inputs.pictures.levels import FLOATS, Normalization
+from towerfeed.inputs.transforms.draws import below, between
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Numbers, Size
 from towerfeed.inputs.transforms.images.geometry import TRIES, first_fit, tried_sides
-from towerfeed.inputs.transforms.images.job import Job, below, between
+from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.kernels import MAX_RADIUS, KernelStage
 from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.images.stages import Stage

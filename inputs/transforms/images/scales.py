@@ -9,9 +9,10 @@ import numpy as np
 from towerfeed.inputs.base.checks import integer
 from towerfeed.inputs.base.limits import MAX_SIDE
 from towerfeed.inputs.base.seeds import hash64
+from towerfeed.inputs.transforms.draws import below, between
 from towerfeed.inputs.transforms.images import arguments
 from towerfeed.inputs.transforms.images.arguments import Interpolation, Numbers, Size
-from towerfeed.inputs.transforms.images.job import Job, below, between
+from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.spec import ImageSpec
 from towerfeed.inputs.transforms.images.step import ImageStep
 

@@ -8,8 +8,8 @@ import numpy as np
 import numpy.typing as npt
 
 from towerfeed.inputs.base.limits import MAX_CHANNELS
-from towerfeed.inputs.columns.roles import image_key, stored_layout
-from towerfeed.inputs.columns.schema import Column, Lengths, describe
+from towerfeed.inputs.columns.roles import column_with, image_key, stored_layout
+from towerfeed.inputs.columns.schema import Column, Lengths, Role, describe
 from towerfeed.inputs.transforms.transform import BindContext
 
 _UINT8 = np.dtype(np.uint8)
@@ -92,6 +92,12 @@ def image_of(context: BindContext) -> str:
             raise ValueError(f"Compose names {name!r}, but the columns are {describe(columns)}.")
     if (named := key or "image") in masks:
         raise ValueError(f"{named!r} is the image, so it cannot also follow it. Take it out.")
+    video = key or column_with(columns, Role.VIDEO)
+    if video and columns[video].role is Role.VIDEO:
+        if columns[video].shape:
+            return video
+        if key or not column_with(columns, Role.IMAGE):
+            raise ValueError(f"{video!r} holds video files. Put DecodeVideo before image steps.")
     try:
         return key or image_key({n: column for n, column in columns.items() if n not in masks})
     except ValueError:

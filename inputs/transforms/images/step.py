@@ -16,6 +16,7 @@ from towerfeed.inputs.base.limits import MAX_PIXELS
 from towerfeed.inputs.columns.roles import column_with
 from towerfeed.inputs.columns.schema import Batch, Column, Role, Schema, describe
 from towerfeed.inputs.pictures import batch
+from towerfeed.inputs.transforms.images.clips import OnFrames, is_clip
 from towerfeed.inputs.transforms.images.followers import object_columns
 from towerfeed.inputs.transforms.images.job import Job
 from towerfeed.inputs.transforms.images.masks import (
@@ -99,7 +100,7 @@ class ImageStep(Step):
 
     def bind(self, context: BindContext) -> Transform | None:
         name = image_of(context)
-        return ImageTransform(context, name, {name: self}, views=False)
+        return on_images(context, name, {name: self}, views=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -347,6 +348,20 @@ class ImageTransform(Transform):
             moving = Instances(rows, name, kept, self._columns[prefix + name], job.sizes)
             outs[prefix + name] = moving.out
             yield functools.partial(moving.run, sizes, job.move)
+
+
+def on_frames(
+    context: BindContext, name: str, steps: dict[str, ImageStep], views: bool
+) -> OnFrames:
+    return OnFrames(context, name, list(steps), lambda c: ImageTransform(c, name, steps, views))
+
+
+def on_images(
+    context: BindContext, name: str, steps: dict[str, ImageStep], views: bool
+) -> Transform:
+    """An ImageTransform, which takes the frames of each row if `name` holds clips."""
+    bind = on_frames if is_clip(context.schema[name]) else ImageTransform
+    return bind(context, name, steps, views)
 
 
 def _empty(rows: Rows, column: Column, sizes: np.ndarray) -> np.ndarray:

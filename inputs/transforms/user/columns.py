@@ -10,6 +10,8 @@ from towerfeed.inputs.columns.schema import Column, Lengths, Role, Schema, check
 from towerfeed.inputs.transforms.images.followers import OBJECT_ROLES, shape_wanted
 from towerfeed.inputs.transforms.rows import Rows
 
+_MEDIA_ROLES = Role.AUDIO, Role.SPECTROGRAM, Role.VIDEO
+
 
 def learn(
     given: Schema, sample: Rows, step: str, guess: Callable[[Schema, Rows], Schema]
@@ -42,6 +44,8 @@ def _computed(column: Column, old: Column | None) -> Column:
             column = dataclasses.replace(column, role=None)
     elif old and old.role is Role.IMAGE and (column.is_text or len(column.shape) > 1):
         column = dataclasses.replace(column, role=Role.IMAGE)
+    elif old and old.role in _MEDIA_ROLES and len(column.shape) == len(old.shape):
+        column = dataclasses.replace(column, role=old.role)
     if column.any_size and not column.layout and column.shape[1:] == (None, None):
         column = dataclasses.replace(column, layout="CHW" if column.shape[0] else None)
     return dataclasses.replace(column, lengths=Lengths.COMPUTED, width=None)

@@ -57,6 +57,9 @@ def _images(name: str, values: list[np.ndarray], old: Column | None) -> Column |
             f"it returned a {name!r} of shape {deep}, and one of {flat}. Give every row the "
             "same axes: for a PIL image, call convert('RGB')."
         )
+    if axes == {4} and old and old.role is Role.VIDEO and len({len(v) for v in values}) == 1:
+        frame = _images(name, [clip[0] for clip in values], old)
+        return frame and dataclasses.replace(frame, shape=(len(first), *frame.shape))
     if axes not in ({2}, {3}) or first.dtype.kind in "SO":
         return None
     if not were and len({value.shape[1:] for value in values}) == 1:
