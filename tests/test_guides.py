@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import towerfeed
-from tests import annotated_files, builders, s3, tensors, tokenizers_made, warm  # noqa: F401  `tensors` makes eight logical CPUs.
+from tests import annotated_files, builders, media_files, s3, tensors, tokenizers_made, warm  # noqa: F401  `tensors` makes eight logical CPUs.
 from tests.shard_files import example, framed, tar
 from tests.support import ROOT, everything
 from tests.table_files import pictures, write_parquet
@@ -134,6 +134,45 @@ def test_detection(photos):
     assert hub["objects/category"].lengths.tolist() == (hub["index"] + 1).tolist()
     np.testing.assert_array_equal(pairs["target"][:, ::4, ::4], pairs["image"])
     assert first(names["diffusion"])["image"].shape == (4, 3, 896, 1152)
+
+
+def test_speech():
+    import transformers
+
+    tokenizer = tokenizers_made.wrapped(tokenizers_made.byte_level(), eos_token="<e>")
+    tokenizer.save_pretrained("openai/whisper-tiny")  # A folder comes before the hub.
+    sizes = {
+        f"{side}coder_{name}": 1 for side in ("en", "de") for name in ("layers", "attention_heads")
+    }
+    ids = dict.fromkeys(
+        ["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0
+    )
+    config = transformers.WhisperConfig(d_model=8, vocab_size=len(tokenizer), **sizes, **ids)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained("openai/whisper-tiny")
+    files = [media_files.sound(media_files.noise(count), form="FLAC") for count in (900, 20_000)]
+    for row, file in enumerate(files):
+        for place in (f"LibriSpeech/1/2/1-2-{row}.flac", f"sounds/{row}/a.flac"):
+            builders.save(Path(place), file)
+    Path("LibriSpeech/1/2/1-2.trans.txt").write_text("1-2-1 NO MORE\n1-2-0 YES")
+    Path("data").mkdir()
+    rows = {"audio": [{"bytes": file, "path": "a"} for file in files], "text": ["yes", "no more"]}
+    write_parquet("data/train-0.parquet", pa.table(rows))
+    names = run("docs/guides/speech.md")
+    assert names["batch"]["features"].shape == (2, 80, 3000)
+    for batch in first(names["hub"]), first(names["waves"]):
+        labels = batch["labels"][batch["index"].argmin()]
+        assert labels[labels != -100].tolist() == tokenizer("yes").input_ids[1:]
+    assert sorted(batch["audio_mask"].sum(1)) == [1800, 40_000]
+    assert first(names["clips"])["features"].shape == (8, 201, 64)
+
+
+def test_video():
+    for place in ("train/a", "train/b", "val/b"):
+        builders.save(Path(f"{place}/0.mp4"), media_files.video())
+    builders.save(Path("tars/0.tar"), tar([("a.mp4", media_files.video()), ("a.cls", b"3")]))
+    names = run("docs/guides/video.md")
+    assert names["clips"].shape == first(names["sharded"])["video"].shape == (4, 16, 3, 224, 224)
+    assert first(names["test"])["label"].tolist() == [1, -1, -1, -1]
 
 
 def test_image_files(photos):

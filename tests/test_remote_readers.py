@@ -12,7 +12,7 @@ import pytest
 from absl import flags
 
 import towerfeed as tw
-from tests import builders, keyed_store, s3, shard_files
+from tests import builders, keyed_store, media_files, s3, shard_files
 from tests.builders import save
 from tests.contract import plain, rows_of
 from tests.datasets.tables import test_mds
@@ -61,6 +61,25 @@ def listed_photos(at, **options):
 @reader(write_photos)
 def any_photos(at, **options):
     return tw.from_path(f"{at}/photos", **options)
+
+
+def write_media(at):
+    for number in range(5):
+        save(
+            at / f"sounds/{number % 2}/{number}.wav",
+            media_files.sound(media_files.noise(number + 1)),
+        )
+        save(at / f"videos/{number % 2}/{number}.mp4", media_files.video(number + 1))
+
+
+@reader(write_media)
+def sounds(at, **options):
+    return tw.from_audio(f"{at}/sounds", **options)
+
+
+@reader(write_media)
+def videos(at, **options):
+    return tw.from_path(f"{at}/videos", **options)
 
 
 def write_tokens(at):

@@ -13,13 +13,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from towerfeed.datasets.images import image_files
+from towerfeed.datasets.media.media_files import SOUNDS, VIDEOS
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.files import storage
 from towerfeed.inputs.files.files import File, find
+from towerfeed.inputs.files.known_files import each
 from towerfeed.inputs.files.paths import Paths, expand, is_leftover, walk
 from towerfeed.inputs.files.signatures import OTHER_DATA, kind_of, unreadable
-from towerfeed.inputs.files.stores import concurrently
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.sources.source import Source
 
@@ -95,7 +96,33 @@ def from_path(
         files = _telling(_files_in(path)) if os.path.isdir(path) else []
     files = files or _telling(expand(path))
     _warn_of_objects(path, files)
-    kinds = concurrently(_kind, files) if files[0].is_remote else list(map(_kind, files))
+    try:
+        return _by_content(path, files)
+    except DataError:
+        if (media := _media(path, files)) is None:
+            raise
+    return media
+
+
+def _media(path: Paths, files: list[File]) -> Source | None:
+    """Sounds or videos, if most of the files are. Tables beside them only describe them."""
+
+    def kind(file: File) -> str | None:
+        named = (k.noun for k in (VIDEOS, SOUNDS) if file.name.lower().endswith(k.suffixes))
+        return kind_of(file) or (next(named, None) if _BINARY.search(file.head(4096)) else None)
+
+    data = [f for f in files if not (f.name.lower().endswith(_ANNOTATION) or _NOTE.search(f.name))]
+    kinds = collections.Counter(each(kind, data, files[0].is_remote))
+    for found in (VIDEOS, SOUNDS):
+        if 2 * kinds[found.noun] > len(data):
+            if _is_folder(path) and any(f.name.lower().endswith(found.suffixes) for f in data):
+                return _call(found.call, path)
+            return _call(found.call, [f.path for f in expand(path) if kind(f) == found.noun])
+    return None
+
+
+def _by_content(path: Paths, files: list[File]) -> Source:
+    kinds = each(_kind, files, files[0].is_remote)
     examples = dict(zip(kinds[::-1], files[::-1], strict=True))
     calls = {_SHARDS[kind]: file for kind, file in examples.items() if kind in _SHARDS}
     if len(calls) > 1:

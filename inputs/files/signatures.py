@@ -37,7 +37,6 @@ _MEDIA = {
         rb"|\0\0..ftyp(?!avi[fs]|hei[cx]|m[is]f1)"
     ),
 }
-_OWN_DECODER = "towerfeed.from_dataset takes a list or class that decodes such files."
 NOT_DATA = {
     "lfs": "is a Git LFS pointer, not the data. In its repository, run: git lfs pull",
     "annex": "is a git-annex pointer, not the data. In its repository, run: git annex get",
@@ -50,8 +49,8 @@ OTHER_DATA = {
     "parquet": "is a Parquet file. Use towerfeed.from_parquet.",
     "arrow": "is an Arrow file. Use towerfeed.from_arrow.",
     "megatron": "is a Megatron index. Use towerfeed.from_token_file.",
-    "sound": f"holds sound. {_OWN_DECODER}",
-    "video": f"holds video. {_OWN_DECODER}",
+    "sound": "holds sound. Use towerfeed.from_audio.",
+    "video": "holds video. Use towerfeed.from_videos.",
     "zip": "is a zip archive. Unpack it first.",
     "zstd": "is compressed with Zstandard. Unpack it first.",
     "xz": "is compressed with xz. Unpack it first.",

@@ -21,6 +21,7 @@ _MOST_LINES = 24
 _WRAPPED_LINES = 4  # With fewer lines than this, a tower's rows go on in another.
 _SMALL_SIDE = 100
 _SMALL, _LARGE = (12, 0.9), (8, 1.5)  # columns, and the inches of each
+_STRIPS = 3, 1.0, 4.0  # columns, and the height and width of each
 _LETTERS_AN_INCH = 16
 _TEXT = {"parse_math": False, "usetex": False}
 
@@ -44,7 +45,8 @@ def draw(feed: ResolvedFeed, num_gpus: int, title: str) -> Any:
     shown = list(panels(batch, schedule, real).items())[:_MOST_LINES]
     if not shown:
         raise ValueError(
-            f"There is nothing to draw: no column holds images. The rows of {schedule.source.name} "
+            f"There is nothing to draw: no column holds images, clips or spectrograms. "
+            f"The rows of {schedule.source.name} "
             f"have {describe(schedule.schema)}. Print a step, or feed.explain(step), instead."
         )
 
@@ -52,6 +54,8 @@ def draw(feed: ResolvedFeed, num_gpus: int, title: str) -> Any:
     height, width = np.median(sizes or [(1, 1)], 0)
     columns, inches = _SMALL if height < _SMALL_SIDE else _LARGE
     wide = inches * min(max(1, round(width / height)), 4) if height < _SMALL_SIDE else inches
+    if height >= _SMALL_SIDE and width >= 3 * height:  # clips and spectrograms
+        columns, inches, wide = _STRIPS
     lines, columns = min(len(places), _MOST_LINES // len(shown)), min(columns, rows)
     wraps = min(max(1, _WRAPPED_LINES // (towers * len(shown))), -(-rows // columns))
     count = min(rows, wraps * columns)

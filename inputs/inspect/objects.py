@@ -11,6 +11,7 @@ from towerfeed.inputs.inspect.captions import printable
 from towerfeed.inputs.inspect.panels import class_colours, thinned
 from towerfeed.inputs.pictures import coco_masks, picture
 from towerfeed.inputs.runtime.schedule import Schedule
+from towerfeed.inputs.transforms.images.clips import is_clip
 from towerfeed.inputs.transforms.images.followers import declared_objects
 from towerfeed.inputs.transforms.images.objects import as_corners
 
@@ -20,7 +21,11 @@ _MOST_OBJECTS, _MOST_NAMED = 300, 8
 def draw_objects(axes: Any, batch: Batch, schedule: Schedule, image: str, row: int) -> None:
     """`axes` shows that row of the column `image`. Each object has one colour throughout."""
     schema = {name: column for name, column in schedule.schema.items() if name in batch}
-    if image not in schema or not (columns := declared_objects(schema, image)):
+    if (
+        image not in schema
+        or is_clip(schema[image])
+        or not (columns := declared_objects(schema, image))
+    ):
         return
     size = _size(batch[image][row], schema[image])
     extent, names = (0, size[1], size[0], 0), []

@@ -1,13 +1,15 @@
 """The columns of a step that can be drawn, and their rows as colours."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.limits import MAX_CHANNELS
 from towerfeed.inputs.columns.roles import named_as_mask, stored_layout, with_released_roles
-from towerfeed.inputs.columns.schema import Batch, Column, Role
+from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Role
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import holds_pictures
 from towerfeed.inputs.runtime.schedule import Schedule
@@ -31,12 +33,16 @@ def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> dict[str, list
 
     Images come first, then masks, laid over their image. Rows that are not `real` are black.
     """
-    found, roles = {}, roles_of(batch, schedule)
+    found, spectra, roles = dict[str, list[Any]](), {}, roles_of(batch, schedule)
     for name, values in batch.items():
         repeats = name in schedule.chain.aliases or roles[name] is Role.RECONSTRUCTION
         if roles[name] in OBJECT_ROLES or (repeats and Role.IMAGE in roles.values()):
             continue
-        if holds_pictures(values[real] if isinstance(values, np.ndarray) else None):
+        if roles[name] is Role.SPECTROGRAM:
+            spectra[name] = _spectrograms(values, schedule.schema[name], real)
+        elif roles[name] is Role.VIDEO and np.ndim(values) == 5:
+            found[name] = [_strip(clip, schedule.schema[name].layout) for clip in values]
+        elif holds_pictures(values[real] if isinstance(values, np.ndarray) else None):
             found[name] = [_decoded(data, named_as_mask(name)) for data in values.tolist()]
         elif (arrays := _channels_last(name, values, schedule)) is not None:
             found[name] = list(arrays)
@@ -56,7 +62,29 @@ def panels(batch: Batch, schedule: Schedule, real: np.ndarray) -> dict[str, list
         owner = next((n for n in images if name.startswith(f"{n}_")), next(iter(images), ""))
         behind = images.get(owner, [None] * len(real))
         shown[name] = list(map(_overlay, found[name], behind))
-    return shown
+    return shown | spectra
+
+
+def _strip(clip: np.ndarray, layout: str | None) -> np.ndarray:
+    """Its first and last frames, and some between, side by side."""
+    frames = clip[np.unique(np.linspace(0, len(clip) - 1, _MOST_PLANES).round().astype(int))]
+    return np.hstack([thinned(np.moveaxis(f, 0, 2) if layout == "CHW" else f) for f in frames])
+
+
+def _spectrograms(values: Any, column: Column, real: np.ndarray) -> list[np.ndarray]:
+    """Time runs to the right, on one scale for all rows, and the lowest band is at the bottom."""
+    by_time = column.ragged or column.lengths is Lengths.PADDED
+    rows = [np.asarray(row.T if by_time else row, np.float32)[::-1] for row in values]
+    levels = np.concatenate([row.ravel() for row in itertools.compress(rows, real)] or [[0]])
+    low, high = np.nanpercentile(levels, [1, 100]) if len(levels) else (0, 1)
+    longest, colour = max(row.shape[1] for row in rows), optional("matplotlib", "show").colormaps
+    places, pictures = np.arange(_LONGEST_SIDE) * longest // _LONGEST_SIDE, []
+    for row, is_real in zip(rows, real, strict=True):
+        bands = np.arange(_LONGEST_SIDE // 4) * len(row) // (_LONGEST_SIDE // 4)
+        own = row[bands][:, places[places < row.shape[1] * is_real]]
+        pictures.append(canvas := np.zeros((len(bands), len(places), 3), np.float32))
+        canvas[:, : own.shape[1]] = colour["viridis"]((own - low) / (high - low or 1))[..., :3]
+    return pictures
 
 
 def _first(arrays: list[Any]) -> np.ndarray:

@@ -128,6 +128,15 @@ def open_track(stream: IO[bytes], kind: str) -> Any:
     return tracks[0]
 
 
+def lacks_video(file: bytes) -> bool:
+    """Whether it opens, and has none. MP4 and WebM also serve for sound alone."""
+    try:
+        open_track(stream_of(file), "video").container.close()
+    except (Undecodable, ImportError) as error:
+        return "no video stream" in str(error)
+    return False
+
+
 def packets(track: Any) -> Iterator[Any]:
     """Those that follow, without empty ones, which would end a decoder's stream."""
     for packet in track.container.demux(track):

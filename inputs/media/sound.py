@@ -26,6 +26,7 @@ _SHORT_CHUNK = re.compile(
     r"(?im)^ *(?:data|ssnd|riff|data size|riff size) *: (\d+) \(should be (\d+)"
 )
 _UNSET_SIZES = range(0x7FFF0000, 2**32)  # What a writer to a pipe puts in a header.
+_CHECKED_SAMPLES = 2**24
 _FILTER_REACH = 256  # samples at the lower rate
 _WHOLE_SECONDS = 30  # Up to this length, FFmpeg decodes all of a file, which is exact.
 _LEAD_SECONDS = 0.5  # A lossy decoder needs the sound before a span to settle.
@@ -43,7 +44,10 @@ class _Decoder(Protocol):
         """The seconds that the header gives, or 0."""
 
     def read(self, start: int, stop: int | None) -> np.ndarray:
-        """float32 [samples, channels], up to the end of the file."""
+        """float32 [samples, channels], up to the end of the file. Only once."""
+
+    def check(self) -> None:
+        """Decodes all of it, and keeps none."""
 
 
 class _Libsndfile:
@@ -53,7 +57,7 @@ class _Libsndfile:
             if declared > found + 8 and declared not in _UNSET_SIZES:
                 raise cut_short()
         count = re.match(rb"(?s)NIST_1A.*sample_count -i (\d+)", head)
-        if count and int(count[1]) > sound.frames * sound.channels:
+        if count and sound.frames < int(count[1]) != sound.frames * sound.channels:
             raise cut_short()
 
     def length(self) -> int:
@@ -75,6 +79,10 @@ class _Libsndfile:
         if len(samples) < stop - start:
             raise cut_short()
         return samples
+
+    def check(self) -> None:
+        for start in range(0, self.length(), part := _CHECKED_SAMPLES // self.channels):
+            _check_values(self.read(start, start + part))
 
 
 class _Ffmpeg:
@@ -99,7 +107,7 @@ class _Ffmpeg:
             arrays = containers.indexed(self._file, "sound1", self._scan).arrays
             self._table = np.stack([arrays["places"], arrays["stamps"]])
         self._check_length(length := self._sample_at(int(self._table[1, -1])))
-        return length
+        return min(length, round(self.claimed() * self.rate)) if self._first else length
 
     def _scan(self) -> Index:
         """The place and time stamp of every 32nd packet, and then of the end."""
@@ -116,30 +124,36 @@ class _Ffmpeg:
 
     def _check_length(self, length: int) -> None:
         """Only an MP3 with a header for gapless playing states its length, and does not guess."""
+        if not length:
+            raise damaged("it holds no samples")
         name = self._container.format.name
         stated = self._first if name == "mp3" else name == "flac"
         if stated and length < (self.claimed() - 0.1) * self.rate:
             raise cut_short()
 
     def _seek(self, start: int) -> Iterator[Any]:
-        """The packets from some time before sample `start`."""
-        track, seconds = self._track, start / self.rate - _LEAD_SECONDS
-        stamp = self._first + int(seconds / track.time_base)
+        """The packets from some time before sample `start`. Those from the start have no stamps."""
+        track, lead = self._track, int((start / self.rate - _LEAD_SECONDS) / self._track.time_base)
         if self._table is not None:
-            mark = max(0, self._table[1, :-1].searchsorted(stamp, "right") - 1)
+            mark = max(0, self._table[1, :-1].searchsorted(self._first + lead, "right") - 1)
             place, stamp = self._table[:, mark].tolist()
             self._container.seek(place, unsupported_byte_offset=True)
-        # Matroska's stamps are milliseconds, so there a lossless sound is counted from its start.
-        elif seconds > 0 and (track.codec.lossy or track.time_base * self.rate <= 1):
-            self._container.seek(stamp, stream=track)
-        else:
-            stamp = -1
-        for packet in containers.packets(track):
-            if self._table is not None:
+            for packet in containers.packets(track):
                 packet.pts, stamp = stamp, stamp + packet.duration
-            elif stamp == -1:
+                yield packet
+        # Matroska's stamps are milliseconds, so there a lossless sound is counted from its start.
+        elif lead > 0 and (track.codec.lossy or track.time_base * self.rate <= 1):
+            first = next(self._container.decode(track), None)  # It follows the codec's own delay.
+            self._first = self._first if first is None or first.pts is None else first.pts
+            self._container.seek(self._first + lead, stream=track)
+            yield from containers.packets(track)
+        else:
+            for packet in containers.packets(track):
                 packet.pts = None
-            yield packet
+                yield packet
+
+    def check(self) -> None:
+        self._decode(containers.packets(self._track), 2**62, None)
 
     def read(self, start: int, stop: int | None) -> np.ndarray:
         if stop is not None and self.claimed() > _WHOLE_SECONDS:
@@ -148,7 +162,6 @@ class _Ffmpeg:
         if not self._whole:
             _check_samples(self.claimed() * self.rate * self.channels)
             self._whole.append(self._decode(containers.packets(self._track), 0, None))
-            self._check_length(len(self._whole[0]))
         return self._whole[0][start:stop]
 
     def _decode(self, packets: Iterator[Any], start: int, stop: int | None) -> np.ndarray:
@@ -170,6 +183,8 @@ class _Ffmpeg:
             at += frame.samples
             if stop and at >= stop:
                 break
+        if not stop:
+            self._check_length(at or 0)
         return np.concatenate(parts)
 
 
@@ -220,6 +235,19 @@ def duration(file: Encoded) -> float:
     return 0
 
 
+def check(file: Encoded) -> None:
+    """Decodes all of it, a part at a time. Raises Undecodable."""
+    with _opened(file) as decoder:
+        decoder.check()
+
+
+def _check_values(samples: np.ndarray) -> None:
+    if not len(samples):
+        raise damaged("it holds no samples")
+    if not np.isfinite(samples).all():
+        raise damaged("some of its samples are not finite")
+
+
 class Clip(NamedTuple):
     """`samples` of them, which begin at this `share`, below 1, of the places that leave so many."""
 
@@ -245,12 +273,9 @@ def decode(
             first = max(0, start * own // rate - reach) // period * period
             stop = -(-(start + clip.samples) * own // rate) + reach
         samples = decoder.read(first, stop)
-    if not len(samples):
-        raise damaged("it holds no samples")
+    _check_values(samples)
     if mono and samples.shape[1] > 1:
         samples = (sum(samples.T[1:], samples.T[0]) / np.float32(samples.shape[1]))[:, None]
-    if not np.isfinite(samples).all():
-        raise damaged("some of its samples are not finite")
     if own != rate:
         _check_samples((count := _resampled(len(samples), own, rate)) * samples.shape[1])
         samples = optional("soxr", "audio").resample(samples, own, rate)[:count]

@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 import numpy as np
 
+from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.media import containers, timeline
 from towerfeed.inputs.media.containers import MAX_FRAME_PIXELS, Encoded, Undecodable, damaged
@@ -56,24 +57,23 @@ class _Video:
         index = containers.indexed(self._file, kind, lambda: (make() or none).as_index())
         return found if (found := Timeline.of(index)).frames else None
 
-    def frames(self, line: Timeline, numbers: list[int]) -> list[np.ndarray] | None:
-        """Those with these ascending numbers, or None if they do not all come."""
-        befores, pictures = line.keys[:, 0], _Pictures(len(numbers))
+    def read(self, line: Timeline, numbers: list[int], clip: "_Clip") -> bool:
+        """Puts the frames with these ascending numbers in `clip`. False if they do not all come."""
+        befores, decode = line.keys[:, 0], self._by_stamps if line.stamped else self._by_counting
         keys = (befores.searchsorted(numbers, "right") - 1).tolist()
         jumps = np.flatnonzero(befores[keys[1:]] - np.array(numbers[:-1]) > _WORTH_A_SEEK) + 1
         for first, stop in itertools.pairwise([0, *jumps.tolist(), len(numbers)]):
             for key in range(keys[first], -1, -1)[:_KEYS_TRIED]:
-                wanted = [number - int(befores[key]) for number in numbers[first:stop]]
-                decode = self._by_stamps if line.stamped else self._by_counting
-                del pictures.made[first:]
+                wanted, place = [n - int(befores[key]) for n in numbers[first:stop]], first
                 with contextlib.suppress(optional("av", "video").FFmpegError):
                     for frame in decode(self._packets_from(line, key), wanted, key > 0):
-                        pictures.add(frame)
-                if len(pictures.made) == stop:
+                        clip.put(place, frame)
+                        place += 1
+                if place == stop:
                     break
             else:
-                return None
-        return pictures.made
+                return False
+        return True
 
     def _packets_from(self, line: Timeline, number: int) -> Iterator[Any]:
         """From that key frame on, or none. Formats differ in where a seek lands."""
@@ -135,21 +135,23 @@ class _Video:
                 return
 
 
-class _Pictures:
+class _Clip:
     """Makes frames upright RGB, at the size of the first, as soon as they come."""
 
-    def __init__(self, count: int) -> None:
-        self.made, self._count = list[np.ndarray](), count
+    def __init__(self, frames: int, empty: Allocate) -> None:
+        self.pixels, self._frames, self._empty = np.zeros(0, np.uint8), frames, empty
 
-    def add(self, frame: Any) -> None:
-        av = optional("av", "video")
-        if not self.made:
-            _check_size(frame.height, frame.width, self._count)
+    def put(self, place: int, frame: Any) -> None:
+        if not place:
+            _check_size(frame.height, frame.width, self._frames)
             self._size, self._turn = (frame.width, frame.height), _turn_of(frame)
         if not hasattr(_thread, "converter"):  # It keeps its tables from frame to frame.
-            _thread.converter = av.video.reformatter.VideoReformatter()
+            _thread.converter = optional("av.video.reformatter", "video").VideoReformatter()
         rgb = _thread.converter.reformat(frame, *self._size, "rgb24", threads=1)
-        self.made.append(self._turn(rgb.to_ndarray()))
+        upright = self._turn(rgb.to_ndarray())
+        if not place:
+            self.pixels = self._empty((self._frames, *upright.shape), np.uint8)
+        self.pixels[place] = upright
 
 
 def _turn_of(frame: Any) -> Callable[[np.ndarray], np.ndarray]:
@@ -184,20 +186,19 @@ def _opened(file: Encoded, frames: int) -> Iterator[_Video]:
 
 
 def decode(
-    file: Encoded, frames: int, stride: int, share: float
-) -> tuple[Sequence[np.ndarray], int]:
-    """A clip's frames, each uint8 [height, width, 3], and the number of the first.
+    file: Encoded, frames: int, stride: int, share: float, empty: Allocate = np.empty
+) -> tuple[np.ndarray, int]:
+    """A clip, uint8 [frames, height, width, 3], and the number of its first frame.
 
     It begins at this `share`, below 1, of the places that leave enough. Raises Undecodable.
     """
     with _opened(file, frames) as video:
         for line in video.timelines():
             start = int(share * (max(0, line.frames - (frames - 1) * stride - 1) + 1))
-            numbers = range(start, line.frames, stride)[:frames]
-            if numbers and (short := frames - len(numbers)):
-                numbers = sorted({*numbers, line.frames - 1})  # type: ignore[assignment]
-            if numbers and (found := video.frames(line, list(numbers))):
-                return (found + found[-1:] * short)[:frames], start
+            numbers = sorted({min(start + n * stride, line.frames - 1) for n in range(frames)})
+            if line.frames and video.read(line, numbers, clip := _Clip(frames, empty)):
+                clip.pixels[len(numbers) :] = clip.pixels[len(numbers) - 1].copy()
+                return clip.pixels, start
     raise damaged("its frames cannot be decoded")
 
 

@@ -9,6 +9,7 @@ from absl.flags import FlagValues
 
 from towerfeed import Feed, transforms
 from towerfeed.commands import target
+from towerfeed.datasets.media.media_files import MediaFiles
 from towerfeed.flags import feed_from_flags, program
 from towerfeed.inputs.adapters.numpy import open_steps
 from towerfeed.inputs.base.cores import cores
@@ -48,7 +49,8 @@ def run(flags: FlagValues) -> int:
 
 
 def run_on(flags: FlagValues, sources: target.Sources) -> int:
-    source, recipe = target.the_one(flags, sources)[1], None
+    source = target.the_one(flags, sources)[1]
+    recipe: Any = None
     image, mask = (column_with(source.schema, role) for role in (Role.IMAGE, Role.MASK))
     pictures = sorted(target.sampled_pictures(source), key=lambda n: (n != image, named_as_mask(n)))
     if pictures:
@@ -56,6 +58,8 @@ def run_on(flags: FlagValues, sources: target.Sources) -> int:
         steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
         recipe = transforms.Compose(steps, key, masks)
         print(f"recipe          RandomResizedCrop(224), RandomHorizontalFlip() on {printable(key)}")
+    elif isinstance(source, MediaFiles) and (recipe := target.media_recipe(source)):
+        print(f"recipe          {', '.join(type(step).__name__ for step in recipe)}")
     start = time.perf_counter()
     feed = target.feed_of(flags, source, recipe)
     return _of_numpy(feed, start, "images" if pictures else "rows", flags.seconds)

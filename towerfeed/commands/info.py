@@ -7,6 +7,7 @@ from absl.flags import FlagValues
 
 from towerfeed.commands import target
 from towerfeed.datasets.images.images import Images
+from towerfeed.datasets.media.media_files import MediaFiles
 from towerfeed.flags import options_from_flags
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import log
@@ -52,7 +53,7 @@ def _classes(source: Source) -> str:
     integers = {name: c for name, c in columns.items() if c.dtype.kind in "iu" and not c.shape}
     if not (key := column_with(integers, Role.LABEL)):
         return ""
-    if not (isinstance(source, (Images, IndexedTable)) or source.access.fits):
+    if not (isinstance(source, (Images, MediaFiles, IndexedTable)) or source.access.fits):
         return ", ".join(names[:_LISTED_CLASSES]) + ", ..." * (len(names) > _LISTED_CLASSES)
     labels, counts = np.unique(source.read_columns([key])[key], return_counts=True)
     found = dict.fromkeys(range(len(names)), 0) | dict(zip(labels.tolist(), counts, strict=True))

@@ -39,4 +39,5 @@ def run(flags: FlagValues) -> int:
 
 def run_on(flags: FlagValues, sources: target.Sources) -> int:
     title, source = target.the_one(flags, sources)
-    return _write(flags, _kind(flags), target.feed_of(flags, source), title)
+    recipe = [] if target.sampled_pictures(source) else target.media_recipe(source)
+    return _write(flags, _kind(flags), target.feed_of(flags, source, recipe), title)

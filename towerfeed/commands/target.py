@@ -7,12 +7,15 @@ from typing import Any
 import numpy as np
 from absl.flags import FlagValues
 
+from towerfeed import Step, transforms
 from towerfeed.datasets.discovery.any_path import from_path
 from towerfeed.inputs.base.errors import DataError
 from towerfeed.inputs.catalog import registry
-from towerfeed.inputs.columns.schema import Batch
+from towerfeed.inputs.columns.roles import media_role
+from towerfeed.inputs.columns.schema import Batch, Role
 from towerfeed.inputs.feed import Feed
 from towerfeed.inputs.files import storage
+from towerfeed.inputs.media.containers import lacks_video
 from towerfeed.inputs.pictures.picture import SAMPLED_ROWS, holds_pictures
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.record_table import table_of
@@ -21,6 +24,7 @@ from towerfeed.inputs.sources.source import Source
 Path = str | list[str]
 Sources = dict[str, Source]  # by title
 
+_MEDIA = Role.AUDIO, Role.VIDEO
 _FOR_NAMED_SETS = ("dataset", "shift", "pad", "num_targets", "num_pairs", "validate", "shuffled")
 
 
@@ -100,14 +104,41 @@ def the_one(flags: FlagValues, sources: Sources) -> tuple[str, Source]:
     return titles[0], sources[titles[0]]
 
 
-def sampled_pictures(source: Source) -> Batch:
-    """The first few rows of each column that holds encoded images."""
+def _sampled_files(source: Source) -> Batch:
+    """The first few rows of each column of bytes, but for those whose role tells what they are."""
     keys = [name for name, column in source.schema.items() if column.is_text and not column.shape]
+    keys = [name for name in keys if source.schema[name].role not in _MEDIA]
     if not keys or not len(source):
         return {}
     with source.open(keys) as read:
         rows = read(np.arange(min(len(source), SAMPLED_ROWS)))
-    return {name: rows[name] for name in keys if holds_pictures(rows[name])}
+    return {name: rows[name] for name in keys}
+
+
+def sampled_pictures(source: Source) -> Batch:
+    """The first few rows of each column that holds encoded images."""
+    return {name: files for name, files in _sampled_files(source).items() if holds_pictures(files)}
+
+
+def media_columns(source: Source) -> dict[str, Role]:
+    """Those that hold encoded sounds or videos."""
+    found = {n: c.role for n, c in source.schema.items() if c.role in _MEDIA and c.is_text}
+    for name, files in _sampled_files(source).items():
+        if role := media_role(files):
+            found[name] = Role.AUDIO if all(map(lacks_video, files.tolist())) else role
+    return found
+
+
+def media_recipe(source: Source) -> list[Step]:
+    """A usual recipe for its first column of sounds or videos, or none."""
+    for key, role in media_columns(source).items():
+        if role is Role.AUDIO:
+            return [
+                transforms.DecodeAudio(16_000, 10, key=key),
+                transforms.LogMel(16_000, 400, 160, 80),
+            ]
+        return [transforms.DecodeVideo(16, 4, key), transforms.RandomResizedCrop(224)]
+    return []
 
 
 def feed_of(flags: FlagValues, source: Source, recipe: Any = None) -> Feed:

@@ -1,4 +1,4 @@
-"""`towerfeed verify`: reads every row and decodes every image, to list what is wrong."""
+"""`towerfeed verify`: reads and decodes every row, to list what is wrong."""
 
 import contextlib
 import functools
@@ -16,18 +16,23 @@ from towerfeed.datasets.discovery import records_2017
 from towerfeed.datasets.discovery.any_path import from_path
 from towerfeed.datasets.discovery.search import Search
 from towerfeed.datasets.images.images import from_images
+from towerfeed.datasets.media.media_files import MediaFiles
 from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.errors import DataError
+from towerfeed.inputs.base.extras import MissingExtraError
+from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import Threads, check_cancelled
 from towerfeed.inputs.catalog import registry
 from towerfeed.inputs.columns.schema import Batch, Role
 from towerfeed.inputs.files import paths, signatures, storage
 from towerfeed.inputs.inspect.captions import printable
+from towerfeed.inputs.media import sound, video
+from towerfeed.inputs.media.containers import Undecodable
 from towerfeed.inputs.pictures import batch, picture
 from towerfeed.inputs.records import manifest
 from towerfeed.inputs.records.record_table import RecordTable, table_of
 from towerfeed.inputs.sources import blocks
-from towerfeed.inputs.sources.source import Read, Source
+from towerfeed.inputs.sources.source import Read, Reader, Source
 from towerfeed.inputs.sources.user_source import as_source
 
 _SHARD_KINDS = ("tfrecord", "arrayrecord", "tar", "parquet", "arrow")
@@ -40,9 +45,12 @@ class _FaultFinder:
         self.starts = source.access.runs
         self.found: list[tuple[int, str]] = []
         try:
-            self._keys = set(target.sampled_pictures(source))
+            self._keys, self._media = (
+                set(target.sampled_pictures(source)),
+                target.media_columns(source),
+            )
         except (DataError, OSError):  # The search will come to it.
-            self._keys = set()
+            self._keys, self._media = set(), {}
         # Not `column_with`: a column that is only called "images" may hold links or names.
         self._image = next((n for n, c in source.schema.items() if c.role is Role.IMAGE), "image")
         self._keys |= {n for n, c in source.schema.items() if n == self._image and c.is_text}
@@ -52,13 +60,45 @@ class _FaultFinder:
         step = blocks.rows_per_block(self._source.row_bytes)
         for low, high in itertools.pairwise(self.starts[first : stop + 1].tolist()):
             try:
-                with self._source.open() as read:
+                with self._open() as read:
                     for at in range(low, high, step):
                         for rows, columns in self._read(read, np.arange(at, min(at + step, high))):
                             self._decode(rows, columns)
+                            self._check_media(rows, columns)
             except (DataError, OSError) as error:
                 self.found.append((low, str(error)))
             self._bar.update(high - low)
+
+    def _open(self) -> Reader:
+        """Local sounds and videos may be too large for a row, so their decoders get their paths."""
+        if isinstance(source := self._source, MediaFiles) and source.lazy:
+            paths = source.paths
+            return contextlib.nullcontext(
+                lambda rows: {
+                    n: np.array([paths[row] for row in rows], object) for n in self._media
+                }
+            )
+        return source.open()
+
+    def _check_media(self, rows: np.ndarray, columns: Batch) -> None:
+        def check(at: int, _: int) -> None:
+            role, row, file = files[at]
+            try:
+                (sound if role is Role.AUDIO else video).check(file)
+            except Undecodable as error:
+                where = f"{self._source.origin(row) or self._source.name} (row {row})"
+                self.found.append((row, f"{where} is not usable {role.name.lower()}: {error}"))
+            except (DataError, OSError) as error:
+                self.found.append((row, str(error)))
+            except MissingExtraError as error:
+                warn(f"The {role.name.lower()} in {self._source.name} is not checked. {error}")
+
+        files = [
+            (role, row, file)
+            for name, role in self._media.items()
+            for row, file in zip(rows.tolist(), columns[name].tolist(), strict=True)
+        ]
+        self._decoders.spread(check, len(files))
 
     def _read(self, read: Read, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Batch]]:
         """Where rows are read singly, a bad one hides no other."""
@@ -87,7 +127,7 @@ class _FaultFinder:
         files = [
             (name, row, data)
             for name, column in self._source.schema.items()
-            if column.is_text
+            if column.is_text and name not in self._media
             for row, value in zip(rows.tolist(), columns[name], strict=True)
             for data in (value.ravel().tolist() if column.shape else [bytes(value)])
             if name in self._keys or data.startswith(picture.JPEG_START)

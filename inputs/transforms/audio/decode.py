@@ -2,6 +2,8 @@
 
 import dataclasses
 import numbers
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +15,8 @@ from towerfeed.inputs.media.containers import Encoded, Undecodable
 from towerfeed.inputs.transforms.encoded import EncodedColumn, each_row
 from towerfeed.inputs.transforms.rows import Rows
 from towerfeed.inputs.transforms.transform import BindContext, Needs, Step, Transform
+
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,18 +46,31 @@ class DecodeAudio(Step):
                 raise ValueError(f"seconds must make from 1 to 2**26 samples, and is {seconds!r}.")
             vars(self)["seconds"] = float(seconds)
 
+    def joined(self, following: Step) -> Step | None:
+        return following.after(self) if isinstance(following, TakesSound) else None
+
     def bind(self, context: BindContext) -> "AudioDecoding":
         return AudioDecoding(self, context)
 
 
+class TakesSound(Step):
+    """A step that can take each sound as it is decoded, while that is still in the cache."""
+
+    takes_any_size = True
+
+    def after(self, decode: DecodeAudio) -> Step:
+        """One step that does both."""
+        raise NotImplementedError
+
+
 class AudioDecoding(Transform):
-    """`name` is its column, and `rate` that of its samples."""
+    """`name` is its column."""
 
     needs = Needs(all_cores=True)
 
     def __init__(self, step: DecodeAudio, context: BindContext) -> None:
         self._files = EncodedColumn(step, step.key, "audio", context)
-        self.name, self.rate, self._mono = self._files.name, step.rate, step.mono
+        self.name, self._rate, self._mono = self._files.name, step.rate, step.mono
         self._samples = step.seconds and round(step.seconds * step.rate)
         self._channels = 1 if step.mono else self._most_channels(context.sample())
         shape = (self._samples, *[self._channels] * (not step.mono))
@@ -75,7 +92,7 @@ class AudioDecoding(Transform):
 
     def _decode(self, file: Encoded, share: float) -> tuple[np.ndarray, int]:
         clip = sound.Clip(self._samples, share) if self._samples else None
-        samples, start = sound.decode(file, self.rate, self._mono, clip)
+        samples, start = sound.decode(file, self._rate, self._mono, clip)
         if samples.shape[1] not in (1, self._channels):
             raise Undecodable(
                 f"it has {samples.shape[1]} channels, and the first files have {self._channels}. "
@@ -83,25 +100,28 @@ class AudioDecoding(Transform):
             )
         return samples, start
 
-    def __call__(self, rows: Rows) -> Rows:
-        decoded = self._files.decoder(rows, self._decode)
-        rows, made = each_row(rows.replace({}, [self.name]), decoded)
-        lengths, item = (
-            np.array([len(own) for own, _ in made], int),
-            self.schema[self.name].shape[1:],
-        )
+    def each(self, rows: Rows, then: Callable[[np.ndarray], T]) -> tuple[Rows, list[T]]:
+        """The rows that decode, and `then` of each one's [samples, channels], on its thread."""
+        decoded, starts = self._files.decoder(rows, self._decode), np.full(len(rows), None)
+
+        def make(row: int) -> T:
+            samples, starts[row] = decoded(row)
+            return then(samples)
+
+        found = each_row(rows.replace({}, [self.name]), make)
         if self._samples:
-            rows.note("start", [start for _, start in made])
-            out = rows.work.empty((len(rows), self._samples, *item), np.float32)
-            columns = {
-                self.name: out,
-                f"{self.name}_mask": np.arange(self._samples) < lengths[:, None],
-            }
+            rows.note("start", starts)
+        return found
+
+    def __call__(self, rows: Rows) -> Rows:
+        rows, made = self.each(rows, lambda samples: samples)
+        lengths, item = np.array(list(map(len, made)), int), self.schema[self.name].shape[1:]
+        if self._samples:
+            out: Any = rows.work.empty((len(rows), self._samples, *item), np.float32)
+            rows = rows.replace({f"{self.name}_mask": np.arange(self._samples) < lengths[:, None]})
         else:
-            out = Ragged.from_lengths(
-                lengths, rows.work.empty((int(lengths.sum()), *item), np.float32)
-            )
-            columns = {self.name: out}
-        for slot, (samples, _) in zip(out, made, strict=True):
+            values = rows.work.empty((int(lengths.sum()), *item), np.float32)
+            out = Ragged.from_lengths(lengths, values)
+        for slot, samples in zip(out, made, strict=True):
             slot[: len(samples)], slot[len(samples) :] = samples if item else samples[:, 0], 0
-        return rows.replace(columns)
+        return rows.replace({self.name: out})

@@ -1,7 +1,7 @@
 """Image steps on clips. A clip's frames are rows at one position, so they share every draw."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -84,7 +84,7 @@ class OnFrames(Transform):
     def __call__(self, rows: Rows) -> Rows:
         return self.run(rows, rows[self._name].__getitem__)
 
-    def run(self, rows: Rows, frames: Callable[[int], Sequence[np.ndarray]]) -> Rows:
+    def run(self, rows: Rows, frames: Callable[[int], np.ndarray]) -> Rows:
         """`frames(row)` is called on the thread that then transforms them."""
         work: Any = _OneThread(rows.work)
         others = {name: rows[name] for name in self._others}
@@ -98,7 +98,7 @@ class OnFrames(Transform):
         def make(row: int) -> Batch:
             pictures = frames(row)
             if rows.notes is not None:
-                transformed(row, pictures[:1].copy(), rows.notes)  # type: ignore[attr-defined]
+                transformed(row, pictures[:1].copy(), rows.notes)
             made = transformed(row, pictures, None)
             return {n: made[n] if n in self._clips else made[n][:1] for n in self._made}
 

@@ -197,9 +197,9 @@ class UnnamedMasks:
             key = f"key={self.target.key!r}, " if self.target.key else ""
             warn(
                 f"The recipe moves the pixels of {self.image!r} but not those of "
-                f"{', '.join(map(repr, left))}, so they will not line up. To move them together, "
-                f"give Feed recipe=transforms.Compose(steps, {key}"
-                f"masks={[*self.target.masks, *left]}). A further picture goes in `images` instead."
+                f"{', '.join(map(repr, left))}, so they will not line up. A further picture goes "
+                "in Compose's `images`. To move masks, give Feed recipe=transforms.Compose(steps, "
+                f"{key}masks={[*self.target.masks, *left]})."
             )
 
 

@@ -1,7 +1,6 @@
 """Turns video files into clips."""
 
 import dataclasses
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -69,16 +68,15 @@ class _VideoDecoding(Transform):
         self._then = on_frames(context, name, {name: then}, views=False)
         self.schema = self._then.schema
 
-    def _decode(self, file: Encoded, share: float) -> tuple[Sequence[np.ndarray], int]:
-        return video.decode(file, self._step.frames, self._step.stride, share)
-
     def __call__(self, rows: Rows) -> Rows:
-        decoded, starts = self._files.decoder(rows, self._decode), [None] * len(rows)
+        def decode(file: Encoded, share: float) -> tuple[np.ndarray, int]:
+            return video.decode(file, self._step.frames, self._step.stride, share, rows.work.empty)
 
-        def frames(row: int) -> Sequence[np.ndarray]:
-            pictures, starts[row] = decoded(row)  # type: ignore[call-overload]
-            return pictures
+        def clip(row: int) -> np.ndarray:
+            frames, starts[row] = decoded(row)
+            return frames
 
-        made = self._then.run(rows, frames)
+        decoded, starts = self._files.decoder(rows, decode), np.full(len(rows), None)
+        made = self._then.run(rows, clip)
         rows.note("start", starts)
         return made

@@ -87,7 +87,6 @@ def test_real_files_are_opened(shared, path, length):
         ("a.zip", b"PK\x03\x04", "Unpack it"),
         ("a", b"\1\2\3", "no format that from_path knows"),
         ("a.json.gz", gzip.compress(b'{"a": 1}')[:15], "cut short"),
-        ("a.wav", WAVE, "holds sound.*from_dataset"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.parquet", b"<html>", "web page"),
     ],
@@ -176,7 +175,7 @@ def test_the_advice_for_binary_files_beside_a_table_works(
 ):
     save(tmp_path / name, content)
     save(tmp_path / table, text)
-    with pytest.raises(DataError, match=f"{name} {what}.*from_dataset") as raised:
+    with pytest.raises(DataError, match=f"{name} {what}.*from_(dataset|audio|videos)") as raised:
         from_path(tmp_path)
     assert "Save" not in str(raised.value)
     assert rows(eval(re.search(r"use (towerfeed\S+\))\.$", str(raised.value))[1]))["x"] == [1]

@@ -52,11 +52,11 @@ def test_steps_and_padding_go_by_the_declaration():
     assert batch["kind"].tolist() == [0, 1, 2, -7]
 
 
-def test_a_role_enters_no_equality_repr_fingerprint_or_manifest(tmp_path):
+def test_a_role_enters_no_equality_repr_or_fingerprint_and_only_format_3(tmp_path):
     plain, declared = declared_source(), declared_source(photo={"role": Role.IMAGE})
     assert (plain.schema, repr(plain.schema)) == (declared.schema, repr(declared.schema))
     assert plain.fingerprint == declared.fingerprint
-    towerfeed.write_records(declared, tmp_path)
+    towerfeed.write_records(plain, tmp_path)
     manifest = json.loads((tmp_path / "towerfeed-manifest.json").read_text())
     [first, *_] = manifest["tables"]["data"]["schema"]
     assert list(first) == ["name", "shape", "dtype", "layout", "sparse"]

@@ -155,9 +155,9 @@ def test_a_damaged_gzip_shard_is_named(tmp_path):
 
 
 def test_a_newer_manifest_says_to_upgrade_and_is_not_overwritten(tmp_path):
-    builders.save(tmp_path / MANIFEST, b'{"format_version": 3}')
+    builders.save(tmp_path / MANIFEST, b'{"format_version": 99}')
     for action in (from_records, lambda folder: write_records(from_arrays(table()), folder)):
-        with pytest.raises(DataError, match=r"version 3.*Upgrade towerfeed"):
+        with pytest.raises(DataError, match=r"version 99.*Upgrade towerfeed"):
             action(tmp_path)
 
 
