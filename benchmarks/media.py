@@ -57,8 +57,8 @@ def write_sound(path: str, seconds: float, rate: int = 16_000, channels: int = 1
 
 def write_video(path: str, frames: int, size: tuple[int, int], **options: str) -> str:
     """H.264 of a texture that drifts."""
-    texture = np.random.default_rng(0).integers(256, size=(size[0] // 4, size[1] // 4, 3))
-    texture = texture.astype(np.uint8).repeat(4, 0).repeat(4, 1)
+    coarse = np.random.default_rng(0).integers(256, size=(size[0] // 4, size[1] // 4, 3))
+    texture = coarse.astype(np.uint8).repeat(4, 0).repeat(4, 1)
     with av.open(path, "w") as file:
         track: Any = file.add_stream("h264", 30, options)
         track.height, track.width = size

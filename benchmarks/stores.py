@@ -55,7 +55,10 @@ def bucket(work: str, settings: Settings) -> Iterator[Figure]:
             pass
         feeds = {n: towerfeed.Feed(s, batch, seed=1, recipe=recipe) for n, s in sources.items()}
         taken = itertools.count()
-        steps = {**feeds, "S3": (step for step, _ in zip(feeds["S3"], taken, strict=False))}
+        steps: dict[str, Any] = {
+            **feeds,
+            "S3": (step for step, _ in zip(feeds["S3"], taken, strict=False)),
+        }
         timed: dict[str, Any] = {name: Rate(each, batch, settings) for name, each in steps.items()}
         timed["S3"] = functools.partial(server.beside, timed["S3"])
         before = _settled(server), next(taken)

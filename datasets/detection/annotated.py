@@ -166,7 +166,7 @@ class Annotated(Source):
             if not (passed_on or recorded[at].all()):
                 raise Unreadable(self.paths[rows[at]], cause)
             sizes[at] = recorded[at]
-        for at in np.flatnonzero(((sizes != recorded) & (recorded > 0)).any(1)):
+        for at in np.flatnonzero(((sizes != recorded) & (recorded > 0)).any(1)).tolist():
             (height, width), (told_height, told_width) = sizes[at], recorded[at]
             cause = "Was the photo resized after it was annotated? Then scale its objects too, and"
             if (height, width) == (told_width, told_height):

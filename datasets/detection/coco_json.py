@@ -131,7 +131,7 @@ class _Parser:
             (~(np.abs(boxes) < _LARGEST), "is not finite, or far too large"),
             (boxes[:, 2:] < 0, "has a negative width or height"),
         ):
-            for at in np.flatnonzero(bad.any(1)):
+            for at in np.flatnonzero(bad.any(1)).tolist():
                 raise self.error(at, f"its bbox {list(self.objects[at].bbox)} {cause}")
         boxes[:, 2:] += boxes[:, :2]
         return boxes.astype(np.float32)
@@ -182,7 +182,7 @@ class _Parser:
                 "them, such as COCO's person_keypoints_train2017.json."
             )
         points = np.zeros((0, 3 * count)) if points is None else points
-        for at in np.flatnonzero(~(np.abs(points) < _LARGEST).all(1)):
+        for at in np.flatnonzero(~(np.abs(points) < _LARGEST).all(1)).tolist():
             raise self.error(at, "its `keypoints` are not finite numbers")
         return points.astype(np.float32).reshape(-1, count, 3)
 

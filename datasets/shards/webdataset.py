@@ -136,7 +136,7 @@ class Samples(Shards):
 
     def _column(self, name: str, found: Values) -> Any:
         field, fill, samples = self._selection.names[name], self._fill.get(name), found.samples
-        values = [fill if value is None else value for value in found.of(self._fields[name])]
+        values: Any = [fill if value is None else value for value in found.of(self._fields[name])]
         for row in (row for row, value in enumerate(values) if value is None):
             key = samples[row][KEY].decode(errors="replace")
             raise Misfit(row, f"({key}) has no {field!r}. Pass fill={{{name!r}: value}}")

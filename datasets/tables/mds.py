@@ -235,7 +235,8 @@ class Mds(Shards):
         return encoding
 
     def _values(self, stored: Iterable[str], *run: np.ndarray) -> dict[str, Any]:
-        bounds = bounds_of(*run, [size for *_, size in self._columns])
+        raw, starts, stops = run
+        bounds = bounds_of(raw, starts, stops, [size for *_, size in self._columns])
         places = {name: at for at, (name, *_) in enumerate(self._columns)}
         return {
             n: values_of(run[0], bounds[:, places[n] :][:, :2], self._encoding(n)) for n in stored

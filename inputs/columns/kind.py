@@ -8,7 +8,7 @@ import numpy as np
 from towerfeed.inputs.base.buffers import Allocate
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.gather import gather
-from towerfeed.inputs.columns.schema import Column, Placed
+from towerfeed.inputs.columns.schema import Column, Placed, Take
 
 
 class Kind(Protocol):
@@ -69,11 +69,16 @@ class Dense(Kind):
     def declared(self, values: Any, column: Column) -> np.ndarray:
         return values.astype(column.dtype, copy=False)
 
+    def as_it_is(self, column: Column, take: Take) -> np.ndarray | None:
+        """The take's table, if that is its rows and needs no copy."""
+        whole = take.rows is None and isinstance(take.table, np.ndarray)
+        return self.declared(take.table, column) if whole else None
+
     def assemble(self, column: Column, parts: Sequence[Placed], allocate: Allocate) -> np.ndarray:
         take, slots = parts[0]
-        whole = len(parts) == 1 and take.rows is None and isinstance(take.table, np.ndarray)
-        if whole and in_order(slots):
-            return self.declared(take.table, column)
+        whole = self.as_it_is(column, take) if len(parts) == 1 else None
+        if whole is not None and in_order(slots):
+            return whole
         out = allocate((sum(len(slots) for _, slots in parts), *column.shape), column.dtype)
         for take, slots in parts:
             check_cancelled()

@@ -10,6 +10,7 @@ import numpy as np
 from towerfeed.inputs.columns.schema import Column, Role, Schema, describe
 from towerfeed.inputs.files.signatures import kind_of_bytes
 
+OBJECT_ROLES = Role.BOXES, Role.KEYPOINTS, Role.INSTANCE_MASKS, Role.OBJECTS
 # A role that no column declares goes to the first of these names that is there.
 _RELEASED_NAMES = {
     Role.IMAGE: ("image", "images"),
@@ -49,12 +50,25 @@ def with_released_roles(schema: Schema) -> Schema:
 
 def in_place_of(old: Column | None, new: Column) -> Column:
     """A column that replaces one of objects is one too, or steps would leave it behind."""
-    of_objects = Role.BOXES, Role.KEYPOINTS, Role.INSTANCE_MASKS, Role.OBJECTS
-    if old is None or old.role not in of_objects or new.role or not new.ragged:
+    if old is None or old.role not in OBJECT_ROLES or new.role or not new.ragged:
         return new
     if (old.shape, old.is_text) == (new.shape, new.is_text):
         return dataclasses.replace(old, dtype=new.dtype, lengths=new.lengths)
     return dataclasses.replace(new, role=old.role) if old.role is Role.OBJECTS else new
+
+
+def shape_wanted(column: Column) -> str | None:
+    """What the rows of a column with its role must be, if they are not."""
+    shape, numbers = column.shape, column.dtype.kind in "biuf"
+    fits, wanted = {
+        Role.BOXES: (numbers and len(shape) < 3 and shape[-1:] == (4,), "[objects, 4] or [4]"),
+        Role.KEYPOINTS: (numbers and shape[-1:] in ((2,), (3,)), "[..., 2] or [..., 3]"),
+        Role.INSTANCE_MASKS: (
+            len(shape) == (3 if numbers else 1) and column.layout != "HWC",
+            "[objects, height, width], or COCO's JSON for each object",
+        ),
+    }.get(column.role or Role.OBJECTS, (shape, "one entry for each box"))
+    return None if fits and not column.sparse else wanted
 
 
 def column_with(schema: Schema, role: Role) -> str | None:

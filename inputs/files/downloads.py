@@ -113,7 +113,8 @@ def _load(spans: Sequence[_Span]) -> None:
             runs[-1][2] += min(BLOCK, span.stop - start)
             follows = place and place + BLOCK
     buffer = (_scratch.empty if total <= _POOLED_BYTES else np.empty)((total,), np.uint8)
-    bulk.read_any(*zip(*runs, strict=True), buffer)  # type: ignore[call-arg]
+    paths, offsets, lengths = zip(*runs, strict=True)
+    bulk.read_any(paths, offsets, lengths, buffer)
     hashes, view = iter(header.view("<u8")[1::2].tolist()), buffer.data
     for span in spans:
         span.data, view = view[: span.stop - span.start], view[span.stop - span.start :]

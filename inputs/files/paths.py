@@ -4,6 +4,7 @@ import fnmatch
 import os
 import re
 from collections.abc import Collection, Container, Iterable, Sequence
+from typing import Any
 
 from towerfeed.inputs.base.errors import DataError, MissingDataError
 from towerfeed.inputs.base.messages import warn
@@ -48,7 +49,7 @@ def expand(paths: Paths, suffixes: Collection[str] | None = None) -> list[File]:
     A file that is named outright is never skipped. A missing "-00002-of-00004" costs a warning.
     """
     paths = storage.located(paths)
-    given = paths if isinstance(paths, list) else [paths]
+    given: list[Any] = paths if isinstance(paths, list) else [paths]
     names = [name for path in given for name in _unbrace(storage.normalise(path, "paths"))]
     if not names:
         raise ValueError("paths is an empty list. If it came from a glob, that matched nothing.")

@@ -107,7 +107,8 @@ class HttpReader(Fsspec):
         """fsspec's HTTP file system for an address's host."""
         if (host := tuple(address.split("/", 3)[:3])) not in self._clients:
             kind = checks.optional("fsspec", "remote").get_filesystem_class("http")
-            options = {"get_client": _session} | self._configured(kind, self._http_options())
+            options: dict[str, Any] = {"get_client": _session}
+            options |= self._configured(kind, self._http_options())
             parts = urllib.parse.urlsplit(address)
             place = parts.netloc.rpartition("@")[2]
             # aiohttp looks at the environment on a thread for each request, so only where needed.

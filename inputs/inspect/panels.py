@@ -8,12 +8,16 @@ import numpy as np
 
 from towerfeed.inputs.base.checks import optional
 from towerfeed.inputs.base.limits import MAX_CHANNELS
-from towerfeed.inputs.columns.roles import named_as_mask, stored_layout, with_released_roles
+from towerfeed.inputs.columns.roles import (
+    OBJECT_ROLES,
+    named_as_mask,
+    stored_layout,
+    with_released_roles,
+)
 from towerfeed.inputs.columns.schema import Batch, Column, Lengths, Role
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.pictures.picture import holds_pictures
 from towerfeed.inputs.runtime.schedule import Schedule
-from towerfeed.inputs.transforms.images.followers import OBJECT_ROLES
 from towerfeed.inputs.transforms.images.masks import FILL
 from towerfeed.inputs.transforms.small.kernel import Plan
 
@@ -75,7 +79,9 @@ def _spectrograms(values: Any, column: Column, real: np.ndarray) -> list[np.ndar
     """Time runs to the right, on one scale for all rows, and the lowest band is at the bottom."""
     by_time = column.ragged or column.lengths is Lengths.PADDED
     rows = [np.asarray(row.T if by_time else row, np.float32)[::-1] for row in values]
-    levels = np.concatenate([row.ravel() for row in itertools.compress(rows, real)] or [[0]])
+    levels = np.concatenate(
+        [row.ravel() for row in itertools.compress(rows, real)] or [rows[0].ravel()]
+    )
     low, high = np.nanpercentile(levels, [1, 100]) if len(levels) else (0, 1)
     longest, colour = max(row.shape[1] for row in rows), optional("matplotlib", "show").colormaps
     places, pictures = np.arange(_LONGEST_SIDE) * longest // _LONGEST_SIDE, []

@@ -84,9 +84,11 @@ def from_packets(track: Any) -> Timeline | None:
     listed = _in_header(track, first[0].pts) if name in ("mov", "avi") else None
     if listed is None:
         listed = _in_a_pass(itertools.chain(first, packets))
-    places, sizes, stamps, keys, hidden = np.array(listed or [(0,) * 5], np.int64).T
+    if not listed:
+        return None
+    places, sizes, stamps, keys, hidden = np.array(listed, np.int64).T
     placeholders = codec.name == "mpeg4" and sizes.min() <= _PLACEHOLDER_BYTES
-    if not listed or placeholders or (np.diff(places) <= 0).any():
+    if placeholders or (np.diff(places) <= 0).any():
         return None
     table = np.column_stack([np.cumsum(1 - hidden) - (1 - hidden), places, stamps])
     return Timeline(int(len(listed) - hidden.sum()), table[keys > 0], True)

@@ -49,7 +49,7 @@ def _parts(segmentation: Any, size: tuple[int, ...]) -> list[np.ndarray]:
             raise ValueError(f"a polygon has a number that is not finite, or past {MAX_OUTLINE}")
         if np.abs(polygon[2:] - polygon[:-2]).sum() > MAX_OUTLINE:
             raise ValueError(f"a polygon's outline is longer than {MAX_OUTLINE} pixels")
-    drawn = polygons and optional("pycocotools.mask", "detection").frPyObjects(polygons, *size)
+    drawn: Any = polygons and optional("pycocotools.mask", "detection").frPyObjects(polygons, *size)
     return [_expanded(part["counts"]) for part in drawn]
 
 

@@ -185,7 +185,7 @@ def _entry(table: Any, highest: int) -> Entry:
     if classes is not None and classes != list(map(str, classes)):
         raise ValueError("classes is not a list of names")
     if version > 2 and table["category_ids"] is not None:
-        classes = Categories(classes, table["category_ids"])
+        classes = Categories(classes or (), table["category_ids"])
     shards = [_shard(s["file"], s["blocks"], index is not None) for s in table["shards"]]
     rows = sum(block.rows for shard in shards for block in shard.blocks)
     schema = check_schema(dict(_column(version, **column) for column in table["schema"]))

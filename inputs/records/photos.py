@@ -60,7 +60,7 @@ class Shrinking:
             for at in np.ndindex(values.shape):
                 place = places[at[0]]
                 try:
-                    values[at] = _scaled_mask(values[at], old[place], new[place])
+                    values[at] = _scaled_mask(values.item(at), old[place], new[place])
                 except (ValueError, TypeError) as error:
                     where = self._where(int(rows[place]))
                     raise DataError(f"A mask of {where} is not COCO's: {error}.") from error
@@ -144,9 +144,9 @@ def shrinking(
         )
     if not max_side:
         return Shrinking(source, key, [], None, quality)
-    roles = {name: column.role for name, column in source.schema.items()}
-    followed = roles[key] is Role.IMAGE or Role.IMAGE not in roles.values()
-    moving = [name for name, role in roles.items() if followed and role in _FOLLOWING]
+    declared = {name: column.role for name, column in source.schema.items()}
+    followed = declared[key] is Role.IMAGE or Role.IMAGE not in declared.values()
+    moving = [name for name, role in declared.items() if followed and role in _FOLLOWING]
     _warn_of_arrays(source, key, first[key], max_side)
     return Shrinking(source, key, masks, max_side, quality, moving)
 

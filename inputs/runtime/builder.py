@@ -13,7 +13,8 @@ from towerfeed.inputs.base.cores import cores
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.seeds import derive_key
 from towerfeed.inputs.base.threads import Threads
-from towerfeed.inputs.columns.kind import in_order
+from towerfeed.inputs.columns.batches import kind_of
+from towerfeed.inputs.columns.kind import DENSE, in_order
 from towerfeed.inputs.columns.schema import Batch
 from towerfeed.inputs.rows.processes import Hold
 from towerfeed.inputs.runtime.fetching import Fetched, Fetcher, failures
@@ -149,13 +150,17 @@ class BatchBuilder:
         longest: dict[str, int],
         notes: Notes | None = None,
     ) -> Rows:
-        source, stored = self.schedule.source, np.empty(len(positions), np.int64)
+        source, stored = self.schedule.source, self.empty((len(positions),), np.int64)
         index = self.empty((len(positions),), np.int64)
+        alone = len(fetched) == 1 and in_order(fetched[0][1].slots)
         for _, piece in fetched:
-            slots = slice(None) if len(fetched) == 1 and in_order(piece.slots) else piece.slots
+            slots = slice(None) if alone else piece.slots
             stored[slots], index[slots] = piece.stored, source.index(piece.stored)
-        columns = {
-            name: Unread(column, [(takes[name], piece.slots) for takes, piece in fetched])
-            for name, column in source.schema.items()
-        }
+        columns: dict[str, Any] = {}
+        for name, column in source.schema.items():
+            parts = [(takes[name], piece.slots) for takes, piece in fetched]
+            ready = (
+                DENSE.as_it_is(column, parts[0][0]) if alone and kind_of(column) is DENSE else None
+            )
+            columns[name] = Unread(column, parts) if ready is None else ready
         return Rows(columns | {"index": index}, positions, stored, self, notes, longest)

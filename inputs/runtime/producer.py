@@ -25,7 +25,7 @@ SEEDS = "towerfeed/seeds"
 
 _BYTES_AHEAD = 150 * 10**6  # over all the calls that run at once, unless single steps are larger
 _MOST_BYTES_AHEAD = 2**30
-_CALL_ROWS = 2**14
+_CALL_ROWS = 2**15
 _CALL_STEPS = 64  # A batch that someone holds keeps its whole call in memory.
 _MOST_CALLS = 16
 _RUN_ROWS = 32  # Each run of a call costs some Python, so many cores share several calls.

@@ -99,7 +99,7 @@ def _durations(key: str) -> facts.Fact:
     def compute(takes: dict[str, Take], _: object) -> np.ndarray:
         take = takes[key]
         slots = np.arange(len(take.table if take.rows is None else take.rows))
-        return np.float32([sound.duration(file) for file in unread([(take, slots)])])
+        return np.array([sound.duration(file) for file in unread([(take, slots)])], np.float32)
 
     return facts.Fact("durations", "1", [key], compute, np.float32)
 

@@ -71,7 +71,7 @@ class AudioDecoding(Transform):
     def __init__(self, step: DecodeAudio, context: BindContext) -> None:
         self._files = EncodedColumn(step, step.key, "audio", context)
         self.name, self._rate, self._mono = self._files.name, step.rate, step.mono
-        self._samples = step.seconds and round(step.seconds * step.rate)
+        self._samples = round(step.seconds * step.rate) if step.seconds else None
         self._channels = 1 if step.mono else self._most_channels(context.sample())
         shape = (self._samples, *[self._channels] * (not step.mono))
         column = Column(shape, np.float32, role=Role.AUDIO, lengths=Lengths.COMPUTED)

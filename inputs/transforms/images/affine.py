@@ -144,6 +144,6 @@ class RandomAffine(_Warping):
         draws = job.draw(self, 6)
         angles, scales = between(draws[:, 0], self.degrees), between(draws[:, 3], self.scale)
         shifts = np.rint((2 * draws[:, 1:3] - 1) * (job.sizes[:, ::-1] * self.translate))
-        shears = between(draws[:, 4:], np.reshape(self.shear, (2, 2)).T)
+        shears = between(draws[:, 4:], np.array(self.shear).reshape(2, 2).T)
         self._warp(job, on, self._inverse(job, angles, shifts, scales, shears.T))
         job.note("affine", on, lambda: np.column_stack([angles, shifts, scales, shears]))

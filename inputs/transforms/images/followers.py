@@ -10,11 +10,10 @@ import numpy as np
 from towerfeed.inputs.base.limits import MAX_CHANNELS
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.columns.ragged import Ragged
-from towerfeed.inputs.columns.roles import column_with
+from towerfeed.inputs.columns.roles import OBJECT_ROLES, column_with, shape_wanted
 from towerfeed.inputs.columns.schema import Column, Role, Schema
 from towerfeed.inputs.transforms.transform import BindContext, Target
 
-OBJECT_ROLES = Role.BOXES, Role.KEYPOINTS, Role.INSTANCE_MASKS, Role.OBJECTS
 _COCO_PAIRS = [(left, left + 1) for left in range(1, 17, 2)]
 _BOX_NAME = re.compile(r"(?i)(?<![a-z])(b|bnd|bounding)?box(es)?(?![a-z])")
 _POINT_NAME = re.compile(r"(?i)(?<![a-z])((key)?point|landmark|joint|kpt)s?(?![a-z])")
@@ -72,20 +71,6 @@ def _instances(context: BindContext, image: str, name: str) -> bool:
     count, height, width = column.shape
     sides = height and width and (width > MAX_CHANNELS or context.schema[image].even)
     return count is None and bool(sides or width is None)
-
-
-def shape_wanted(column: Column) -> str | None:
-    """What the rows of a column with its role must be, if they are not."""
-    shape, numbers = column.shape, column.dtype.kind in "biuf"
-    fits, wanted = {
-        Role.BOXES: (numbers and len(shape) < 3 and shape[-1:] == (4,), "[objects, 4] or [4]"),
-        Role.KEYPOINTS: (numbers and shape[-1:] in ((2,), (3,)), "[..., 2] or [..., 3]"),
-        Role.INSTANCE_MASKS: (
-            len(shape) == (3 if numbers else 1) and column.layout != "HWC",
-            "[objects, height, width], or COCO's JSON for each object",
-        ),
-    }.get(column.role or Role.OBJECTS, (shape, "one entry for each box"))
-    return None if fits and not column.sparse else wanted
 
 
 def _mirror(name: str, column: Column, target: Target) -> tuple[int, ...] | None:

@@ -46,13 +46,11 @@ class Job(Draws, Stages):
         if self.objects:
             self.objects.scale(on, 1, -corners, self.sizes)
 
-    def pad(
-        self, borders: np.ndarray, fill: tuple[int, ...] = (0,), mode: str = "constant"
-    ) -> None:
+    def pad(self, borders: np.ndarray, fill: Any = (0,), mode: str = "constant") -> None:
         super().pad(borders, fill, mode)
         self.moves.append(("pad", borders, fill, mode))
         if self.objects:
-            self.objects.scale(borders.any((1, 2)), 1, borders[:, :, 0], self.sizes)
+            self.objects.scale(borders.sum((1, 2)) > 0, 1, borders[:, :, 0], self.sizes)
 
     def resize(self, on: np.ndarray, sizes: Any, interpolation: str) -> None:
         before = self.sizes

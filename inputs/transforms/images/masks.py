@@ -14,12 +14,16 @@ from towerfeed.inputs.base.limits import MAX_BATCH_BYTES
 from towerfeed.inputs.base.messages import warn
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.ragged import Ragged
-from towerfeed.inputs.columns.roles import column_with, stored_layout, with_released_roles
+from towerfeed.inputs.columns.roles import (
+    OBJECT_ROLES,
+    column_with,
+    stored_layout,
+    with_released_roles,
+)
 from towerfeed.inputs.columns.schema import Batch, Column, Role
 from towerfeed.inputs.pictures import coco_masks, picture
 from towerfeed.inputs.pictures.picture import SAMPLED_ROWS
 from towerfeed.inputs.transforms.images.followers import (
-    OBJECT_ROLES,
     object_columns,
     warn_of_unnamed_objects,
 )

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.columns.roles import OBJECT_ROLES, shape_wanted
 from towerfeed.inputs.columns.schema import Column, Lengths, Role, Schema, check_schema
-from towerfeed.inputs.transforms.images.followers import OBJECT_ROLES, shape_wanted
 from towerfeed.inputs.transforms.rows import Rows
 
 _MEDIA_ROLES = Role.AUDIO, Role.SPECTROGRAM, Role.VIDEO

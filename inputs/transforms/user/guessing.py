@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from towerfeed.inputs.columns.roles import OBJECT_ROLES
 from towerfeed.inputs.columns.schema import Column, Role
 from towerfeed.inputs.columns.sparse import SparseRows
 from towerfeed.inputs.rows.schemas import guess_column, sparse_column
-from towerfeed.inputs.transforms.images.followers import OBJECT_ROLES
 
 
 def result_column(
@@ -40,7 +40,7 @@ def _objects(values: list[np.ndarray], old: Column) -> Column | None:
     dtype = np.dtype(object) if dtype.kind in "SO" else dtype
     if old.role is Role.INSTANCE_MASKS and {value.ndim for value in filled} == {3}:
         free = old.any_size or old.is_text or len(entries) > 1
-        entries = {(None, None)} if free else entries  # type: ignore[arg-type]
+        entries = {(None, None)} if free else entries
     if len(entries) > 1 or None in entries:
         return None
     entry: Any = entries.pop() if entries else old.shape[1:]
