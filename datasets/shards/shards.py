@@ -32,6 +32,9 @@ _REMOTE_PORTION_BYTES = 2**23
 _REMOTE_UNIT_THREADS = 16
 _REMOTE_ROW_THREADS, _REMOTE_GRAIN = 8, 32  # Each has dozens of requests in flight.
 
+_COUNTING = np.arange(2**17)
+_COUNTING.flags.writeable = False
+
 
 class Wanted(NamedTuple):
     """Ascending, distinct rows of one shard, counted from its first."""
@@ -43,11 +46,24 @@ class Wanted(NamedTuple):
 Decode = Callable[[list[Wanted]], Batch]
 
 
-def split_rows(starts: np.ndarray, rows: np.ndarray) -> list[Wanted]:
+def counted_from(first: int, rows: np.ndarray) -> np.ndarray:
+    """Ascending, distinct `rows`, less `first`. The result must not be changed.
+
+    A whole unit's are then 0, 1, 2 and so on, which are at hand. For narrow rows, fresh memory for
+    their numbers would cost a good part of decoding them.
+    """
+    if len(rows) <= len(_COUNTING) and (rows[0], rows[-1]) == (first, first + len(rows) - 1):
+        return _COUNTING[: len(rows)]
+    return rows - first
+
+
+def split_rows(starts: np.ndarray, rows: np.ndarray, distinct: bool = False) -> list[Wanted]:
     """Ascending `rows`, by the shard or other part that they lie in, given each one's first."""
     first, last = (starts.searchsorted(rows[[0, -1]], "right") - 1).tolist()
     if first == last:
-        return [Wanted(first, rows - starts[first])]
+        return [
+            Wanted(first, counted_from(starts[first], rows) if distinct else rows - starts[first])
+        ]
     parts = starts.searchsorted(rows, "right") - 1
     within = rows - starts[parts]
     cuts = [0, *(np.flatnonzero(parts[1:] != parts[:-1]) + 1).tolist(), len(rows)]
@@ -63,7 +79,7 @@ class ForwardReader:
     def pick(
         self, key: Hashable, rows: np.ndarray, runs: Iterator[tuple[int, Any]]
     ) -> Iterator[tuple[Any, np.ndarray]]:
-        """Each run that holds some of the ascending `rows`, and their places in it.
+        """Each run that holds some of the ascending, distinct `rows`, and their places in it.
 
         `runs` gives each run after its length, and raises at its end. It is not started if the
         last call had the same `key` and stopped before these rows.
@@ -74,7 +90,7 @@ class ForwardReader:
         while len(rows):
             check_cancelled()
             if count := int(rows.searchsorted(stop := self._span.stop)):
-                yield self._run, rows[:count] - self._span.start
+                yield self._run, counted_from(self._span.start, rows[:count])
                 rows = rows[count:]
             else:
                 length, self._run = next(self._runs)
@@ -187,7 +203,7 @@ class Shards(PartedSource):
     def _decoded(self, decode: Decode, rows: np.ndarray) -> Batch:
         check_cancelled()
         try:
-            return decode(split_rows(self.part_starts, rows))
+            return decode(split_rows(self.part_starts, rows, distinct=True))
         except Misfit as error:
             shard, row = self.part_of(rows[error.row])
             path = self.files[shard].path

@@ -16,6 +16,7 @@ from towerfeed.datasets.shards.shards import (
     ForwardReader,
     Shards,
     Wanted,
+    counted_from,
     require_rows,
     split_rows,
 )
@@ -199,10 +200,10 @@ class TableFiles(Shards):
 
         def picked(shard: int, rows: Any, leaves: dict[str, Leaf]) -> Iterator[tuple[Any, int]]:
             """Record batches of just the ascending `rows`, and their lengths."""
-            for piece, own in split_rows(self._indexes[shard].arrays["starts"], rows):
+            for piece, own in split_rows(self._indexes[shard].arrays["starts"], rows, True):
                 for batch, at in cursor.pick((shard, piece), own, counted(shard, piece, leaves)):
                     low, high = at.item(0), at.item(-1) + 1
-                    part = take(batch.slice(low, high - low), at - low)
+                    part = take(batch.slice(low, high - low), counted_from(low, at))
                     if plan.lends and high - low == len(at) < len(batch):
                         part = pa.concat_batches([part])  # A slice would keep the whole batch.
                     yield part, len(at)

@@ -95,6 +95,8 @@ class HttpReader(Fsspec):
         super().__init__(options)
         self._aiohttp = checks.optional("aiohttp", "remote")
         self._loop = checks.optional("fsspec.asyn", "remote").get_loop()
+        # Stalls are ours to notice, so a request is spared aiohttp's timers for them.
+        self._only_connecting = self._aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS)
         self._clients: dict[tuple[str, ...], Any] = {}
 
     def _http_options(self) -> Mapping[str, Any]:
@@ -121,6 +123,8 @@ class HttpReader(Fsspec):
 
     async def _get(self, client: Any, address: Any, first: int, size: int, **headers: str) -> Any:
         options = {"auto_decompress": False, "read_bufsize": 2**22} | client.kwargs
+        if "timeout" not in client.client_kwargs:
+            options.setdefault("timeout", self._only_connecting)
         headers |= {"Accept-Encoding": "identity", "Range": f"bytes={first}-{first + size - 1}"}
         options["headers"] = {**options.get("headers", {}), **headers}
         return await (await client.set_session()).get(address, **options)

@@ -141,7 +141,8 @@ class LaneStream(Stream):
             yield Piece(slots, rows, self._mapped, rows)
             return
         for lane, own in by_lane(positions, self._lanes):
-            yield from self._lane(lane).pieces(positions[own] // self._lanes, slots[own])
+            places = positions[own] // self._lanes if self._lanes > 1 else positions
+            yield from self._lane(lane).pieces(places, slots[own])
 
     def _rows(self, positions: np.ndarray) -> np.ndarray:
         """Those of all lanes at once, since each piece of a mapped source costs much Python."""
