@@ -99,6 +99,8 @@ def from_path(
     try:
         return _by_content(path, files)
     except DataError:
+        if any(".mds" in file.name for file in files) and _is_folder(path):
+            return _call("from_mds", path)
         if (media := _media(path, files)) is None:
             raise
     return media

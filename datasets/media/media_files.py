@@ -17,6 +17,7 @@ from towerfeed.inputs.columns.schema import Batch, Column, Role, Take
 from towerfeed.inputs.columns.text import objects
 from towerfeed.inputs.files import storage, whole
 from towerfeed.inputs.files.known_files import KnownFiles
+from towerfeed.inputs.files.stores import base_name
 from towerfeed.inputs.sources.access import Access, How
 from towerfeed.inputs.sources.content import paths_key, source_key
 from towerfeed.inputs.sources.fingerprint import fingerprint_of
@@ -114,7 +115,8 @@ def _listed(path: Any, labels: Any, classes: Any, kind: FileKind, *options: Any)
             "A set has no order, so files cannot be matched with `labels`. Pass a list."
         )
     if isinstance(path, (str, bytes, os.PathLike)):
-        if not os.path.isfile(path) and not str(path).lower().endswith(kind.suffixes):
+        named = base_name(text := os.fsdecode(path)).lower().endswith(kind.suffixes)
+        if os.path.isdir(text) or not (os.path.isfile(text) or (named and "*" not in text)):
             if labels is not None:
                 raise ValueError("`labels` go with a list of files, not a folder.")
             root = image_files.folder_at(storage.located(path, *options), "path")

@@ -145,6 +145,8 @@ def packets(track: Any) -> Iterator[Any]:
             raise damaged("it is cut short or damaged")
         if packet.size:
             yield packet
+        elif packet.pos is None and packet.dts is None:
+            return  # PyAV's mark of the end. After it, a stream that began late would upset PyAV.
 
 
 def indexed(file: Encoded, kind: str, build: Callable[[], Index]) -> Index:

@@ -88,7 +88,7 @@ def from_packets(track: Any) -> Timeline | None:
         return None
     places, sizes, stamps, keys, hidden = np.array(listed, np.int64).T
     placeholders = codec.name == "mpeg4" and sizes.min() <= _PLACEHOLDER_BYTES
-    if placeholders or (np.diff(places) <= 0).any():
+    if placeholders or not keys[0] or (np.diff(places) <= 0).any():
         return None
     table = np.column_stack([np.cumsum(1 - hidden) - (1 - hidden), places, stamps])
     return Timeline(int(len(listed) - hidden.sum()), table[keys > 0], True)

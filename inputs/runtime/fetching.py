@@ -68,7 +68,7 @@ class Fetcher:
             threads.close()
 
     def fetch(self, pieces: Iterable[Piece], ahead: bool, keys: Keys = None) -> list[Fetched]:
-        """With `ahead`, reading each window's successor starts once the window has come."""
+        """With `ahead`, each window's successor is read too."""
         fetched: list[Fetched] = []
         windowed: dict[object, list[Fetched]] = {}
         pieces = _without_windows_joined(list(pieces))
@@ -122,13 +122,11 @@ class Fetcher:
             return self._takers[source](self._asked(piece, source.names(keys)))
         with self._lock:
             reading = self._reading(source, window)
-        take = reading.result()
-        # Reading ahead starts only now, so that it never competes with rows that are awaited.
-        with self._lock:
+            # Its shares queue behind those that are awaited, and take threads that would idle.
             wanted = ahead and window.stop not in self._readings.get(window.sequence, {})
             if wanted and (following := window.sequence.after(window)):
                 self._reading(source, following)
-        return take(self._asked(piece, self._layers(source, keys).keys))
+        return reading.result()(self._asked(piece, self._layers(source, keys).keys))
 
     def _threads_of(self, owner: object, count: int) -> Threads:
         if owner not in self._threads:

@@ -109,16 +109,16 @@ def _from_headers(source: Source, key: str) -> Measure:
 
     Damage is no error here: the step that decodes the file raises, or masks its row.
     """
-    first, declared = None, source.schema[key].role in (Role.AUDIO, Role.VIDEO)
-    if not declared:
+    first, role = None, source.schema[key].role
+    if role not in (Role.AUDIO, Role.VIDEO):
         with source.open([key]) as read:
-            first = read(np.arange(min(len(source), picture.SAMPLED_ROWS)))[key]
+            role = media_role(first := read(np.arange(min(len(source), picture.SAMPLED_ROWS)))[key])
     if picture.holds_pictures(first):
         what, sizes = "aspects", source.fact(sizes_fact(key))
         values = (sizes % 2**32 / np.maximum(1, sizes >> 32)).astype(np.float32)
-    elif declared or media_role(first):
+    # MP4 and WebM also serve for sound alone.
+    elif role and ((values := source.fact(_durations(key))).any() or role is Role.AUDIO):
         what, sizes = "durations", None
-        values = source.fact(_durations(key))
     else:
         raise ValueError(
             f"group_by={key!r} names bytes, but the first rows of {source.name} hold no image or "

@@ -1,6 +1,7 @@
 """A user's own source."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, Protocol
@@ -39,6 +40,8 @@ class _UserSource(Source):
         if len(self) and not has_fixed_size(self.schema):
             size = mean_row_bytes(self._sample(), self.schema)
             self.access = Access(How.ROWS if size >= SINGLE_ROW_BYTES else How.BLOCKS, size)
+        # With more readers, a later window could take the lock before one that is awaited.
+        self.access = dataclasses.replace(self.access, threads=1)
 
     def _sample(self) -> Batch:
         return self._read(np.unique(np.arange(_SAMPLED_ROWS) * len(self) // _SAMPLED_ROWS))

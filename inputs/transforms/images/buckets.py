@@ -67,7 +67,7 @@ class ResizeToBucket(ImageStep):
                 + (
                     f"Pass Feed(..., group_by={wanted!r})."
                     if wanted
-                    else "Give Feed a source of encoded images, and their key as `group_by`."
+                    else "It takes no clips. Give Feed encoded images, and their key as `group_by`."
                 )
             )
         return Needs(plans=frozenset([_Bucket(self.sizes, key)]))

@@ -71,7 +71,7 @@ class OnFrames(Transform):
         self._others = list(given.keys() - {name})
         given[name] = frame_of(schema[name])
         aimed = context.target._replace(key=name)
-        self._inner = bind(dataclasses.replace(context, schema=given, target=aimed))
+        self._inner = bind(dataclasses.replace(context, schema=given, target=aimed, stored={}))
         made = {n: c for n, c in self._inner.schema.items() if n in clips or c is not given.get(n)}
         for clip in clips:
             shape = schema[name].shape[0], *made[clip].shape

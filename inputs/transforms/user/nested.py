@@ -62,6 +62,7 @@ class Branching(Transform):
             columns=join(batches, rows.work.empty),
             positions=np.concatenate([part.positions for part in parts]),
             stored=np.concatenate([part.stored for part in parts]),
+            lengths={n: np.concatenate([part.lengths[n] for part in parts]) for n in rows.lengths},
         )
 
 
@@ -81,10 +82,11 @@ def _either(one: Column, other: Column) -> Column | None:
     if None in shape[1:] and one.role is Role.INSTANCE_MASKS:
         shape = (None, None, None)
     elif None in shape[1:]:  # pictures, whose channels must agree
-        channels = 0 if layout == "CHW" else 2
-        if len(shape) > 3 or None in shape[channels : channels + 1]:
+        frames = int(one.role is Role.VIDEO)  # as must a clip's length
+        kept = [*range(frames), frames + (0 if layout == "CHW" else 2)]
+        if len(shape) > 3 + frames or any(None in shape[axis : axis + 1] for axis in kept):
             return None
-        shape = tuple(side if axis == channels else None for axis, side in enumerate(shape))
+        shape = tuple(side if axis in kept else None for axis, side in enumerate(shape))
     lengths = one.lengths if one.lengths is other.lengths else Lengths.COMPUTED
     return dataclasses.replace(one, shape=shape, dtype=dtype, layout=layout, lengths=lengths)
 

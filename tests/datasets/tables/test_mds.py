@@ -146,3 +146,8 @@ def test_real_folders(shared):
     assert [nested.origin(row).split("/")[-2] for row in range(5)] == ["26"] * 3 + ["25"] * 2
     last = b"".join(values[-1] for values in all_rows(nested).values())
     assert last and (folder / "25/shard.00000.mds").read_bytes().endswith(last)
+
+
+def test_from_path_takes_a_folder_of_shards(tmp_path):
+    write(tmp_path, {"x": "int"}, [[number(n)] for n in range(3)])
+    assert towerfeed.from_path(tmp_path).read([2])["x"].tolist() == [2]

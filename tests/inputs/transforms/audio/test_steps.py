@@ -124,6 +124,15 @@ def test_spec_augment_masks_what_the_page_says_and_not_in_evaluation(mel):
     np.testing.assert_array_equal(*kept)
 
 
+def test_a_branch_keeps_each_rows_own_frames():
+    steps = (
+        T.LogMel.whisper(),
+        T.RandomApply([T.MapRows(lambda row, rng: row)]),
+        T.SpecAugment(0, 0, 2, 50),
+    )
+    np.testing.assert_array_equal(first(steps)[0]["features"], first(steps[::2])[0]["features"])
+
+
 def test_spec_augment_leaves_stored_features_alone():
     stored = [np.ones((count, 4), np.float32) for count in (5, 9)]
     source = towerfeed.from_arrays({"features": stored})

@@ -57,7 +57,7 @@ def test_each_frame_gets_what_a_photo_at_that_position_would(between, evaluate):
         assert draws == [one | other for one, other in zip(starts, theirs, strict=True)]
 
 
-@pytest.mark.parametrize("between", [[], [T.MapRows(copied)]])
+@pytest.mark.parametrize("between", [[], [T.MapRows(copied)], [T.RandomApply([T.MapRows(copied)])]])
 def test_videos_of_several_sizes_are_cropped_padded_or_named(between):
     assert first([DECODE, *between, *CROP], MIXED)[0]["video"].shape == (4, 3, 24, 24, 3)
     batch, _ = first([DECODE, *between, T.PadImages(multiple=8)], MIXED, evaluate=True)
@@ -149,6 +149,8 @@ def test_a_bad_file_is_named_and_image_steps_ask_for_decoding(tmp_path):
         first([DECODE, *CROP], towerfeed.from_videos(tmp_path))
     with pytest.raises(ValueError, match="Put DecodeVideo before"):
         first(CROP, towerfeed.from_videos(tmp_path))
+    with pytest.raises(ValueError, match="takes no clips"):
+        first([DECODE, T.ResizeToBucket([(8, 8), (8, 16)])], group_by="video")
 
 
 def test_show_draws_clips_and_spectrograms():
