@@ -25,7 +25,8 @@ SEEDS = "towerfeed/seeds"
 
 _BYTES_AHEAD = 150 * 10**6  # over all the calls that run at once, unless single steps are larger
 _MOST_BYTES_AHEAD = 2**30
-_CALL_ROWS = 2**14, 2**16  # The most in a call: the second, if all calls then stay within reach.
+_CALL_ROWS = 2**14
+_NARROW_CALL_BYTES = 2**22  # Rows that are so narrow may be more, if all calls stay within reach.
 _CALL_STEPS = 64  # A batch that someone holds keeps its whole call in memory.
 _MOST_CALLS = 16
 _RUN_ROWS = 32  # Each run of a call costs some Python, so many cores share several calls.
@@ -153,7 +154,9 @@ def _sizes(builder: BatchBuilder, rows: int, single_steps: bool) -> tuple[int, i
     reach = stream.reach // schedule.batch_size
     # Each part of a mixture costs the Python of a whole call, so those calls are larger.
     ahead = _BYTES_AHEAD * (2 if is_weighted(schedule.source) else 1)
-    most_rows = int(np.clip(reach * rows // calls, *_CALL_ROWS))
+    most_rows = max(
+        _CALL_ROWS, min(reach * rows // calls, _NARROW_CALL_BYTES // schedule.row_bytes)
+    )
     steps = min(ahead // calls // schedule.row_bytes, most_rows) // rows
     # Such a call is itself spread over threads. With few cores, one step keeps them busy.
     spread = schedule.chain.needs.all_cores or stream.singly or schedule.source.slow

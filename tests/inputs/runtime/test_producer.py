@@ -5,6 +5,7 @@ import gc
 import itertools
 import pickle
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -146,6 +147,7 @@ def test_an_iterator_that_has_failed_is_freed(view):
         tf.numpy_function(lambda: 0, [], tf.int64)
         if alive() is None:
             break
+        time.sleep(0.02)
     assert alive() is None
 
 
