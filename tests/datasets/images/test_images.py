@@ -16,7 +16,6 @@ from tests.contract import check_source
 from tests.support import assert_same, everything
 from towerfeed import DataError
 from towerfeed import transforms as T
-from towerfeed.datasets.images import images
 from towerfeed.inputs.pictures import picture
 from towerfeed.inputs.sources.access import How
 
@@ -350,7 +349,7 @@ def test_labels_and_masks_that_are_not_what_they_seem_warn(tmp_path):
 
 def test_with_a_size_letters_are_classes_and_only_pillow_limits_a_file(tmp_path, monkeypatch):
     fill(tmp_path, "a/0.png", "b/1.png")
-    monkeypatch.setattr(images, "MAX_ROW_BYTES", 20)
+    monkeypatch.setattr("towerfeed.inputs.files.whole.MAX_ROW_BYTES", 20)
     monkeypatch.setattr(picture, "MAX_PIXELS", 20)
     for limit in (None, 24):
         monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)

@@ -97,7 +97,7 @@ def test_the_glob_that_an_error_prints_finds_files_at_any_depth(tmp_path):
     with pytest.raises(DataError, match="is a pattern") as caught:
         from_images(tmp_path / "**/*.png")
     assert len(from_images(eval(re.search(r"sorted.*\)", str(caught.value))[0]))) == 2
-    with pytest.raises(DataError, match="or a list of image files"):
+    with pytest.raises(DataError, match="or a list of files"):
         from_images(tmp_path / "a.png")
     assert len(from_images([tmp_path / "a.png"])) == 1
 
