@@ -13,6 +13,7 @@ import json
 import os
 import random
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -181,6 +182,13 @@ class Running(subprocess.Popen[str]):
         cpu, start = sum(times()[:2]), time.perf_counter()
         measured = measure()
         return measured, (sum(times()[:2]) - cpu) / (time.perf_counter() - start) / cores
+
+
+def only_loopback(host: str, *more: Any, resolve: Any = socket.getaddrinfo, **options: Any) -> Any:
+    """Takes the place of `socket.getaddrinfo`, so that no request can reach the real Hub."""
+    if host != "127.0.0.1":
+        raise ValueError(f"{host} is not the stand-in for the Hub.")
+    return resolve(host, *more, **options)
 
 
 class Hub:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import os
-import socket
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ import numpy as np
 import towerfeed
 from benchmarks import shard_data
 from benchmarks.measure import Figure, Rate, Settings, interleave, place
-from benchmarks.server import Hub, Running, serving
+from benchmarks.server import Hub, Running, only_loopback, serving
 from towerfeed import transforms as T
 
 LATENCY = 0.03
@@ -73,12 +72,6 @@ def bucket(work: str, settings: Settings) -> Iterator[Figure]:
     yield Figure("a warm download_dir / local", rates["warm"] / rates["local"], 0.9)
 
 
-def _only_loopback(host: str, *more: Any, resolve: Any = socket.getaddrinfo, **options: Any) -> Any:
-    if host != "127.0.0.1":
-        raise ValueError(f"{host} is not the stand-in for the Hub.")
-    return resolve(host, *more, **options)
-
-
 def hub(work: str, settings: Settings) -> Iterator[Figure]:
     """Tars of photos at hf://: calls and bytes"""
     count, photos = max(4, round(1000 * settings.scale)), shard_data.jpegs(settings.photos, 4)
@@ -86,7 +79,7 @@ def hub(work: str, settings: Settings) -> Iterator[Figure]:
         place(work) as folder,
         serving(folder) as front,
         serving(folder) as files,
-        mock.patch("socket.getaddrinfo", _only_loopback),
+        mock.patch("socket.getaddrinfo", only_loopback),
         mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", False),
         mock.patch.dict(os.environ, _NO_CLOUD),
     ):

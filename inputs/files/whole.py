@@ -14,10 +14,8 @@ from towerfeed.inputs.files.urls import Url
 
 _SAMPLED_FILES = 64
 _RUN, _REMOTE_RUN = 32, 256
-REMOTE_ACCESS: dict[str, Any] = {
-    "threads": 8,
-    "grain": _RUN,
-}  # Each has dozens of requests in flight.
+# Each thread has dozens of requests in flight.
+REMOTE_ACCESS: dict[str, Any] = {"threads": 8, "grain": _RUN}
 
 
 def _check_size(path: str, size: int, any_size: bool) -> None:
@@ -69,4 +67,11 @@ def sizes(paths: list[str], known: KnownFiles) -> list[int]:
     """0 for a file that is not there, which is named when its row is read."""
     if is_remote(paths):
         return [file.size if file else 0 for file in known.find(paths)]
-    return [os.path.getsize(path) if os.path.exists(path) else 0 for path in paths]
+    return list(map(_local_size, paths))
+
+
+def _local_size(path: str) -> int:
+    try:
+        return os.path.getsize(path)
+    except OSError:
+        return 0

@@ -29,8 +29,12 @@ class Undecodable(Exception):
     """Its text says why, and what to do, and does not name the file."""
 
 
-def damaged(cause: str) -> Undecodable:
-    return Undecodable(f"{cause}. Replace it, or remove it.")
+class _NoStream(Undecodable):
+    """The file opens, but has no stream of the kind that is wanted."""
+
+
+def damaged(cause: str, error: type[Undecodable] = Undecodable) -> Undecodable:
+    return error(f"{cause}. Replace it, or remove it.")
 
 
 def cut_short() -> Undecodable:
@@ -120,7 +124,9 @@ def open_track(stream: IO[bytes], kind: str) -> Any:
     tracks = [track for track in getattr(container.streams, kind) if not track.disposition & cover]
     if not tracks or tracks[0].codec_context is None:
         container.close()
-        raise damaged(f"its {kind} codec is unknown" if tracks else f"it has no {kind} stream")
+        if tracks:
+            raise damaged(f"its {kind} codec is unknown")
+        raise damaged(f"it has no {kind} stream", _NoStream)
     for other in container.streams:
         if other is not tracks[0]:
             other.discard = av.stream.Discard.all
@@ -133,7 +139,7 @@ def lacks_video(file: bytes) -> bool:
     try:
         open_track(stream_of(file), "video").container.close()
     except (Undecodable, ImportError) as error:
-        return "no video stream" in str(error)
+        return isinstance(error, _NoStream)
     return False
 
 

@@ -90,7 +90,8 @@ class _Ffmpeg:
         self._file, self._track = file, containers.open_track(stream, "audio")
         self._container = stack.enter_context(self._track.container)
         self.rate, self.channels = self._track.rate, self._track.channels
-        self._first, self._whole = self._track.start_time or 0, list[np.ndarray]()
+        self._first = self._track.start_time or 0
+        self._whole: np.ndarray | None = None
         self._table: np.ndarray | None = None
 
     def claimed(self) -> float:
@@ -159,10 +160,10 @@ class _Ffmpeg:
         if stop is not None and self.claimed() > _WHOLE_SECONDS:
             _check_samples((stop - start) * self.channels)
             return self._decode(self._seek(start), start, stop)
-        if not self._whole:
+        if self._whole is None:
             _check_samples(self.claimed() * self.rate * self.channels)
-            self._whole.append(self._decode(containers.packets(self._track), 0, None))
-        return self._whole[0][start:stop]
+            self._whole = self._decode(containers.packets(self._track), 0, None)
+        return self._whole[start:stop]
 
     def _decode(self, packets: Iterator[Any], start: int, stop: int | None) -> np.ndarray:
         codec, at = self._track.codec_context, None if stop else 0

@@ -9,7 +9,7 @@ import xxhash
 
 from towerfeed.inputs.base.threads import check_cancelled
 from towerfeed.inputs.columns.schema import Batch, Schema
-from towerfeed.inputs.files import index_cache, urls
+from towerfeed.inputs.files import index_cache, urls, whole
 from towerfeed.inputs.files.files import File
 from towerfeed.inputs.files.known_files import KnownFiles
 from towerfeed.inputs.files.raw_files import RawFile
@@ -67,7 +67,7 @@ def paths_key(paths: Sequence[str], known: KnownFiles | None = None) -> str:
 
     One that cannot be read counts as that, and is named when its row is read.
     """
-    if any(isinstance(path, urls.Url) for path in paths):
+    if whole.is_remote(paths):
         (known := known or KnownFiles()).expect(paths)
         found = zip(paths, known.find(paths), strict=True)
         return files_key([file or File(path, 0, "missing") for path, file in found])

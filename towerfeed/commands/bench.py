@@ -52,13 +52,14 @@ def run_on(flags: FlagValues, sources: target.Sources) -> int:
     source = target.the_one(flags, sources)[1]
     recipe: Any = None
     image, mask = (column_with(source.schema, role) for role in (Role.IMAGE, Role.MASK))
-    pictures = sorted(target.sampled_pictures(source), key=lambda n: (n != image, named_as_mask(n)))
+    sample = target.sampled_files(source)
+    pictures = sorted(target.pictures_in(sample), key=lambda n: (n != image, named_as_mask(n)))
     if pictures:
         key, masks = pictures[0], [name for name in pictures[1:] if name == mask]
         steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip()]
         recipe = transforms.Compose(steps, key, masks)
         print(f"recipe          RandomResizedCrop(224), RandomHorizontalFlip() on {printable(key)}")
-    elif isinstance(source, MediaFiles) and (recipe := target.media_recipe(source)):
+    elif isinstance(source, MediaFiles) and (recipe := target.media_recipe(source, sample)):
         print(f"recipe          {', '.join(type(step).__name__ for step in recipe)}")
     start = time.perf_counter()
     feed = target.feed_of(flags, source, recipe)

@@ -37,7 +37,7 @@ def run_on(flags: FlagValues, sources: target.Sources) -> int:
             f"  read     {access.how.value}{units}",
             f"  stored   {describe(source.schema)}",
         ]
-        for name, files in target.sampled_pictures(source).items():
+        for name, files in target.pictures_in(target.sampled_files(source)).items():
             sizes, failed = batch.sizes(files)
             sides = [f"{w} x {h}" for row, (h, w) in enumerate(sizes) if row not in failed]
             lines.append(f"  images   {name}, such as {', '.join([*dict.fromkeys(sides)][:3])}")

@@ -39,5 +39,6 @@ def run(flags: FlagValues) -> int:
 
 def run_on(flags: FlagValues, sources: target.Sources) -> int:
     title, source = target.the_one(flags, sources)
-    recipe = [] if target.sampled_pictures(source) else target.media_recipe(source)
+    sample = target.sampled_files(source)
+    recipe = [] if target.pictures_in(sample) else target.media_recipe(source, sample)
     return _write(flags, _kind(flags), target.feed_of(flags, source, recipe), title)

@@ -104,7 +104,7 @@ def the_one(flags: FlagValues, sources: Sources) -> tuple[str, Source]:
     return titles[0], sources[titles[0]]
 
 
-def _sampled_files(source: Source) -> Batch:
+def sampled_files(source: Source) -> Batch:
     """The first few rows of each column of bytes, but for those whose role tells what they are."""
     keys = [name for name, column in source.schema.items() if column.is_text and not column.shape]
     keys = [name for name in keys if source.schema[name].role not in _MEDIA]
@@ -115,23 +115,23 @@ def _sampled_files(source: Source) -> Batch:
     return {name: rows[name] for name in keys}
 
 
-def sampled_pictures(source: Source) -> Batch:
-    """The first few rows of each column that holds encoded images."""
-    return {name: files for name, files in _sampled_files(source).items() if holds_pictures(files)}
+def pictures_in(sample: Batch) -> Batch:
+    """Those of the `sampled_files` that are encoded images."""
+    return {name: files for name, files in sample.items() if holds_pictures(files)}
 
 
-def media_columns(source: Source) -> dict[str, Role]:
-    """Those that hold encoded sounds or videos."""
+def media_columns(source: Source, sample: Batch) -> dict[str, Role]:
+    """Those that hold encoded sounds or videos, by their role or its `sampled_files`."""
     found = {n: c.role for n, c in source.schema.items() if c.role in _MEDIA and c.is_text}
-    for name, files in _sampled_files(source).items():
+    for name, files in sample.items():
         if role := media_role(files):
             found[name] = Role.AUDIO if all(map(lacks_video, files.tolist())) else role
     return found
 
 
-def media_recipe(source: Source) -> list[Step]:
+def media_recipe(source: Source, sample: Batch) -> list[Step]:
     """A usual recipe for its first column of sounds or videos, or none."""
-    for key, role in media_columns(source).items():
+    for key, role in media_columns(source, sample).items():
         if role is Role.AUDIO:
             return [
                 transforms.DecodeAudio(16_000, 10, key=key),

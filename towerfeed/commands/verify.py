@@ -45,10 +45,9 @@ class _FaultFinder:
         self.starts = source.access.runs
         self.found: list[tuple[int, str]] = []
         try:
-            self._keys, self._media = (
-                set(target.sampled_pictures(source)),
-                target.media_columns(source),
-            )
+            sample = target.sampled_files(source)
+            self._keys = set(target.pictures_in(sample))
+            self._media = target.media_columns(source, sample)
         except (DataError, OSError):  # The search will come to it.
             self._keys, self._media = set(), {}
         # Not `column_with`: a column that is only called "images" may hold links or names.
@@ -80,14 +79,17 @@ class _FaultFinder:
             )
         return source.open()
 
+    def _where(self, row: int) -> str:
+        return f"{self._source.origin(row) or self._source.name} (row {row})"
+
     def _check_media(self, rows: np.ndarray, columns: Batch) -> None:
         def check(at: int, _: int) -> None:
             role, row, file = files[at]
             try:
                 (sound if role is Role.AUDIO else video).check(file)
             except Undecodable as error:
-                where = f"{self._source.origin(row) or self._source.name} (row {row})"
-                self.found.append((row, f"{where} is not usable {role.name.lower()}: {error}"))
+                cause = f"is not usable {role.name.lower()}: {error}"
+                self.found.append((row, f"{self._where(row)} {cause}"))
             except (DataError, OSError) as error:
                 self.found.append((row, str(error)))
             except MissingExtraError as error:
@@ -120,7 +122,7 @@ class _FaultFinder:
             name, row, data = files[at]
             failures = batch.decode([data])[1] if name in self._keys else {}
             if cause := failures.get(0) or picture.hidden_damage(data):
-                where = f"{self._source.origin(row) or self._source.name} (row {row})"
+                where = self._where(row)
                 where = where if name == self._image else f"{name!r} of {where}"
                 self.found.append((row, str(picture.Unreadable(where, cause))))
 

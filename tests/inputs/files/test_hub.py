@@ -6,7 +6,7 @@ import socket
 import numpy as np
 import pytest
 
-from benchmarks.server import Hub, serving
+from benchmarks.server import Hub, only_loopback, serving
 from tests.shard_files import tar
 from towerfeed import from_webdataset
 from towerfeed.inputs.base.errors import DataError, MissingDataError
@@ -19,11 +19,6 @@ SET = "hf://datasets/me/set"
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    def only_loopback(host, *arguments, resolve=socket.getaddrinfo, **options):
-        if host != "127.0.0.1":
-            raise ValueError(f"{host} is not the stand-in")
-        return resolve(host, *arguments, **options)
-
     monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
     monkeypatch.setenv("no_proxy", "*")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
